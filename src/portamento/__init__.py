@@ -1,0 +1,33 @@
+"""Port speech and audio models between frameworks, and show that the port is the same model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from portamento.errors import PortamentoError
+
+if TYPE_CHECKING:
+    from portamento.api.convert import convert
+    from portamento.api.inspect import open
+    from portamento.api.sources import load_model
+    from portamento.api.verify import trace, verify
+
+__all__ = ["PortamentoError", "convert", "load_model", "open", "trace", "verify"]
+
+# Imported on first use, so that `portamento --help` doesn't wait for NumPy.
+_HOMES = {
+    "convert": "convert",
+    "load_model": "sources",
+    "open": "inspect",
+    "trace": "verify",
+    "verify": "verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'portamento' has no attribute {name!r}")
+    return getattr(import_module(f"portamento.api.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

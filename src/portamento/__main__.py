@@ -1,0 +1,3 @@
+from portamento.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The public functions: they put the layers below together."""

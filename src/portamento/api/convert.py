@@ -1,0 +1,228 @@
+"""`convert`: plan, write beside the output, verify, and only then move it into place."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from portamento import extras
+from portamento.api import models
+from portamento.api.gather import Opened, gather, open_source
+from portamento.api.probes import Probe, listed, probe_of
+from portamento.api.sources import Place, Source, read_model, reading_of, unknown_architecture
+from portamento.errors import MissingExtra, PortamentoError, some, suggest
+from portamento.families import FAMILIES, recognise
+from portamento.formats import writing
+from portamento.formats.checksums import summed
+from portamento.formats.staging import check_output, staged
+from portamento.formats.text import json_text
+from portamento.model import Model, Reading
+from portamento.model.facts import typed_choices
+from portamento.parity.verdict import Divergence, Verdict
+from portamento.parity.verify import Checks
+from portamento.recipes.ledger import Entry, Plan
+from portamento.recipes.precision import cast_weights, parse_dtype
+from portamento.recipes.recipe import Recipe, load_recipe
+from portamento.report.data import as_data
+from portamento.targets import TARGETS
+from portamento.targets.target import Bundle, Job, Target
+from portamento.tensors import Checkpoint
+
+RECORD = "portamento.json"
+RECORD_VERSION = 1
+
+
+@dataclass
+class Conversion(Verdict):
+    target: str = ""
+    output: Path | None = None
+    """None if the port failed, and so was not kept."""
+    ledger: list[Entry] = field(default_factory=list)
+
+
+def parse_size(size: int | str | None) -> int | None:
+    if size is None:
+        return None
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?", str(size).strip().lower())
+    nbytes = (
+        int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")) if found else 0
+    )
+    if nbytes < 1:
+        raise PortamentoError(f"--shard-size {size} is not a size", "Write it as 500MB, 2GB or 2GiB.")
+    return nbytes
+
+
+def _suitable(checkpoint: Checkpoint) -> str:
+    family = recognise(checkpoint)
+    names = [name for name, t in TARGETS.items() if t.takes_others or (family and family.name in t.families)]
+    return f"Targets that suit it: {', '.join(names)}."
+
+
+def _target(name: str, source: Source) -> Target:
+    target = TARGETS.get(name.strip().lower())
+    if target is None:
+        raise PortamentoError(
+            f"--to {name} is not a target", suggest(name, TARGETS), _suitable(source.checkpoint)
+        )
+    return target
+
+
+def _models(
+    source: Source, shaped: Source, target: Target, reading: Reading
+) -> tuple[Model | None, Model | None]:
+    """The model to write, and the reference to hold it to. `shaped` is `source` after the user's recipe."""
+    family = recognise(shaped.checkpoint)
+    if family is None or family.name not in target.families:
+        if target.takes_others:
+            return None, None
+        if family is None:
+            raise unknown_architecture(shaped.checkpoint, _suitable(shaped.checkpoint))
+        raise PortamentoError(
+            f"--to {target.name} doesn't suit a {family.name} model", _suitable(shaped.checkpoint)
+        )
+    model = shaped.model(reading)
+    assert model is not None
+    if all(source.plan.tensors.get(name) is tensor for name, tensor in shaped.plan.tensors.items()):
+        return model, model  # the recipe only left things out
+    # The reference must not come through the recipe, or a wrong recipe would be wrong on both sides.
+    with suppress(PortamentoError):
+        if (reference := source.model(reading)) and _outline(reference) == _outline(model):
+            return model, reference
+    return model, None
+
+
+def _outline(model: Model) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in FAMILIES[model.family].comparable(model).items()}
+
+
+def convert(
+    source: Place | Sequence[Place],
+    output: Place,
+    to: str,
+    *,
+    recipe: Place | None = None,
+    average: bool = False,
+    options: Mapping[str, Any] | None = None,
+    dtype: str | None = None,
+    shard_size: int | str | None = None,
+    verify: bool = True,
+    force: bool = False,
+    audio: Place | Sequence[Place] | None = None,
+    text: str | Sequence[str] | None = None,
+    inputs: Any = None,
+    gradients: bool = False,
+    device: str | Sequence[str] | None = None,
+    budget: float | None = None,
+    take: str | None = None,
+    config: Place | None = None,
+    vocab: Place | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Conversion:
+    """Write `source` for the target `to`, and verify it. A port that fails is a result, and nothing is written."""
+    reading, probe = (
+        reading_of(take, config, vocab, settings),
+        probe_of(audio, text, inputs, device, gradients),
+    )
+    rules, output = load_recipe(Path(recipe)) if recipe else None, Path(output)
+    opened = [open_source(given) for given in listed(source)]
+    given = [Path(place) for place in (recipe, config, vocab, *probe.audio) if place]
+    check_output(output, [*(file for one in opened for file in one.files), *given], force)
+    gathered = gather(opened, reading, average)
+    target, plan = _target(to, gathered), gathered.plan
+    if shard_size is not None and not target.shards:
+        sharding = [name for name, other in TARGETS.items() if other.shards]
+        raise PortamentoError(
+            f"--to {target.name} can't be sharded", f"--shard-size goes with: {', '.join(sharding)}."
+        )
+    if rules:
+        plan = plan.then(rules.apply(plan.tensors, Path(str(recipe)).name, strict=True))
+    if not plan.tensors:
+        raise PortamentoError("no tensor is left to write", "Check the recipe's `drop` rules.")
+    model, reference = _models(gathered, Source(gathered.whole, plan), target, reading)
+    if reference:
+        probe.clips(reference.front_end)  # unreadable audio should stop us before the long work, not after
+        reference = models.auditioned(reference, probe) if verify else reference
+    if dtype:
+        plan = plan.then(cast_weights(plan.tensors, parse_dtype(dtype)))
+    checkpoint = replace(gathered.whole, tensors=plan.tensors)
+    if model:
+        model = replace(reference or model, layout=model.layout, checkpoint=checkpoint)
+    chosen = typed_choices(options or {}, target.options, "--option", f"--to {target.name}")
+    bundle = target.plan(Job(checkpoint, model, reading, chosen, parse_size(shard_size)))
+    for file in bundle.weights:
+        writing.check_writable(file.container, file.tensors)
+
+    plan = plan.then(bundle.plan)
+    result = Conversion(
+        target=target.name, ledger=plan.ledger, notes=[*plan.notes, *(model.notes if model else ())]
+    )
+    result.assumptions = [*(model.assumptions if model else ()), *bundle.assumptions]
+    with staged(output) as stage:
+        _write(bundle, stage.path, result, verify)
+        if verify:
+            if result.levels.weights == "passed":
+                _check_outputs(result, stage.path, model, reference, probe, budget)
+            result.conclude()
+        if result.passed is not False:
+            if stage.path.is_dir():
+                (stage.path / RECORD).write_text(
+                    json_text(_record(result, opened, rules, plan)), encoding="utf-8"
+                )
+            stage.commit()
+            result.output = output
+    return result
+
+
+def _write(bundle: Bundle, place: Path, result: Conversion, read_back: bool) -> None:
+    """Level 1 is the plan, which accounts for every tensor, and this reading back."""
+    for file in bundle.weights:
+        (place / file.name).parent.mkdir(parents=True, exist_ok=True)
+        tensors = {name: summed(tensor) for name, tensor in file.tensors.items()}
+        written = writing.write(place / file.name, file.container, tensors, file.shard_bytes)
+        if read_back and (wrong := writing.read_back(written, tensors)):
+            evidence = f"{some(wrong)} did not read back as written."
+            result.fail("weights", Divergence(wrong[0], "damaged in writing", "Check the disk.", (evidence,)))
+            return
+    for name, text in bundle.texts.items():
+        (place / name).write_text(text, encoding="utf-8")
+    if read_back:
+        result.levels.weights = "passed"
+
+
+def _check_outputs(
+    result: Conversion,
+    place: Path,
+    model: Model | None,
+    reference: Model | None,
+    probe: Probe,
+    budget: float | None,
+) -> None:
+    if model is None:
+        result.notes.append("Outputs were not run: these are plain tensors, with no network to run.")
+    elif reference is None:
+        result.notes.append(
+            "Outputs were not run: without the recipe, the source is not a model to compare with."
+        )
+    else:
+        port = read_model(place, Reading())
+        try:
+            models.check_models(result, reference, port, probe, Checks(gradients=probe.gradients), budget)
+        except MissingExtra as error:
+            result.notes.append(f"Outputs were not run: {error.problem}. {' '.join(error.advice)}")
+
+
+def _record(result: Conversion, opened: list[Opened], rules: Recipe | None, plan: Plan) -> dict[str, Any]:
+    data = as_data(result)
+    evidence = ("passed", "levels", "reference", "port", "cases", "padding", "transcripts", "cost", "notes")
+    return {
+        "version": RECORD_VERSION,
+        "target": result.target,
+        "sources": [source.provenance() for source in opened],
+        "recipe": {"user": rules.as_data() if rules else None, "ledger": as_data(plan.ledger)},
+        "assumptions": data["assumptions"],
+        "evidence": {key: data[key] for key in evidence}
+        | {"layers": data["layers"], "gradients": data["gradients"]},
+        "libraries": extras.versions(),
+    }

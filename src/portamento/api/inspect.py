@@ -1,0 +1,144 @@
+"""`inspect` and `diff`: look at weights without running anything."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from portamento.api.sources import Place, reading_of, take_from
+from portamento.errors import PortamentoError
+from portamento.families import recognise
+from portamento.formats.reading import open_checkpoint
+from portamento.model import Assumption, Reading
+from portamento.recipes.roles import Role, roles
+from portamento.recipes.select import Undecided
+from portamento.report.tree import Component, components
+from portamento.tensors import Array, Checkpoint, Shape
+from portamento.tensors.distance import distances
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    shape: Shape
+    dtype: str
+    role: Role
+
+
+@dataclass(eq=False, repr=False)
+class Inspection(Mapping[str, Array]):
+    """What a checkpoint holds. It is also a mapping from each tensor's name to its values, read on demand."""
+
+    _checkpoint: Checkpoint
+    path: Path
+    format: str
+    tensors: list[Listed]
+    components: list[Component]
+    settings: dict[str, Any]
+    family: str | None = None
+    layout: str | None = None
+    config: Any = None
+    assumptions: list[Assumption] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __getitem__(self, name: str) -> Array:
+        return self._checkpoint[name].read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._checkpoint
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._checkpoint)
+
+    def __len__(self) -> int:
+        return len(self._checkpoint)
+
+    def __repr__(self) -> str:
+        return f"<{self.format} checkpoint {self.path.name}: {len(self)} tensors, family {self.family}>"
+
+
+def open(
+    source: Place,
+    *,
+    take: str | None = None,
+    config: Place | None = None,
+    vocab: Place | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Inspection:
+    """Describe a checkpoint of any format. No weight is read until it is asked for, and no pickle is run."""
+    reading, whole = reading_of(take, config, vocab, settings), open_checkpoint(source)
+    shown = take_from(whole, reading).checkpoint if take else whole
+    role_of: Mapping[str, Role] = dict.fromkeys(shown, "model") if take else roles(whole)
+    tensors = [Listed(name, tensor.shape, tensor.dtype.name, role_of[name]) for name, tensor in shown.items()]
+    found = Inspection(shown, whole.path, whole.format, tensors, components(shown, role_of), whole.settings)
+    if whole:
+        _recognise(found, whole, reading)
+    return found
+
+
+def _recognise(found: Inspection, whole: Checkpoint, reading: Reading) -> None:
+    """A model that `convert` would refuse is still described, along with the reason."""
+    try:
+        try:
+            source = take_from(whole, reading)
+        except Undecided as choice:
+            found.notes.append(f"{choice.problem}. {' '.join(choice.advice)}")
+            source = take_from(whole, Reading("model"))
+        found.notes += source.plan.notes
+        if family := recognise(source.checkpoint):
+            found.family, found.layout = family.name, family.layout_of(source.checkpoint)
+        if model := source.model(reading):
+            found.config, found.assumptions = model.config, list(model.assumptions)
+            found.notes += model.notes
+    except PortamentoError as error:
+        if reading.settings or reading.config or reading.vocab:
+            raise
+        found.notes.append(f"As it is, it can't be run: {error.problem}.")
+
+
+@dataclass(frozen=True)
+class Changed:
+    name: str
+    shapes: tuple[Shape, Shape]
+    dtypes: tuple[str, str]
+    changed: int | None
+    """Elements that differ; None where the shapes do."""
+    largest: float | None
+    relative: float | None
+
+
+@dataclass(frozen=True)
+class Difference:
+    equal: bool
+    same: int
+    only_in_a: list[str]
+    only_in_b: list[str]
+    changed: list[Changed]
+    notes: list[str]
+
+
+def diff(a: Place, b: Place, *, take: str | None = None) -> Difference:
+    """Compare two checkpoints' model weights by name, shape, dtype and value."""
+    wholes = open_checkpoint(a), open_checkpoint(b)
+    try:
+        sources = [take_from(whole, Reading(take, gaps_only=True)) for whole in wholes]
+        if take and not any(source.altered for source in sources):
+            take_from(wholes[0], Reading(take))  # says that neither has the prefix
+        left, right = (source.checkpoint for source in sources)
+    except Undecided:
+        left, right = wholes
+    notes = [
+        f"{len(whole) - len(kept):,} tensors of {name} are not the model's, or not under --take, and were left out."
+        for name, whole, kept in zip("AB", wholes, (left, right), strict=True)
+        if len(kept) < len(whole)
+    ]
+    moved, changed = distances(left, right), []
+    for name in (name for name in left if name in right):
+        x, y, gap = left[name], right[name], moved.get(name)
+        if gap is None or gap.changed or x.dtype != y.dtype:
+            figures = (gap.changed, gap.largest, gap.relative) if gap else (None, None, None)
+            changed.append(Changed(name, (x.shape, y.shape), (x.dtype.name, y.dtype.name), *figures))
+    only = [name for name in left if name not in right], [name for name in right if name not in left]
+    return Difference(
+        not (changed or any(only)), len(left) - len(only[0]) - len(changed), *only, changed, notes
+    )

@@ -1,0 +1,79 @@
+"""Verify one model of a family against another: the check inside `convert`, and `verify` on files."""
+
+from dataclasses import replace
+
+from portamento import progress
+from portamento.api.probes import Probe
+from portamento.families import FAMILIES
+from portamento.model import PLAIN, Model, Trial
+from portamento.parity.verdict import Divergence, Verdict
+from portamento.parity.verify import Checks, Lossy, check_outputs
+from portamento.tensors import ops
+from portamento.tensors.distance import distances
+from portamento.tensors.dtypes import HALVES, DType
+
+_REFOLDED = 1e-6  # weight norm folded by two implementations agrees to this, not to the bit
+
+
+def auditioned(model: Model, probe: Probe) -> Model:
+    return FAMILIES[model.family].audition(model, probe.known_speech(model.front_end))
+
+
+def rounded_like(reference: Model, port: Model) -> tuple[Model, DType | None]:
+    """The reference with its weights rounded wherever the port's are, and the dtype if there are any."""
+    family = FAMILIES[reference.family]
+    ours, theirs = family.canonical(reference), family.canonical(port).tensors
+    lossy = {
+        source: tensor.dtype
+        for name, tensor in theirs.items()
+        for source in ours.origin(name)
+        if tensor.dtype in HALVES and reference.checkpoint[source].dtype != tensor.dtype
+    }
+    if not lossy:
+        return reference, None
+    tensors = {name: ops.cast(t, lossy.get(name, t.dtype), name) for name, t in reference.checkpoint.items()}
+    rounded = replace(reference, checkpoint=replace(reference.checkpoint, tensors=tensors), as_saved=False)
+    return rounded, next(iter(lossy.values()))
+
+
+def check_weights(verdict: Verdict, reference: Model, port: Model) -> None:
+    family = FAMILIES[reference.family]
+    ours, theirs = family.comparable(rounded_like(reference, port)[0]), family.comparable(port)
+    moved = distances(ours, theirs)
+    wrong = [
+        name for name in {**ours, **theirs} if name not in moved or not moved[name].relative <= _REFOLDED
+    ]
+    verdict.levels.weights = "passed"
+    if wrong:
+        name = wrong[0]
+        how = (
+            f"differs by {moved[name].relative:.2g} of its size"
+            if name in moved
+            else "has no twin of its shape"
+        )
+        evidence = (f"{name} {how}.", f"{len(wrong)} of {len(ours)} tensors differ.")
+        verdict.fail("weights", Divergence(name.rpartition(".")[0], "different weights", evidence=evidence))
+
+
+def check_models(
+    verdict: Verdict, reference: Model, port: Model, probe: Probe, checks: Checks, budget: float | None
+) -> None:
+    """Levels 2 and 3. Raises MissingExtra, before anything is run, if a framework is missing."""
+    family = FAMILIES[reference.family]
+    rounded, dtype = rounded_like(reference, port)
+    with progress.task("Loading both models"):
+        ours, theirs = (
+            family.side(rounded, probe.devices[0]),
+            FAMILIES[port.family].side(port, probe.devices[1]),
+        )
+        if dtype is not None:
+            # Our Flax model computes in float32 whatever is stored. torch computes in the stored dtype.
+            trial = PLAIN if port.layout == "flax" else Trial(dtype=dtype)
+            checks = replace(
+                checks,
+                lossy=Lossy(family.side(reference, probe.devices[0]).runner, theirs.runner, trial, budget),
+            )
+            verdict.notes.append(
+                f"The port is {dtype}: its layers are held to the reference with the same rounded weights."
+            )
+    check_outputs(verdict, ours, theirs, probe.cases(ours, theirs), checks)

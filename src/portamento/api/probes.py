@@ -1,0 +1,135 @@
+"""What models are run on: --audio, --text, --inputs and --device."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from portamento.api.sources import Place
+from portamento.errors import PortamentoError, some
+from portamento.formats.reading import open_checkpoint
+from portamento.model import Arrays, CannotRun, FrontEnd
+from portamento.parity import cases, trace
+from portamento.parity.cases import Case
+from portamento.parity.side import Side
+from portamento.parity.takes import Replay
+from portamento.runtimes.live import as_numpy
+from portamento.runtimes.structure import leaves
+from portamento.speech.audio import Clip, bundled_clip, read_clip
+from portamento.tensors.dtypes import is_float
+
+
+def listed(value: Any) -> list[Any]:
+    return [] if value is None else [value] if isinstance(value, (str, os.PathLike)) else list(value)
+
+
+@dataclass
+class Probe:
+    audio: list[Path] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    inputs: Arrays | None = None
+    constants: dict[str, Any] = field(default_factory=dict)
+    """Arguments of a live model that aren't arrays."""
+    traced: list[Case] | None = None
+    """The cases of a trace that was given as the inputs."""
+    devices: tuple[str | None, str | None] = (None, None)
+    gradients: bool = False
+
+    def clips(self, front_end: FrontEnd, least_samples: int = 1) -> list[Clip]:
+        texts = self.texts or [None] * len(self.audio)
+        read = [
+            read_clip(p, front_end.sample_rate, least_samples, t)
+            for p, t in zip(self.audio, texts, strict=True)
+        ]
+        return read or [bundled_clip(front_end.sample_rate)]
+
+    def known_speech(self, front_end: FrontEnd) -> Clip:
+        """A clip whose words are known: the user's if there is one, which suits the model's language."""
+        return self.clips(front_end)[0] if self.texts else bundled_clip(front_end.sample_rate)
+
+    def cases(self, reference: Side, port: Side | None = None) -> list[Case]:
+        sides = [reference, *([port] if port else [])]
+        if self.traced:
+            return self.traced
+        if self.inputs is not None:
+            inputs = self.inputs
+            for side in sides:
+                inputs = side.check_inputs(inputs)
+        replay = next((side.runner for side in sides if isinstance(side.runner, Replay)), None)
+        if replay and not self.audio and (self.inputs is None or replay.find(inputs)):
+            return [take.case for take in replay.takes]
+        if self.inputs is not None:
+            return cases.from_inputs(inputs, lambda tried: _accepts(reference, tried))
+        heard = next((side for side in sides if side.front_end), None)
+        if heard is None or heard.front_end is None:
+            raise PortamentoError(
+                f"it isn't known how to feed audio to {reference.runner.description}",
+                "Give the network's own inputs: --inputs FILE, or inputs=(x, ...) in Python.",
+            )
+        least = max(side.least_samples for side in sides)
+        return cases.from_clips(self.clips(heard.front_end, least), heard.front_end, least)
+
+
+def _accepts(side: Side, inputs: Arrays) -> bool:
+    if side.runner.declines(inputs):
+        return False
+    try:
+        outputs = side.runner.run(inputs).values()
+    except CannotRun:
+        return False
+    return all(
+        values.size and (not is_float(values.dtype) or np.isfinite(values).all()) for values in outputs
+    )
+
+
+def probe_of(
+    audio: Place | Sequence[Place] | None,
+    text: str | Sequence[str] | None,
+    inputs: Any,
+    device: str | Sequence[str] | None,
+    gradients: bool,
+) -> Probe:
+    probe = Probe([Path(path) for path in listed(audio)], listed(text), gradients=gradients)
+    if probe.texts and len(probe.texts) != len(probe.audio):
+        raise PortamentoError(
+            f"{len(probe.texts)} --text for {len(probe.audio)} --audio",
+            "Give one text for each recording, or none.",
+        )
+    if inputs is not None and probe.audio:
+        raise PortamentoError(
+            "both --audio and --inputs were given", "Give one: --inputs skips the front end."
+        )
+    devices = [
+        name.strip().lower() for name in (device.split(",") if isinstance(device, str) else device or ())
+    ]
+    if len(devices) > 2:
+        raise PortamentoError(
+            "--device names more than two devices", "Give one for both sides, or REFERENCE,PORT."
+        )
+    probe.devices = (devices[0], devices[-1]) if devices else (None, None)
+    if isinstance(inputs, (str, os.PathLike)):
+        _read_inputs(probe, Path(inputs))
+    elif inputs is not None:
+        given = dict(leaves(inputs if isinstance(inputs, (tuple, list, Mapping)) else (inputs,)))
+        probe.inputs = {
+            name: array for name, value in given.items() if (array := as_numpy(value)) is not None
+        }
+        probe.constants = {name: value for name, value in given.items() if name not in probe.inputs}
+    if probe.inputs is not None and not any(array.size for array in probe.inputs.values()):
+        raise PortamentoError(
+            f"the inputs hold no values ({some(probe.inputs) or 'no array'})", "Give at least one array."
+        )
+    return probe
+
+
+def _read_inputs(probe: Probe, path: Path) -> None:
+    stored = open_checkpoint(path)
+    if trace.is_trace(stored):
+        side, probe.constants = trace.read_trace(stored)
+        assert isinstance(side.runner, Replay)
+        probe.traced = [take.case for take in side.runner.takes]
+    else:
+        probe.inputs = {name: tensor.read() for name, tensor in stored.items()}

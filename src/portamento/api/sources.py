@@ -1,0 +1,86 @@
+"""Open what the user named, and recognise the model in it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from portamento.errors import PortamentoError
+from portamento.families import FAMILIES, recognise
+from portamento.formats.reading import open_checkpoint
+from portamento.model import Model, Reading
+from portamento.recipes.conform import look_inside
+from portamento.recipes.ledger import Plan
+from portamento.recipes.select import select
+from portamento.tensors import Checkpoint
+
+Place = str | os.PathLike[str]
+
+
+def reading_of(
+    take: str | None, config: Place | None, vocab: Place | None, settings: Mapping[str, Any] | None
+) -> Reading:
+    for flag, place in (("--config", config), ("--vocab", vocab)):
+        if place is not None and not Path(place).is_file():
+            raise PortamentoError(f"{flag} {place} is not a file", "Check the path.")
+    return Reading(take, Path(config) if config else None, Path(vocab) if vocab else None, settings or {})
+
+
+@dataclass(frozen=True)
+class Source:
+    whole: Checkpoint
+    plan: Plan
+    """From everything in the file to the model's own tensors."""
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return replace(self.whole, tensors=self.plan.tensors)
+
+    @property
+    def altered(self) -> bool:
+        return any(entry.action != "kept" for entry in self.plan.ledger)
+
+    def model(self, reading: Reading) -> Model | None:
+        family = recognise(self.checkpoint)
+        if family is None:
+            return None
+        model = family.read(self.checkpoint, reading)
+        return replace(model, as_saved=model.as_saved and not self.altered)
+
+
+def take_from(whole: Checkpoint, reading: Reading) -> Source:
+    if not whole:
+        raise PortamentoError(f"{whole.path} holds no tensors", "Give the file with the model's weights.")
+    return Source(whole, select(whole, reading.take, if_present=reading.gaps_only))
+
+
+def unknown_architecture(checkpoint: Checkpoint, *advice: str) -> PortamentoError:
+    return PortamentoError(
+        f"{checkpoint.path.name} is of an unknown architecture: its tensors fit none of the families ({', '.join(FAMILIES)})",
+        *advice,
+        look_inside(checkpoint.path),
+    )
+
+
+def read_model(place: Place, reading: Reading) -> Model:
+    source = take_from(open_checkpoint(place), reading)
+    if model := source.model(reading):
+        return model
+    raise unknown_architecture(source.checkpoint)
+
+
+def load_model(
+    source: Place,
+    *,
+    take: str | None = None,
+    config: Place | None = None,
+    vocab: Place | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Any:
+    """A runnable model of the source's own framework, in float32 and in evaluation mode."""
+    from portamento.speech.audio import bundled_clip
+
+    model = read_model(source, reading_of(take, config, vocab, settings))
+    family = FAMILIES[model.family]
+    return family.load(family.audition(model, bundled_clip(model.front_end.sample_rate)))

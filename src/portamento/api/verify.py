@@ -1,0 +1,170 @@
+"""`verify` and `trace`, for anything that can be run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from portamento import progress
+from portamento.api import models
+from portamento.api.probes import Probe, probe_of
+from portamento.api.sources import Place, reading_of, take_from, unknown_architecture
+from portamento.errors import PortamentoError
+from portamento.families import FAMILIES
+from portamento.formats.reading import open_checkpoint
+from portamento.formats.staging import check_output, staged
+from portamento.model import Assumption, Model, Reading
+from portamento.parity import trace as traces
+from portamento.parity.recording import Spool
+from portamento.parity.side import Side
+from portamento.parity.takes import Take, take_case
+from portamento.parity.verdict import Verdict
+from portamento.parity.verify import Checks, check_outputs
+from portamento.runtimes.live import runner_for
+from portamento.runtimes.modules import Harness
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was named: a model of a family, not yet loaded, or something that is ready to run."""
+
+    model: Model | None = None
+    ready: Side | None = None
+    files: tuple[Path, ...] = ()
+
+    @property
+    def assumptions(self) -> tuple[Assumption, ...]:
+        return self.model.assumptions if self.model else self.side(None).assumptions
+
+    def side(self, device: str | None) -> Side:
+        if self.model:
+            return FAMILIES[self.model.family].side(self.model, device)
+        assert self.ready is not None
+        return self.ready
+
+
+def subject_of(given: Any, reading: Reading, probe: Probe, device: str | None) -> Subject:
+    if not isinstance(given, (str, os.PathLike)):
+        runner = runner_for(given, Harness(device=device, constants=probe.constants))
+        if runner is None:
+            raise PortamentoError(
+                f"a {type(given).__name__} is not a model that can be run",
+                "Give a torch.nn.Module, a paddle.nn.Layer, a flax.nnx.Module, or a path.",
+            )
+        return Subject(ready=Side(runner))
+    whole = open_checkpoint(given)
+    files = (whole.path, *whole.files)
+    if traces.is_trace(whole):
+        side, constants = traces.read_trace(whole)
+        if probe.inputs is None:
+            probe.constants.update(constants)
+        return Subject(ready=side, files=files)
+    source = take_from(whole, reading)
+    if model := source.model(reading):
+        return Subject(models.auditioned(model, probe), files=files)
+    raise unknown_architecture(
+        source.checkpoint, "So it can't be run. To compare the weights alone: portamento diff A B"
+    )
+
+
+def _assumptions(reference: Subject, port: Subject, passed: bool) -> list[Assumption]:
+    """One that only one side had to make is tested by the other side's record."""
+    sides = reference.assumptions, port.assumptions
+    shared = {a.key for a in sides[0]} & {a.key for a in sides[1]}
+    found = {}
+    for assumption in (*sides[0], *sides[1]):
+        tested = passed and assumption.key not in (*shared, "vocabulary") and reference.model and port.model
+        listed = replace(assumption, status="confirmed") if tested else assumption
+        found[assumption.key, repr(assumption.value)] = listed
+    return list(found.values())
+
+
+def verify(
+    reference: Any,
+    port: Any,
+    inputs: Any = None,
+    *,
+    audio: Place | Sequence[Place] | None = None,
+    text: str | Sequence[str] | None = None,
+    gradients: bool = False,
+    device: str | Sequence[str] | None = None,
+    budget: float | None = None,
+    take: str | None = None,
+    config: Place | None = None,
+    vocab: Place | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Verdict:
+    """Run both models, compare them layer by layer, and name the first layer that is wrong.
+
+    Each may be a path, a Hub id, a trace, or a live PyTorch, Paddle or Flax NNX model. `inputs` is a tuple or a
+    dict of the network's own inputs, or a file of them. A port that differs is a result, not an error.
+    """
+    reading, probe = (
+        reading_of(take, config, vocab, settings),
+        probe_of(audio, text, inputs, device, gradients),
+    )
+    ours = subject_of(reference, reading, probe, probe.devices[0])
+    theirs = subject_of(port, reading.for_port(), probe, probe.devices[1])
+    verdict, checks = Verdict(), Checks(gradients=gradients)
+    if ours.model and theirs.model and ours.model.family == theirs.model.family:
+        verdict.notes += ours.model.notes
+        models.check_models(verdict, ours.model, theirs.model, probe, checks, budget)
+        models.check_weights(verdict, ours.model, theirs.model)
+    else:
+        sides = ours.side(probe.devices[0]), theirs.side(probe.devices[1])
+        check_outputs(verdict, *sides, probe.cases(*sides), checks)
+    verdict.conclude()
+    verdict.assumptions = _assumptions(ours, theirs, bool(verdict))
+    return verdict
+
+
+@dataclass(frozen=True)
+class Traced:
+    output: Path
+    implementation: str
+    cases: list[str]
+    layers: list[str]
+    assumptions: list[Assumption]
+
+
+def trace(
+    model: Any,
+    output: Place,
+    inputs: Any = None,
+    *,
+    audio: Place | Sequence[Place] | None = None,
+    text: str | Sequence[str] | None = None,
+    gradients: bool = False,
+    device: str | None = None,
+    force: bool = False,
+    take: str | None = None,
+    config: Place | None = None,
+    vocab: Place | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Traced:
+    """Save a model's inputs, every layer's output and its noise, for `verify` to use in the model's place."""
+    output, probe = Path(output), probe_of(audio, text, inputs, device, gradients)
+    subject = subject_of(model, reading_of(take, config, vocab, settings), probe, probe.devices[0])
+    check_output(output, [*subject.files, *probe.audio], force)
+    side = subject.side(probe.devices[0])
+    cases = probe.cases(side)
+    takes: dict[str, Take] = {}
+    with Spool() as spool, staged(output) as stage, progress.task("Tracing", len(cases)) as advance:
+        for case in cases:
+            if not side.runner.declines(case.inputs) and set(case.items) <= set(takes):
+                takes[case.name] = take_case(side.runner, case, spool, takes)
+                if takes[case.name].error and not case.derived:
+                    raise PortamentoError(
+                        f"the model can't be run on {case.name}: {takes[case.name].error}",
+                        "Check the inputs.",
+                    )
+            advance(1)
+        if not takes:
+            raise PortamentoError(
+                f"the model can't be run: {side.runner.declines(cases[0].inputs)}", "Check the inputs."
+            )
+        traces.write_trace(stage.path, side, list(takes.values()), probe.constants)
+        stage.commit()
+    layers = list(next(iter(takes.values())).values)
+    return Traced(output, side.runner.description, list(takes), layers, list(side.assumptions))

@@ -1,0 +1,106 @@
+"""What surrounds every command: progress, errors, exit status, and a clean stdout."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import typer
+from rich.console import Console
+
+from portamento import progress
+from portamento.errors import PortamentoError, first_line
+
+DIFFERS, UNUSABLE, INTERRUPTED = 1, 2, 130
+
+_ENVIRONMENT = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "GLOG_minloglevel": "3",
+    "HF_HUB_VERBOSITY": "error",
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch: page faults otherwise outweigh a short probe's arithmetic
+}
+
+
+@contextmanager
+def _progress_bars(console: Console) -> Iterator[None]:
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bars:
+
+        @contextmanager
+        def listener(label: str, total: float | None) -> Iterator[progress.Advance]:
+            task = bars.add_task(label, total=total)
+            try:
+                yield lambda amount: bars.advance(task, amount)
+            finally:
+                bars.remove_task(task)
+
+        with progress.listening(listener):
+            yield
+
+
+def _fail(error: PortamentoError, as_json: bool) -> typer.Exit:
+    from portamento.report.text import plain
+
+    print(plain(f"error: {error}").plain, file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": error.problem, "advice": error.advice}))
+    return typer.Exit(UNUSABLE)
+
+
+@contextmanager
+def working(as_json: bool) -> Iterator[None]:
+    """Run a command's work. Whatever goes wrong ends in a message, and never in the status of a failed check."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a plain kill cleans up too
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+            if console.is_terminal:
+                with _progress_bars(console):
+                    yield
+            else:
+                yield
+    except PortamentoError as error:
+        raise _fail(error, as_json) from error
+    except KeyboardInterrupt:
+        print("interrupted: nothing was written", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    except OSError as error:
+        raise _fail(
+            PortamentoError(str(error), "Check the path, its permissions and the disk."), as_json
+        ) from error
+    except Exception as error:
+        if os.environ.get("PORTAMENTO_DEBUG"):
+            raise
+        advice = (
+            "Free some memory."
+            if isinstance(error, MemoryError)
+            else "This is a bug. PORTAMENTO_DEBUG=1 shows where."
+        )
+        raise _fail(PortamentoError(f"unexpected {first_line(error)}", advice), as_json) from error
+
+
+def print_json(result: Any) -> None:
+    from portamento.report.data import as_data
+
+    print(json.dumps(as_data(result)))
+
+
+def terminal() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)

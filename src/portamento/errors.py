@@ -1,0 +1,47 @@
+"""The errors that Portamento raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class PortamentoError(Exception):
+    """The command or its input can't be used. The first line is the cause, the rest the next step."""
+
+    def __init__(self, problem: str, *advice: str) -> None:
+        super().__init__(problem, *advice)
+        self.problem = problem
+        self.advice = tuple(line for line in advice if line)
+
+    def __str__(self) -> str:
+        return "\n  ".join((self.problem, *self.advice))
+
+
+class MissingExtra(PortamentoError):
+    """A framework that the step needs is not installed."""
+
+
+class DamagedFile(PortamentoError):
+    """A file is of a known format, but its bytes don't hold together."""
+
+    def __init__(self, path: object, cause: str) -> None:
+        super().__init__(
+            f"{path} {cause}", "Download or copy it again, and compare its size with the original's."
+        )
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
+
+
+def some(names: Iterable[object], most: int = 4) -> str:
+    """The first few of a list, for a message."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    close = get_close_matches(word, list(known), n=1)
+    return f"Did you mean {close[0]}?" if close else ""

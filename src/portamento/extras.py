@@ -1,0 +1,44 @@
+"""Import a framework when it is needed, or say which extra brings it."""
+
+import importlib
+import importlib.metadata
+import sys
+from types import ModuleType
+
+from portamento.errors import MissingExtra, first_line
+
+EXTRA_OF = {
+    "torch": "torch",
+    "transformers": "torch",
+    "diffusers": "torch",
+    "jax": "flax",
+    "flax": "flax",
+    "paddle": "paddle",
+    "onnx": "onnx",
+    "onnxruntime": "onnx",
+}
+
+
+def require(package: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except (ImportError, OSError) as error:
+        raise MissingExtra(
+            f"{purpose} needs {package}, which can't be imported ({first_line(error)})",
+            f"Install it with: pip install 'portamento[{EXTRA_OF[package]}]'",
+        ) from error
+
+
+def optional(package: str) -> ModuleType | None:
+    """The package, or None. torchaudio raises OSError or RuntimeError when built for another torch."""
+    try:
+        return importlib.import_module(package)
+    except (ImportError, OSError, RuntimeError):
+        return None
+
+
+def versions() -> dict[str, str]:
+    """Versions of Portamento and of the frameworks that this process has used."""
+    used = [name for name in ("numpy", "torchaudio", *EXTRA_OF) if sys.modules.get(name)]
+    found = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in used}
+    return {"portamento": importlib.metadata.version("portamento"), **found}

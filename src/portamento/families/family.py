@@ -1,0 +1,53 @@
+"""What every model family offers to the layers above."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import yaml
+
+from portamento.model import Model, Reading
+from portamento.parity.side import Side
+from portamento.recipes.ledger import Plan
+from portamento.recipes.recipe import Recipe
+from portamento.speech.audio import Clip
+from portamento.tensors import Checkpoint, Tensors
+
+
+class Family(ABC):
+    name: str
+
+    @abstractmethod
+    def layout_of(self, checkpoint: Checkpoint) -> str | None:
+        """The library whose names these are, or None if this isn't the family. Never raises on a damaged model."""
+
+    @abstractmethod
+    def read(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+        """Settle the config, and check every name and shape against it."""
+
+    @abstractmethod
+    def canonical(self, model: Model) -> Plan:
+        """The model's tensors under the family's one naming."""
+
+    def comparable(self, model: Model) -> Tensors:
+        """The tensors that two ports of one model must have in common."""
+        return self.canonical(model).tensors
+
+    @abstractmethod
+    def load(self, model: Model) -> Any:
+        """A runnable model of the layout's own framework."""
+
+    @abstractmethod
+    def side(self, model: Model, device: str | None = None) -> Side:
+        """The model, loaded in float32 from its own tensors, ready to be run and tapped."""
+
+    def audition(self, model: Model, clip: Clip) -> Model:
+        """Test the model's assumptions on speech whose text is known, where that can tell anything."""
+        return model
+
+
+def builtin_recipe(path: Path, names: Mapping[str, str]) -> Recipe:
+    """A family's own recipe. `names` fills its `${...}` marks, such as a prefix that varies."""
+    return Recipe.model_validate(yaml.safe_load(Template(path.read_text("utf-8")).substitute(names)))

@@ -1,0 +1,130 @@
+"""The wav2vec2 family, as the layers above see it."""
+
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from portamento import extras
+from portamento.errors import PortamentoError, some
+from portamento.families.family import Family
+from portamento.families.wav2vec2 import read, transformers_files
+from portamento.families.wav2vec2.config import MASK_EMBEDDING, POSITIONS, Config
+from portamento.families.wav2vec2.layouts import Naming, naming_of
+from portamento.formats.text import read_settings
+from portamento.model import Arrays, Model, Reading
+from portamento.parity.side import Side
+from portamento.recipes.ledger import Plan
+from portamento.speech.audio import Clip
+from portamento.tensors import Checkpoint, Tensors, ops
+from portamento.tensors.dtypes import FLOAT32, is_float
+
+
+def _naming(checkpoint: Checkpoint) -> Naming:
+    naming = naming_of(checkpoint)
+    assert naming is not None
+    return naming
+
+
+def _loader(model: Model) -> ModuleType:
+    purpose = f"running a {model.layout} model"
+    if model.layout == "flax":
+        extras.require("flax", purpose)
+        from portamento.families.wav2vec2 import flax_load
+
+        return flax_load
+    extras.require("torch", purpose)
+    from portamento.families.wav2vec2 import torch_load
+
+    return torch_load
+
+
+def _is_relative(checkpoint: Checkpoint) -> bool:
+    """SEW, UniSpeech and others share the extractor's names, and say what they are in config.json."""
+    try:
+        stated = read_settings(checkpoint.path.with_name("config.json")).get("model_type", "wav2vec2")
+    except PortamentoError:
+        return False
+    return str(stated) not in transformers_files.CLASS_PREFIX
+
+
+def _check_inputs(config: Config, inputs: Arrays) -> Arrays:
+    audio, lengths = inputs.get("audio", inputs.get("0")), inputs.get("lengths", inputs.get("1"))
+    if audio is None or audio.ndim not in (1, 2) or not is_float(audio.dtype):
+        raise PortamentoError(
+            f"the inputs need `audio`, floats of shape (batch, samples), and have {some(f'{n} {a.shape}' for n, a in inputs.items())}",
+            "Add `lengths`, of shape (batch,), if it is padded.",
+        )
+    checked = {"audio": np.atleast_2d(audio).astype(FLOAT32)}
+    batch, samples = checked["audio"].shape
+    if lengths is not None:
+        if lengths.size != batch or lengths.max() > samples or (lengths != lengths.astype(np.int64)).any():
+            raise PortamentoError(
+                f"`lengths` is {lengths.tolist()}, which doesn't fit audio of shape {(batch, samples)}",
+                "Give each item's number of samples.",
+            )
+        checked["lengths"] = lengths.reshape(batch).astype(np.int64)
+    if (shortest := samples if lengths is None else lengths.min()) < config.least_samples:
+        raise PortamentoError(
+            f"the audio is too short: {shortest} samples, and one frame needs {config.least_samples}",
+            "Give a longer clip.",
+        )
+    return checked
+
+
+class Wav2Vec2Family(Family):
+    name = "wav2vec2"
+
+    def layout_of(self, checkpoint: Checkpoint) -> str | None:
+        naming = naming_of(checkpoint)
+        if naming is None or (naming.layout == "transformers" and _is_relative(checkpoint)):
+            return None
+        return naming.layout
+
+    def read(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+        return read.read(checkpoint, _naming(checkpoint), reading)
+
+    def canonical(self, model: Model) -> Plan:
+        plan = read.to_canonical(model.checkpoint, _naming(model.checkpoint))
+        if MASK_EMBEDDING in plan.tensors and not transformers_files.masks_in_training(model.config.carried):
+            return plan.without(MASK_EMBEDDING, "the config turns masking off, so it is never used")
+        return plan
+
+    def comparable(self, model: Model) -> Tensors:
+        tensors = dict(self.canonical(model).tensors)
+        tensors.pop(MASK_EMBEDDING, None)
+        gain, direction = (
+            ops.cast(tensors.pop(f"{POSITIONS}.weight_{part}"), FLOAT32, POSITIONS) for part in "gv"
+        )
+        tensors[f"{POSITIONS}.weight"] = ops.fold_weight_norm(gain, direction)
+        order = {name.removesuffix("_v"): n for n, name in enumerate(model.config.shapes())}
+        return dict(sorted(tensors.items(), key=lambda item: order[item[0]]))
+
+    def load(self, model: Model) -> Any:
+        return _loader(model).load(model, _naming(model.checkpoint))
+
+    def side(self, model: Model, device: str | None = None) -> Side:
+        runner, config = _loader(model).runner(model, _naming(model.checkpoint), device), model.config
+        return Side(
+            runner,
+            model.front_end,
+            config.least_samples,
+            model.vocabulary,
+            bool(config.head),
+            model.assumptions,
+            partial(_check_inputs, config),
+        )
+
+    def audition(self, model: Model, clip: Clip) -> Model:
+        open_questions = any(map(model.assumes, ("heads", "norm_first", "vocabulary")))
+        if (
+            not open_questions
+            or not model.vocabulary
+            or model.layout == "flax"
+            or not extras.optional("torch")
+        ):
+            return model
+        from portamento.families.wav2vec2.audition import audition
+
+        return audition(model, _naming(model.checkpoint), clip)

@@ -1,0 +1,224 @@
+"""From a checkpoint to a Model: derive the config, write down what is assumed, and check every tensor."""
+
+import re
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from portamento.errors import PortamentoError
+from portamento.families.wav2vec2 import fairseq_files, torchaudio_files, transformers_files
+from portamento.families.wav2vec2.config import MASK_EMBEDDING, Activation, Architecture, Config, Head
+from portamento.families.wav2vec2.derive import derive
+from portamento.families.wav2vec2.labels import likely_labels
+from portamento.families.wav2vec2.layouts import Naming
+from portamento.families.wav2vec2.paths import module_paths
+from portamento.families.wav2vec2.stored import Stored, unsupported
+from portamento.model import Assumption, FrontEnd, Model, Reading, Vocabulary
+from portamento.model.facts import Facts, typed
+from portamento.recipes.conform import conform, unplaced
+from portamento.recipes.ledger import Plan
+from portamento.recipes.recipe import Unmatched
+from portamento.speech.vocabularies import from_tokens, read_tokens
+from portamento.tensors import Checkpoint, Computed, ops
+from portamento.tensors.dtypes import is_float
+
+SETTINGS: dict[str, Any] = {
+    "heads": PositiveInt,
+    "norm_first": bool,
+    "normalize": bool,
+    "strides": tuple[PositiveInt, ...],
+    "sample_rate": Annotated[int, Field(ge=1000, le=384_000)],
+    "layer_norm_eps": PositiveFloat,
+    "architecture": Architecture,
+    "activation": Activation,
+    "conv_activation": Activation,
+    "max_distance": PositiveInt,
+    "blank": NonNegativeInt,
+}
+_RELEASED_HEADS = {768: 12, 1024: 16, 1280: 16, 1920: 16}
+_REFUSED = {
+    r".*adapter_layer.*": "MMS language adapters",
+    r"(\w+\.)?adapter\..*": "a convolutional adapter",
+    r"projector\..*|tdnn\..*": "a sequence classification or speaker head",
+    r"layer_weights": "a weighted sum of layers",
+    r".*conv_module.*": "Conformer layers",
+    r".*(pos_conv\.[1-9]\.0|pos_conv_embed\.layers)\..*": "a stack of positional convs, as data2vec has",
+}
+_FILES = {"fairseq": fairseq_files, "torchaudio": torchaudio_files}
+
+
+def to_canonical(checkpoint: Checkpoint, naming: Naming) -> Plan:
+    inner = Plan()
+    for name, tensor in checkpoint.items():
+        for pattern, what in _REFUSED.items():
+            if re.fullmatch(pattern, name.removeprefix(naming.outer)):
+                raise unsupported(f"{what} ({name})")
+        inner.put((name,), {name.removeprefix(naming.outer): tensor})
+    if strays := [name for name in checkpoint if not name.startswith(naming.outer)]:
+        raise unplaced(
+            strays, checkpoint.path, "a wav2vec2 model", f"The model is under --take {naming.outer[:-1]}"
+        )
+    try:
+        plan = inner.then(naming.recipe().apply(inner.tensors, f"the {naming.layout} recipe"))
+    except Unmatched as error:
+        raise unplaced(error.names, checkpoint.path, f"a {naming.layout} wav2vec2 model") from error
+    norm = plan.tensors.get("feature_projection.layer_norm.weight")
+    if naming.layout == "fairseq" and norm and not any("post_extract_proj" in name for name in checkpoint):
+        width, why = norm.size, "fairseq has no projection between equal widths, so it is the identity"
+        if width == derive(plan.tensors)["width"]:
+            identity = Computed((width, width), norm.dtype, lambda: np.eye(width, dtype=norm.dtype))
+            plan.make("feature_projection.projection.weight", identity, why)
+            plan.make("feature_projection.projection.bias", ops.constant((width,), norm.dtype), why)
+    return plan
+
+
+def read(checkpoint: Checkpoint, naming: Naming, reading: Reading) -> Model:
+    plan = to_canonical(checkpoint, naming)
+    sizes = derive(plan.tensors)
+    stored: Stored = _FILES.get(naming.layout, transformers_files).read(checkpoint, reading, sizes["labels"])
+    facts = Facts(SETTINGS, stored.values, reading, "wav2vec2")
+    if naming.layout in _FILES or "hubert" not in (
+        naming.base[:-1],
+        stored.values.get("architecture", "hubert"),
+    ):
+        sizes["projection_norm"] = True
+    # Where the files state a size it has the last word, and the tensors are checked against it.
+    stated = {key: _like(stored, key, sizes[key]) for key in sizes if key in stored.values}
+    config = _settle(sizes | stated, naming, stored, facts, len(checkpoint))
+    disputed = [
+        f"The config says {stored.spelled[key]} is {stated[key]}, and the tensors have {sizes[key]}."
+        for key in stated
+        if stated[key] != sizes[key]
+    ]
+    _check_tensors(checkpoint, plan, config, naming, " ".join(disputed))
+    layer_norm = config.extractor_norm == "layer"
+    front_end = FrontEnd(
+        facts.settle("sample_rate", 16_000, "every released model's"),
+        facts.settle("normalize", layer_norm, f"usual with a {config.extractor_norm}-norm extractor"),
+        1e-5 if naming.layout in _FILES else 1e-7,
+    )
+    vocabulary = _vocabulary(config, naming, stored, facts, reading)
+    notes = facts.overridden + [f"Removed the prefix {naming.outer} from every name."] * bool(naming.outer)
+    own_config = transformers_files.config_path(checkpoint, reading) == checkpoint.path.with_name(
+        "config.json"
+    )
+    return Model(
+        "wav2vec2",
+        naming.layout,
+        checkpoint,
+        config,
+        front_end,
+        config.hop_samples / front_end.sample_rate,
+        vocabulary,
+        tuple(facts.assumptions),
+        tuple(notes),
+        as_saved=own_config and "architecture" in stored.values and not facts.overridden and not naming.outer,
+    )
+
+
+def _like(stored: Stored, key: str, derived: Any) -> Any:
+    kinds = {int: PositiveInt, tuple: tuple[PositiveInt, ...]}
+    return typed(
+        stored.values[key], kinds.get(type(derived), type(derived)), f"the stored {stored.spelled[key]}"
+    )
+
+
+def _settle(sizes: dict[str, Any], naming: Naming, stored: Stored, facts: Facts, tensors: int) -> Config:
+    width, wavlm, convs = sizes["width"], "buckets" in sizes, len(sizes["kernels"])
+    architecture = facts.known("architecture") or (
+        "wavlm" if wavlm else "hubert" if naming.base == "hubert." else "wav2vec2"
+    )
+    if wavlm != (architecture == "wavlm"):
+        has = "has" if wavlm else "lacks"
+        raise PortamentoError(
+            f"the model is said to be {architecture}, but it {has} WavLM's position tensors",
+            "Check its config.",
+        )
+    if wavlm:
+        sizes["heads"] = facts.known("heads") or sizes["heads"]
+        sizes["max_distance"] = facts.settle("max_distance", 800, "every released WavLM's")
+    elif width in _RELEASED_HEADS:
+        sizes["heads"] = facts.settle(
+            "heads", _RELEASED_HEADS[width], f"as in released models of width {width}"
+        )
+    else:
+        wide = next(heads for heads in range(max(width // 64, 1), 0, -1) if width % heads == 0)
+        sizes["heads"] = facts.settle("heads", wide, "heads are usually 64 wide")
+    norm = sizes["extractor_norm"]
+    head: Head = "frames" if naming.head == "classifier" or stored.values.get("head") == "frames" else "ctc"
+    config = Config(
+        architecture=architecture,
+        norm_first=facts.settle("norm_first", norm == "layer", f"usual with a {norm}-norm extractor"),
+        strides=facts.settle("strides", (5, *[2] * (convs - 1)), "every released model's"),
+        layer_norm_eps=facts.settle("layer_norm_eps", 1e-5, "transformers' default"),
+        activation=facts.known("activation") or "gelu",
+        conv_activation=facts.known("conv_activation") or "gelu",
+        head=head if sizes["labels"] else None,
+        carried=stored.carried,
+        **sizes,
+    )
+    faults = {
+        f"{config.heads} heads don't divide the width, {width}": width % config.heads,
+        f"{len(config.strides)} strides and {len(config.conv_widths)} widths don't fit {convs} convs": not (
+            len(config.strides) == len(config.conv_widths) == convs
+        ),
+        f"the extractor's norm is {norm}, not group or layer": norm not in ("group", "layer"),
+        f"{config.layers} layers are stated, more than the checkpoint has tensors": config.layers > tensors,
+        f"max_distance is too small for {config.buckets} buckets": wavlm
+        and not 0 < config.buckets // 4 < config.max_distance,
+    }
+    if fault := next((fault for fault, found in faults.items() if found), None):
+        raise PortamentoError(fault, "Check --set and the model's config.")
+    if naming.layout == "torchaudio" and (beyond := torchaudio_files.limits(config)):
+        raise PortamentoError(f"a torchaudio model can't have {beyond[0]}", "Leave that --set out.")
+    return config
+
+
+def _check_tensors(checkpoint: Checkpoint, plan: Plan, config: Config, naming: Naming, disputed: str) -> None:
+    paths = module_paths(naming, config)
+
+    def spell(name: str) -> str:
+        module, _, leaf = name.rpartition(".")
+        if naming.layout == "flax" and leaf == "weight":
+            leaf = "scale" if module.endswith("norm") else "kernel"
+        return ", ".join(plan.origin(name)) or f"{naming.outer}{paths.get(module, module)}.{leaf}"
+
+    conform(
+        plan.tensors,
+        config.shapes(),
+        checkpoint.path,
+        "the model",
+        [MASK_EMBEDDING],
+        spell,
+        lambda _: disputed,
+    )
+    for name, tensor in plan.tensors.items():
+        if not is_float(tensor.dtype) or tensor.dtype.itemsize < 2:
+            raise unsupported(f"quantised weights ({spell(name)} is {tensor.dtype})")
+
+
+def _vocabulary(
+    config: Config, naming: Naming, stored: Stored, facts: Facts, reading: Reading
+) -> Vocabulary | None:
+    vocabulary, own = stored.vocabulary, stored.vocabulary is not None and reading.gaps_only
+    likely = likely_labels(config.labels, config.extractor_norm)
+    if reading.vocab and not own:
+        if not config.head:
+            raise PortamentoError("--vocab was given, but the model has no head", "Leave --vocab out.")
+        vocabulary = from_tokens(read_tokens(reading.vocab, config.labels))
+        if naming.layout == "fairseq":
+            vocabulary = replace(vocabulary, blank=0)
+    elif vocabulary is None and naming.layout in _FILES and config.head == "ctc" and likely:
+        vocabulary = from_tokens(likely[1])
+        reason = f"the head has {config.labels} outputs"
+        facts.assumptions.append(Assumption("vocabulary", likely[0], reason, "--vocab FILE"))
+    if vocabulary and not own and (blank := facts.known("blank")) is not None:
+        vocabulary = replace(vocabulary, blank=blank, conflict="")
+    if vocabulary and not 0 <= vocabulary.blank < len(vocabulary.tokens) == config.labels:
+        raise PortamentoError(
+            f"{len(vocabulary.tokens)} labels with the blank at {vocabulary.blank} don't fit a head of {config.labels}",
+            "Check --set blank, or give the labels with --vocab FILE.",
+        )
+    return vocabulary

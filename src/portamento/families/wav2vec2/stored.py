@@ -1,0 +1,42 @@
+"""What a library's own files record about a model, put into the family's terms."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from portamento.errors import PortamentoError
+from portamento.model import Vocabulary
+
+_ACTIVATIONS = {
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh"), "gelu_tanh"),
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    "relu": "relu",
+}
+
+
+@dataclass
+class Stored:
+    values: dict[str, Any] = field(default_factory=dict)
+    """By the names of Config's fields and of --set."""
+    spelled: dict[str, str] = field(default_factory=dict)
+    """What the library calls each, for messages."""
+    vocabulary: Vocabulary | None = None
+    carried: dict[str, Any] = field(default_factory=dict)
+
+    def take(self, settings: dict[str, Any], names: dict[str, str]) -> None:
+        """`names` maps ours to the library's."""
+        for ours, theirs in names.items():
+            if settings.get(theirs) is not None:
+                self.values[ours], self.spelled[ours] = settings[theirs], theirs
+        for key in ("activation", "conv_activation"):
+            if key in names and key in self.values:
+                if str(self.values[key]) not in _ACTIVATIONS:
+                    raise unsupported(f"the activation {self.values[key]} ({names[key]})")
+                self.values[key] = _ACTIVATIONS[self.values[key]]
+
+
+def unsupported(what: str) -> PortamentoError:
+    return PortamentoError(
+        f"this model uses {what}, which Portamento's wav2vec2 family doesn't support",
+        "Its tensors can still be moved as they are, with --to safetensors.",
+    )

@@ -1,0 +1,100 @@
+"""`torchaudio.json`: what a torchaudio state dict doesn't record, including its factory's arguments."""
+
+from dataclasses import replace
+from typing import Any
+
+from portamento.errors import PortamentoError
+from portamento.families.wav2vec2.config import Config
+from portamento.families.wav2vec2.stored import Stored
+from portamento.formats.text import read_settings
+from portamento.model import Model, Reading, Vocabulary
+from portamento.model.facts import typed
+from portamento.tensors import Checkpoint
+
+FILE = "torchaudio.json"
+
+_NAMES = {
+    "conv_bias": "extractor_conv_bias",
+    "width": "encoder_embed_dim",
+    "position_kernel": "encoder_pos_conv_kernel",
+    "position_groups": "encoder_pos_conv_groups",
+    "layers": "encoder_num_layers",
+    "heads": "encoder_num_heads",
+    "feed_forward": "encoder_ff_interm_features",
+    "norm_first": "encoder_layer_norm_first",
+}
+_WAVLM_NAMES = {"buckets": "encoder_num_buckets", "max_distance": "encoder_max_distance"}
+_DROPOUTS = ("projection_dropout", "attention_dropout", "ff_interm_dropout", "dropout", "layer_drop")
+
+
+def read(checkpoint: Checkpoint, reading: Reading, labels: int) -> Stored:
+    stored = Stored({"layer_norm_eps": 1e-5})
+    own = checkpoint.path.with_name(FILE)
+    path = own if own.is_file() and (reading.gaps_only or not reading.config) else reading.config
+    if path is None:
+        return stored
+    settings = read_settings(path)
+    arguments = typed(settings.get("arguments", settings), dict[str, Any], f"arguments in {path}")
+    if not set(arguments) & set(_NAMES.values()) and not reading.gaps_only:
+        raise PortamentoError(
+            f"{path} has none of the arguments of torchaudio's wav2vec2_model, and the checkpoint is torchaudio's",
+            "Give those arguments as JSON, or state single settings with --set.",
+        )
+    stored.take(arguments, _NAMES | _WAVLM_NAMES)
+    stored.take(
+        settings,
+        {"normalize": "normalize_waveform"} | {k: k for k in ("sample_rate", "architecture", "head")},
+    )
+    if convs := arguments.get("extractor_conv_layer_config"):
+        layers = typed(convs, list[tuple[int, int, int]], f"extractor_conv_layer_config in {path}")
+        stored.values["strides"] = [stride for _, _, stride in layers]
+    if labels and settings.get("labels"):
+        tokens = tuple(typed(settings["labels"], list[str], f"labels in {path}"))
+        blank = typed(settings.get("blank", 0), int, f"blank in {path}")
+        vocabulary = Vocabulary(tokens, blank, settings.get("word_delimiter", "|"))
+        stored.vocabulary = replace(vocabulary, lower_case=bool(settings.get("lower_case")))
+    return stored
+
+
+def limits(config: Config) -> list[str]:
+    """What torchaudio's model can't be told."""
+    beyond = {
+        f"the activation {config.activation}": config.activation != "gelu",
+        f"the conv activation {config.conv_activation}": config.conv_activation != "gelu",
+        f"a layer norm epsilon of {config.layer_norm_eps:g}": config.layer_norm_eps != 1e-5,
+        "a projection without its layer norm": not config.projection_norm,
+    }
+    return [what for what, used in beyond.items() if used]
+
+
+def factory(config: Config) -> tuple[str, dict[str, Any]]:
+    """The function in `torchaudio.models` that builds the model, and its arguments."""
+    wavlm = config.architecture == "wavlm"
+    return "wavlm_model" if wavlm else "wav2vec2_model", {
+        "extractor_mode": f"{config.extractor_norm}_norm",
+        "extractor_conv_layer_config": list(
+            zip(config.conv_widths, config.kernels, config.strides, strict=True)
+        ),
+        **{
+            theirs: getattr(config, ours)
+            for ours, theirs in (_NAMES | (_WAVLM_NAMES if wavlm else {})).items()
+        },
+        **{f"encoder_{name}": 0.0 for name in _DROPOUTS},
+        "aux_num_out": config.labels or None,
+    }
+
+
+def describe(model: Model) -> dict[str, Any]:
+    name, arguments = factory(model.config)
+    settings = {
+        "factory": name,
+        "arguments": arguments,
+        "architecture": model.config.architecture,
+        "head": model.config.head,
+        "sample_rate": model.front_end.sample_rate,
+        "normalize_waveform": model.front_end.normalize,
+    }
+    if words := model.vocabulary:
+        settings |= {"labels": words.tokens, "blank": words.blank}
+        settings |= {"word_delimiter": words.delimiter, "lower_case": words.lower_case}
+    return settings

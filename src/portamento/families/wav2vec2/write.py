@@ -1,0 +1,64 @@
+"""From a Model to another library's tensors and files."""
+
+from dataclasses import replace
+from typing import Any
+
+from portamento.errors import PortamentoError
+from portamento.families.wav2vec2 import transformers_files
+from portamento.families.wav2vec2.config import MASK_EMBEDDING, Head
+from portamento.families.wav2vec2.family import Wav2Vec2Family
+from portamento.families.wav2vec2.layouts import naming_for
+from portamento.formats.text import json_text
+from portamento.model import Model
+from portamento.recipes.ledger import Plan
+from portamento.tensors import ops
+
+OPTIONS: dict[str, Any] = {"head": str}
+
+_HEADS: dict[Head, tuple[str, ...]] = {
+    "ctc": ("ctc", "lm_head"),
+    "frames": ("frames", "frame", "classifier", "frame_classifier", "frame_classification"),
+}
+
+
+def with_head(model: Model, wanted: str | None) -> Model:
+    """Both heads are one linear layer over each frame; they differ only in name and class."""
+    if wanted is None:
+        return model
+    head = next((head for head, words in _HEADS.items() if wanted.replace("-", "_") in words), None)
+    if head is None:
+        raise PortamentoError(
+            f"--option head can't be {wanted}", "Choose ctc, or frames for a frame classifier."
+        )
+    if not model.config.head:
+        raise PortamentoError(
+            f"--option head={wanted} needs a head, and this model has none", "Leave it out."
+        )
+    return replace(model, config=replace(model.config, head=head))
+
+
+def in_layout(model: Model, layout: str) -> Plan:
+    plan = Wav2Vec2Family().canonical(model)
+    if layout == "torchaudio" and MASK_EMBEDDING in plan.tensors:
+        plan = plan.without(MASK_EMBEDDING, "used only in training, and torchaudio has no place for it")
+    if layout == "flax" and MASK_EMBEDDING not in plan.tensors:
+        zeros = ops.constant((model.config.width,), plan.tensors["encoder.layer_norm.bias"].dtype)
+        plan.make(
+            MASK_EMBEDDING, zeros, "zeros: transformers' Flax classes always expect it, and masking is off"
+        )
+    return plan.then(
+        naming_for(layout, model.config).recipe().inverse().apply(plan.tensors, f"the {layout} recipe")
+    )
+
+
+def transformers_texts(model: Model, plan: Plan) -> dict[str, str]:
+    """The files beside the weights, for PyTorch and for Flax alike."""
+    masks = any(name.endswith(MASK_EMBEDDING) and plan.origin(name) for name in plan.tensors)
+    dtype = max(plan.tensors.values(), key=lambda tensor: tensor.size).dtype.name
+    files = {
+        "config.json": transformers_files.describe(model.config, model.vocabulary, masks) | {"dtype": dtype},
+        "preprocessor_config.json": transformers_files.describe_audio(model.config, model.front_end),
+    }
+    if model.vocabulary:
+        files |= transformers_files.describe_tokenizer(model.vocabulary)
+    return {name: json_text(settings) for name, settings in files.items()}

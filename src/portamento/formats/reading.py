@@ -1,0 +1,100 @@
+"""Open a checkpoint of any format."""
+
+import os
+import struct
+from pathlib import Path
+
+from portamento.errors import DamagedFile, PortamentoError, first_line, some
+from portamento.formats import folders, hub, limits, msgpack, npz, paddle, safetensors, torch
+from portamento.formats.sniff import sniff
+from portamento.formats.storage import members
+from portamento.formats.text import read_settings
+from portamento.tensors import Checkpoint, Tensors
+
+
+def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    """Read names, shapes and settings from a file, a folder or a Hub id. No weight is read yet."""
+    path = hub.locate(source)
+    if path.is_dir():
+        path = folders.checkpoint_in(path)
+    elif path.suffix == ".distcp":
+        folders.refuse_training_shards(path)
+    if not path.is_file():
+        raise PortamentoError(
+            f"{path} is not a regular file", "Save it to a file first: checkpoints need seeking."
+        )
+    return _read_index(path) if sniff(path) == "index" else read_file(path)
+
+
+def read_file(path: Path) -> Checkpoint:
+    kind = sniff(path)
+    try:
+        checkpoint = _READERS[kind](path)
+    except (PortamentoError, PermissionError):
+        raise
+    except (EOFError, struct.error) as error:
+        raise DamagedFile(path, f"is cut off: it starts as {kind}, and ends too soon") from error
+    except RecursionError as error:
+        raise limits.exceeded(path, "nesting", limits.NESTING) from error
+    except Exception as error:  # damaged bytes can break a parser in any way at all
+        raise DamagedFile(path, f"is corrupt: it starts as {kind}, but then {first_line(error)}") from error
+    limits.check(path, "the number of tensors", len(checkpoint), limits.TENSORS)
+    stored = sum(file.stat().st_size for file in (path, *checkpoint.files))
+    described = sum(tensor.nbytes for tensor in checkpoint.values())
+    if described > limits.FREE_EXPANSION_BYTES:
+        limits.check(path, "expansion", described // stored, limits.EXPANSION)
+    return checkpoint
+
+
+def _read_zip(path: Path) -> Checkpoint:
+    found = members(path)
+    if any(name.endswith("data.pkl") for name in found):
+        return torch.read_zip(path, found)
+    if found and not any(name.endswith(".npy") for name in found):
+        raise PortamentoError(
+            f"{path} is a zip archive, but not torch's or NumPy's: it holds {some(found)}",
+            "Unpack it, and give the checkpoint inside.",
+        )
+    return npz.read(path, found)
+
+
+def _read_onnx(path: Path) -> Checkpoint:
+    from portamento.formats import onnx
+
+    return onnx.read(path)
+
+
+def _read_index(path: Path) -> Checkpoint:
+    shard_of = read_settings(path).get("weight_map")
+    if (
+        not isinstance(shard_of, dict)
+        or not shard_of
+        or not all(isinstance(s, str) for s in shard_of.values())
+    ):
+        raise PortamentoError(
+            f"{path} is JSON, but neither a checkpoint nor an index of shards",
+            "Give the weights, or their folder. If this came from a download, it may be the server's error.",
+        )
+    shards = {name: read_file(folders.sibling(path, name)) for name in dict.fromkeys(shard_of.values())}
+    for name, shard in shards.items():
+        if astray := set(shard) ^ {tensor for tensor, home in shard_of.items() if home == name}:
+            raise PortamentoError(
+                f"{path.name} and its shard {name} disagree about {some(sorted(astray))}",
+                "They come from different saves. Download the whole folder again.",
+            )
+    tensors: Tensors = {name: shards[home][name] for name, home in shard_of.items()}
+    first = next(iter(shards.values()))
+    return Checkpoint(
+        tensors, first.format, path, first.settings, files=tuple(s.path for s in shards.values())
+    )
+
+
+_READERS = {
+    "zip": _read_zip,
+    "npy": npz.read_single,
+    "safetensors": safetensors.read,
+    "torch-legacy": torch.read_legacy,
+    "pdparams": paddle.read,
+    "msgpack": msgpack.read,
+    "onnx": _read_onnx,
+}

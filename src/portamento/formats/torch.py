@@ -1,0 +1,167 @@
+"""PyTorch files, without PyTorch: the zip format, TorchScript archives and the legacy format."""
+
+import ast
+import io
+import math
+import pickle
+import re
+import struct
+import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from portamento.errors import PortamentoError
+from portamento.formats import limits, unpickle
+from portamento.formats import pickle_writer as emit
+from portamento.formats.revive import Reviver, Storage
+from portamento.formats.storage import Member, Span, write_values
+from portamento.formats.tree import flatten
+from portamento.tensors import Checkpoint, Tensor
+from portamento.tensors.dtypes import DTYPES
+
+LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+_STORAGES = {
+    "Bool": "bool",
+    "Byte": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "Long": "int64",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Float": "float32",
+    "Double": "float64",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+_ALIGNMENT = 64  # bytes; what torch.load(mmap=True) expects of a storage
+
+
+def _storage(span: Span, kind: unpickle.Record) -> Storage:
+    name = kind.name.rpartition(".")[2].removesuffix("Storage")
+    return Storage(span, DTYPES.get(_STORAGES.get(name, "")))
+
+
+def read_zip(path: Path, members: Mapping[str, Member]) -> Checkpoint:
+    root = min((name for name in members if name.endswith("data.pkl")), key=len).removesuffix("data.pkl")
+    if root + "byteorder" in members and members[root + "byteorder"].read() == b"big":
+        raise PortamentoError(
+            f"{path} was saved on a big-endian machine", "Load and save it with torch here."
+        )
+    header = members[root + "data.pkl"]
+    limits.check(path, "header bytes", header.nbytes, limits.HEADER_BYTES)
+    records = unpickle.load(
+        io.BytesIO(header.read()), header, lambda key: _storage(members[f"{root}data/{key[2]}"], key[1])
+    )
+    if root + "constants.pkl" in members:
+        code = {name[len(root) :]: member for name, member in members.items() if name.endswith(".py")}
+        _keep_script_state(records, _script_classes(path, code))
+        return flatten(Reviver(path)(records), "torchscript", path)
+    checkpoint = flatten(Reviver(path)(records), "torch", path)
+    return (
+        replace(checkpoint, format="lightning")
+        if "pytorch-lightning_version" in checkpoint.settings
+        else checkpoint
+    )
+
+
+def _script_classes(path: Path, code: Mapping[str, Member]) -> dict[str, list[str]]:
+    """Each scripted module's parameter and buffer names, from two lines at the head of its class."""
+    limits.check(path, "header bytes", sum(member.nbytes for member in code.values()), limits.HEADER_BYTES)
+    heads = re.compile(
+        r"^class (\w+)\(Module\):\n  __parameters__ = (\[.*\])\n  __buffers__ = (\[.*\])", re.M
+    )
+    return {
+        f"{name.removeprefix('code/').removesuffix('.py').replace('/', '.')}.{kind}": [
+            *ast.literal_eval(parameters),
+            *ast.literal_eval(buffers),
+        ]
+        for name, member in code.items()
+        for kind, parameters, buffers in heads.findall(member.read().decode())
+    }
+
+
+def _keep_script_state(root: Any, classes: Mapping[str, list[str]]) -> None:
+    """Leave in each module what `state_dict()` gives: other attributes are scratch state."""
+    pending, seen = [root], set()
+    while pending:
+        module = pending.pop()
+        if id(module) in seen or module.name not in classes or not isinstance(module.state, dict):
+            continue
+        seen.add(id(module))
+        children = {
+            name: child
+            for name, child in module.state.items()
+            if isinstance(child, unpickle.Record) and child.name.startswith("__torch__")
+        }
+        own = {
+            name: module.state[name] for name in classes[module.name] if module.state.get(name) is not None
+        }
+        module.state = own | children
+        pending.extend(children.values())
+
+
+def read_legacy(path: Path) -> Checkpoint:
+    """Three small pickles, the data, the list of storage keys, and then each storage after its length."""
+    whole = Span(path, 0, path.stat().st_size)
+    storages: dict[str, Storage] = {}
+
+    def persistent(key: Any) -> Any:
+        if key[0] == "module":
+            return key[1]
+        if key[5] is not None:
+            raise PortamentoError(
+                f"{path} has storage views, from before torch 0.4", "Load and save it with torch."
+            )
+        return storages.setdefault(key[2], _storage(Span(path, 0, 0), key[1]))
+
+    with path.open("rb") as file:
+        *_, records, order = (unpickle.load(file, whole, persistent) for _ in range(5))
+        for key in order:
+            storage = storages[key]
+            (count,) = struct.unpack("<Q", file.read(8))
+            storage.span = Span(path, file.tell(), count * (storage.dtype.itemsize if storage.dtype else 1))
+            if storage.span.offset + storage.span.nbytes > whole.nbytes:
+                raise EOFError
+            file.seek(storage.span.nbytes, 1)
+    return flatten(Reviver(path)(records), "torch-legacy", path)
+
+
+def _pickled(tensor: Tensor, key: str) -> bytes:
+    typed = next((kind for kind, name in _STORAGES.items() if name == tensor.dtype.name), None)
+    kind = emit.name("torch", f"{typed}Storage") if typed else emit.name("torch.storage", "UntypedStorage")
+    count = tensor.size if typed else tensor.nbytes
+    storage = emit.row(emit.plain("storage"), kind, *map(emit.plain, (key, "cpu", count))) + pickle.BINPERSID
+    strides = tuple(
+        math.prod(max(n, 1) for n in tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))
+    )
+    args = [
+        storage,
+        *map(emit.plain, (0, tensor.shape, strides, False)),
+        emit.call("collections", "OrderedDict"),
+    ]
+    if typed:
+        return emit.call("torch._utils", "_rebuild_tensor_v2", *args)
+    return emit.call("torch._utils", "_rebuild_tensor_v3", *args, emit.name("torch", tensor.dtype.name))
+
+
+def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """A state dict that `torch.load` takes with `weights_only=True` and with `mmap=True`."""
+    entries = (
+        emit.plain(name) + _pickled(tensor, str(key)) + pickle.SETITEM
+        for key, (name, tensor) in enumerate(tensors.items())
+    )
+    header = pickle.PROTO + b"\x02" + pickle.EMPTY_DICT + b"".join(entries) + pickle.STOP
+    with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+        for name, data in (("data.pkl", header), ("byteorder", b"little"), ("version", b"3\n")):
+            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
+        for key, tensor in enumerate(tensors.values()):
+            info = zipfile.ZipInfo(f"archive/data/{key}")
+            # Before the data come 30 fixed bytes, the name, this padding's own 4, and 20 of zip64 sizes.
+            padding = -(file.tell() + 30 + len(info.filename) + 4 + 20) % _ALIGNMENT
+            info.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
+            with archive.open(info, "w", force_zip64=True) as member:
+                write_values(member, tensor)

@@ -1,0 +1,48 @@
+"""Part a file's nested data into named tensors and plain settings."""
+
+from pathlib import Path
+from typing import Any
+
+from portamento.errors import PortamentoError
+from portamento.formats import limits
+from portamento.formats.storage import Span
+from portamento.tensors import Checkpoint, Tensor, Tensors
+
+_TAKEN = object()
+
+
+def flatten(tree: Any, format: str, path: Path) -> Checkpoint:
+    tensors: Tensors = {}
+    visited = 0
+
+    def walk(value: Any, name: str, depth: int) -> Any:
+        """What is left of `value` once its tensors are taken out."""
+        nonlocal visited
+        if isinstance(value, Tensor):
+            if name in tensors:
+                raise PortamentoError(
+                    f"{path} has two tensors that would both be named {name}",
+                    "One key has a dot where the other is nested. Rename one and save the file again.",
+                )
+            tensors[name or "tensor"] = value
+            return _TAKEN
+        if isinstance(value, (bytes, Span)):
+            return f"<{len(value) if isinstance(value, bytes) else value.nbytes} bytes>"
+        if not isinstance(value, (dict, list)):
+            return value if value is None or isinstance(value, (bool, int, float, str)) else str(type(value))
+        visited += len(value)
+        limits.check(path, "the number of values", visited, limits.VALUES)
+        limits.check(path, "nesting", depth, limits.NESTING)
+        children = value.items() if isinstance(value, dict) else enumerate(value)
+        rest = {
+            str(key): walk(child, f"{name}.{key}" if name else str(key), depth + 1) for key, child in children
+        }
+        rest = {key: child for key, child in rest.items() if child is not _TAKEN}
+        if value and not rest:
+            return _TAKEN
+        return rest if isinstance(value, dict) else list(rest.values())
+
+    rest = walk(tree, "", 0)
+    top = tree.items() if isinstance(tree, dict) else ()
+    groups = frozenset(str(key) for key, value in top if isinstance(value, (dict, list)))
+    return Checkpoint(tensors, format, path, rest if isinstance(rest, dict) else {}, groups)

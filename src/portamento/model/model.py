@@ -1,0 +1,70 @@
+"""A recognised model: its weights under the file's own names, and everything needed to run them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from portamento.model.vocabulary import Vocabulary
+from portamento.tensors import Checkpoint
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """A setting that the files don't record."""
+
+    key: str
+    value: Any
+    reason: str
+    override: str
+    status: Literal["untested", "unconfirmed", "confirmed"] = "untested"
+    """`untested`: nothing could contradict it, as when both sides share it. `unconfirmed`: speech was asked
+    and gave no answer. `confirmed`: by speech, or by a model that records the setting."""
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    """What happens to audio before the network sees it."""
+
+    sample_rate: int = 16_000
+    normalize: bool = False
+    """Each clip is brought to zero mean and unit variance."""
+    normalize_eps: float = 1e-7
+    fbank: Mapping[str, float] | None = None
+    """Kaldi filter banks, for a network that takes features: num_mel_bins, frame_length, frame_shift (ms)."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user said about a source: --take, --config, --vocab and --set."""
+
+    take: str | None = None
+    config: Path | None = None
+    vocab: Path | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    gaps_only: bool = False
+    """Use these only where the files are silent. A port is judged by its own files, not by what we are told."""
+
+    def for_port(self) -> "Reading":
+        return replace(self, gaps_only=True)
+
+
+@dataclass(frozen=True)
+class Model:
+    family: str
+    layout: str
+    """The library whose names the checkpoint has."""
+    checkpoint: Checkpoint
+    config: Any
+    """The family's own config class."""
+    front_end: FrontEnd
+    frame_seconds: float
+    """The time between two output frames."""
+    vocabulary: Vocabulary | None = None
+    assumptions: tuple[Assumption, ...] = ()
+    notes: tuple[str, ...] = ()
+    as_saved: bool = True
+    """Whether the library, given the checkpoint's folder, would load exactly this model."""
+
+    def assumes(self, key: str) -> bool:
+        return any(assumption.key == key for assumption in self.assumptions)

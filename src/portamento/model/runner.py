@@ -1,0 +1,83 @@
+"""The one interface through which any framework's model is run and looked into."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from portamento.tensors import Array, Tensors
+from portamento.tensors.dtypes import DType
+
+Arrays = dict[str, Array]
+Tap = Callable[[str, Array], None]
+"""Hears each layer's name and output as it finishes. A layer's later calls are `name#2`, `name#3`."""
+
+
+class CannotRun(Exception):
+    """The runner can't do this: an input that the model refuses, or a trial that it has no means for."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str
+    """Its class or operator."""
+    leaf: bool = True
+    role: str | None = None
+    """Its name in its family's canonical naming, which pairs it across libraries."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Changes that hold for one run, and leave the model as it was."""
+
+    dtype: DType | None = None
+    """Compute in this precision."""
+    weights: Mapping[str, Array] = field(default_factory=dict)
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Layer, attribute, value."""
+    feed: Mapping[str, Array] = field(default_factory=dict)
+    """Layers whose input is replaced."""
+    watch: frozenset[str] = frozenset()
+    """Layers whose input is tapped too, as `name<`."""
+    evaluate: bool = False
+    """Leave training mode."""
+    until: str | None = None
+    """The run may stop once this layer has been tapped."""
+
+
+PLAIN = Trial()
+
+
+class Runner(ABC):
+    description: str
+    """The implementation, for the verdict: `transformers 5.27 Wav2Vec2ForCTC`."""
+    stand_in = False
+    """The model's own library is not what runs."""
+    padding_caveat = ""
+    """Why this library, whatever the weights, can't give a padded clip the result that it has alone."""
+    training = False
+    layers: Mapping[str, Layer]
+    """By path; later calls of a layer share its entry."""
+
+    @abstractmethod
+    def run(self, inputs: Arrays, tap: Tap | None = None, trial: Trial = PLAIN) -> Arrays:
+        """The model's outputs, the main one first. Raises CannotRun if the model fails on these inputs."""
+
+    def declines(self, inputs: Arrays) -> str:
+        """Why the model, by its own declaration, doesn't take inputs of these shapes. Empty if it does."""
+        return ""
+
+    def weights(self) -> Tensors:
+        """Parameters and buffers, by name."""
+        return {}
+
+    def settings(self, layer: str) -> dict[str, Any]:
+        """A layer's plain attributes, such as an epsilon or a head count."""
+        return {}
+
+    def gradients(self, inputs: Arrays, trial: Trial = PLAIN) -> tuple[Arrays, Arrays]:
+        """The losses, and the gradient of the first of them for each parameter."""
+        raise CannotRun(f"{self.description} has no gradients")
+
+    def layer(self, name: str) -> Layer:
+        return self.layers.get(name) or self.layers.get(name.partition("#")[0]) or Layer("output", leaf=False)

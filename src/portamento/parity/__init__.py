@@ -1,0 +1,1 @@
+"""Traces, pairing of layers, comparison and diagnosis. Nothing here knows a model family."""

@@ -1,0 +1,52 @@
+"""--dtype: round the learned weights, and leave integers and signal constants as they are."""
+
+import re
+from collections.abc import Mapping
+
+from portamento.errors import PortamentoError, some
+from portamento.recipes.ledger import Plan
+from portamento.tensors import Tensor, ops
+from portamento.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, is_float
+
+_NAMES = {
+    FLOAT32: ("float32", "fp32", "f32"),
+    FLOAT16: ("float16", "fp16", "f16", "half"),
+    BFLOAT16: ("bfloat16", "bf16"),
+}
+# These are worked out from formulas or from corpus statistics, not learned, and rounding them detunes the signal.
+_CONSTANT = re.compile(
+    r"""(.*\.)?(
+        fb | fbanks? | (mel_?)?filter_?banks? | mel_(filters?|basis|fb|banks?|\d+) | melmat | filters | dct_mat
+      | (\w+_)?window(_fn)? | (forward|inverse|fourier|stft|dft)_basis(_buffer)? | w(sin|cos)
+      | (\w+_)?inv_freq | freqs(_cis|_cos|_sin)? | (cos|sin)_cached? | pe
+      | \w*cmvn\w*(\.(mean|i?std|var|scale|shift|bias|weight|\w+_stat))?
+      | \w*resampl\w*\.kernel | (upsample|downsample|lowpass)\.filter
+    )""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def parse_dtype(name: str) -> DType:
+    for dtype, spellings in _NAMES.items():
+        if name.lower().removeprefix("torch.") in spellings:
+            return dtype
+    raise PortamentoError(f"--dtype {name} is not offered", "Choose float32, float16 or bfloat16.")
+
+
+def is_signal_constant(name: str) -> bool:
+    return _CONSTANT.fullmatch(name) is not None
+
+
+def cast_weights(tensors: Mapping[str, Tensor], dtype: DType) -> Plan:
+    plan, constants = Plan(), []
+    for name, tensor in tensors.items():
+        rounds = is_float(tensor.dtype) and tensor.dtype != dtype
+        if rounds and is_signal_constant(name):
+            constants.append(name)
+            rounds = False
+        plan.put(
+            (name,), {name: ops.cast(tensor, dtype, name) if rounds else tensor}, f"cast to {dtype}" * rounds
+        )
+    if constants:
+        plan.notes.append(f"Signal constants were not cast: {some(constants)}.")
+    return plan

@@ -1,0 +1,1 @@
+"""Results as terminal tables, as JSON, and as one HTML page."""

@@ -1,0 +1,85 @@
+"""Small pieces that every terminal report uses."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from portamento.errors import some
+from portamento.model import Assumption
+from portamento.model.facts import show
+from portamento.recipes.ledger import Entry
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Names and texts from files stay text: no markup, and no escape codes for the terminal."""
+    return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], str(value)), style)
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} TB"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> Table:
+    """The first `left` columns are text, which wraps; the rest are figures."""
+    drawn = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
+    for index, header in enumerate(headers):
+        drawn.add_column(
+            header, justify="left" if index < left else "right", overflow="fold", no_wrap=index >= left
+        )
+    for row in rows:
+        drawn.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    return drawn
+
+
+def section(console: Console, label: str, lines: Iterable[object]) -> None:
+    """Lines beside a label, wrapped under each other."""
+    for index, line in enumerate(lines):
+        text = line if isinstance(line, Text) else plain(line)
+        for number, part in enumerate(text.wrap(console, max(console.width - 12, 20))):
+            part.rstrip()
+            console.print(
+                Text.assemble((f"{'' if index or number else label:<12}", "bold"), part), soft_wrap=True
+            )
+
+
+def assumed(assumptions: Iterable[Assumption]) -> list[str]:
+    return [
+        f"{a.key} = {show(a.value) if a.key != 'vocabulary' else a.value}: {a.reason} ({a.status}; {a.override})"
+        for a in assumptions
+    ]
+
+
+def ledger_lines(ledger: Sequence[Entry]) -> list[str]:
+    used = {name for entry in ledger if entry.targets for name in entry.sources}
+    lines = [f"{count(len(used), 'tensor')} used, {sum(len(entry.targets) for entry in ledger):,} written"]
+    changes = Counter(entry.reason for entry in ledger if entry.action == "changed")
+    lines += [f"{number:,} {reason}" for reason, number in changes.items()]
+    for action, verb in (("dropped", "left out"), ("made", "made")):
+        for reason in dict.fromkeys(entry.reason for entry in ledger if entry.action == action):
+            entries = [entry for entry in ledger if (entry.action, entry.reason) == (action, reason)]
+            names = [name for entry in entries for name in entry.sources or entry.targets]
+            groups = Counter(name.partition(".")[0] for name in names)
+            listed = (
+                names
+                if len(names) < 4
+                else [
+                    f"{top}.*" if n > 1 else next(x for x in names if x.partition(".")[0] == top)
+                    for top, n in groups.items()
+                ]
+            )
+            lines.append(f"{len(names):,} {verb}, {reason}: {some(listed, 12)}")
+    return lines

@@ -1,0 +1,109 @@
+"""A verdict, for the terminal."""
+
+import re
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from portamento.errors import some
+from portamento.parity.tolerance import MULTIPLE
+from portamento.parity.verdict import Compared, Cost, Verdict
+from portamento.recipes.ledger import Entry
+from portamento.report.text import assumed, count, ledger_lines, plain, section, table
+
+_STYLES = {"passed": "green", "failed": "bold red", "not_run": "yellow"}
+_AROUND = 4  # rows shown on each side of the first wrong one
+_MOST_ROWS = 40
+
+
+def _block(name: str) -> str:
+    found = re.match(r".*?(^|\.)\d+(?=\.|$)", name)
+    return found[0] if found else name.partition("#")[0]
+
+
+def _shown(rows: Sequence[Compared]) -> list[tuple[str, Compared]]:
+    """The rows around the first wrong one; or if all are right, the worst of each numbered block."""
+    wrong = next((index for index, row in enumerate(rows) if not row.passed), None)
+    if wrong is not None:
+        return [(row.name, row) for row in rows[max(wrong - _AROUND, 0) : wrong + _AROUND + 1]]
+    worst: dict[str, Compared] = {}
+    for row in rows:
+        block = _block(row.name)
+        worst[block] = max(worst.get(block, row), row, key=lambda one: one.times_noise)
+    highest = sorted(worst, key=lambda block: -worst[block].times_noise)[:_MOST_ROWS]
+    return [(block, row) for block, row in worst.items() if block in highest]
+
+
+def _print_rows(console: Console, title: str, rows: Sequence[Compared]) -> None:
+    lines = [
+        (
+            name,
+            f"{row.error:.1e}",
+            f"{row.noise:.1e}",
+            f"{row.times_noise:.1f}" if row.times_noise < 1000 else f"{row.times_noise:.0e}",
+            Text("ok", "green") if row.passed else Text("WRONG", "bold red"),
+        )
+        for name, row in _shown(rows)
+    ]
+    console.print(table((title, "error", "noise", "x noise", ""), lines))
+    console.print()
+
+
+def describe_cost(cost: Cost) -> str:
+    what = (
+        "of frame labels changed, near-ties aside" if cost.measure == "labels" else "of the signal is error"
+    )
+    return f"{cost.fraction:.2%} {what} (SNR {cost.snr_db:.1f} dB; budget {cost.budget:.2%})"
+
+
+def headline(verdict: Verdict) -> str:
+    if verdict.passed is None:
+        return "NOT VERIFIED"
+    if verdict.first_divergence:
+        return f"FAILED at {verdict.first_divergence.layer}: {verdict.first_divergence.cause}"
+    return "PASSED" if verdict.levels.outputs == "passed" else "PASSED on weights only: outputs were not run"
+
+
+def print_verdict(console: Console, verdict: Verdict, ledger: Sequence[Entry] = ()) -> None:
+    for title, rows in (("Layer", verdict.layers), ("Loss or gradient", verdict.gradients)):
+        if rows:
+            _print_rows(console, title, rows)
+    if ledger:
+        section(console, "Tensors", ledger_lines(ledger))
+    for label, side in (("Reference", verdict.reference), ("Port", verdict.port)):
+        section(console, label, [side.name] if side else [])
+    if verdict.layers:
+        worst = max(row.times_noise for row in (*verdict.layers, *verdict.gradients))
+        compared = f"{count(len(verdict.layers), 'layer')} on {'; '.join(verdict.cases)}"
+        section(
+            console, "Compared", [compared, f"at worst {worst:.2g} times the noise, of {MULTIPLE} allowed"]
+        )
+    if verdict.padding:
+        how = "padded in the same way" if verdict.padding == "padded" else "run on each item alone"
+        section(console, "Padding", [f"the port matches the reference {how}"])
+    unpaired = (("reference", verdict.unpaired.reference), ("port", verdict.unpaired.port))
+    section(console, "Unpaired", [f"in the {side}: {some(names)}" for side, names in unpaired if names])
+    for said in verdict.transcripts[:3]:
+        section(
+            console,
+            "Transcript",
+            [said.audio, f"reference: {said.reference[:200]}", f"port:      {said.port[:200]}"],
+        )
+    section(console, "Cost", [describe_cost(verdict.cost)] if verdict.cost else [])
+    section(console, "Assumed", assumed(verdict.assumptions))
+    section(console, "Notes", verdict.notes)
+    levels = [
+        Text.assemble(f"{name} ", (state.replace("_", " "), _STYLES[state]))
+        for name, state in vars(verdict.levels).items()
+    ]
+    section(console, "Levels", [Text(", ").join(levels)])
+    console.print()
+    style = "yellow" if verdict.passed is None else "bold green" if verdict.passed else "bold red"
+    console.print(plain(headline(verdict), style), soft_wrap=True)
+    if found := verdict.first_divergence:
+        section(
+            console, "In the port", [found.port_layer] if found.port_layer not in ("", found.layer) else []
+        )
+        section(console, "Evidence", filter(None, found.evidence))
+        section(console, "Fix", [found.fix] if found.fix else [])

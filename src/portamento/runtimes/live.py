@@ -1,0 +1,34 @@
+"""Recognise a live model or tensor, without importing any framework that the caller hasn't."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from portamento.runtimes.modules import Harness, ModuleRunner
+from portamento.tensors import Array
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    return sys.modules.get(module) is not None and isinstance(value, getattr(sys.modules[module], name))
+
+
+def runner_for(model: Any, harness: Harness) -> ModuleRunner | None:
+    if _is(model, "torch.nn", "Module"):
+        from portamento.runtimes.torch import TorchRunner
+
+        return TorchRunner(model, harness)
+    if _is(model, "flax.nnx", "Module"):
+        from portamento.runtimes.jax import JaxRunner
+
+        return JaxRunner(model, harness)
+    return None
+
+
+def as_numpy(value: Any) -> Array | None:
+    """A copy of any framework's tensor; None for anything else."""
+    if _is(value, "torch", "Tensor"):
+        from portamento.runtimes.torch import from_torch
+
+        return from_torch(value)
+    return np.array(value) if isinstance(value, np.ndarray) or _is(value, "jax", "Array") else None

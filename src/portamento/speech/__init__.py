@@ -1,0 +1,1 @@
+"""Audio in, features, CTC decoding and alignment, error rates, manifests."""

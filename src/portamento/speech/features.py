@@ -1,0 +1,29 @@
+"""From samples to what a network is fed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from portamento.model import Arrays, FrontEnd
+from portamento.tensors import Array
+
+
+def normalize(samples: Array, eps: float) -> Array:
+    mean, variance = samples.mean(dtype=np.float64), samples.var(dtype=np.float64)
+    return np.asarray((samples - np.float32(mean)) / np.float32(np.sqrt(variance + eps)))
+
+
+def pad(items: Sequence[Array], value: float = 0) -> tuple[Array, Array]:
+    """Items of shape (time, ...) as one (batch, time, ...) array, and their lengths."""
+    lengths = np.array([len(item) for item in items], np.int64)
+    batch = np.full((len(items), lengths.max(), *items[0].shape[1:]), value, items[0].dtype)
+    for row, item in zip(batch, items, strict=True):
+        row[: len(item)] = item
+    return batch, lengths
+
+
+def network_inputs(front_end: FrontEnd, clips: Sequence[Array]) -> Arrays:
+    """One batch. Each clip is prepared by itself, so that padding stays out of its statistics."""
+    prepared = [normalize(clip, front_end.normalize_eps) if front_end.normalize else clip for clip in clips]
+    audio, lengths = pad(prepared)
+    return {"audio": audio, "lengths": lengths} if len(clips) > 1 else {"audio": audio}

@@ -1,0 +1,92 @@
+"""Vocabulary files: vocab.json, fairseq dictionaries, `token id` tables and plain lists."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from portamento.errors import PortamentoError, some
+from portamento.formats.text import read_json, read_text
+from portamento.model import Vocabulary
+
+FAIRSEQ_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
+
+_BLANKS = ("<blank>", "<blk>", "<ctc_blank>", "[blank]", "<pad>", "[pad]")
+
+
+def from_tokens(tokens: Sequence[str]) -> Vocabulary:
+    """The blank is the token that is named so. Failing that it is the first, as torchaudio's `-` is."""
+    if tuple(tokens[:4]) == FAIRSEQ_SPECIALS:
+        # fairseq's blank is its first symbol. transformers' is <pad>, so those two trade names.
+        tokens = ("<pad>", "<s>", *tokens[2:])
+    lowered = [token.lower() for token in tokens]
+    blank = next((lowered.index(name) for name in _BLANKS if name in lowered), 0)
+    return Vocabulary(
+        tuple(tokens), blank, next((token for token in ("|", " ", "<space>") if token in tokens), None)
+    )
+
+
+def tokens_by_id(ids: Any, path: Path) -> list[str]:
+    if isinstance(ids, dict) and ids and all(isinstance(inner, dict) for inner in ids.values()):
+        raise PortamentoError(
+            f"{path} has a vocabulary for each language, as models with MMS language adapters do",
+            "MMS language adapters are not supported. Give one language's table with --vocab.",
+        )
+    if isinstance(ids, list) and all(isinstance(token, str) for token in ids):
+        return ids
+    if not isinstance(ids, dict) or not all(str(index).isdecimal() for index in ids.values()):
+        raise PortamentoError(
+            f"{path} is not a vocabulary", 'Expected {"token": id, ...} or a list of tokens.'
+        )
+    if sorted(map(int, ids.values())) != list(range(len(ids))):
+        gap = min(set(range(len(ids))) - set(map(int, ids.values())))
+        raise PortamentoError(f"{path} has no token with id {gap}", "Ids run from 0, each used once.")
+    return sorted(ids, key=lambda token: int(ids[token]))
+
+
+def read_tokens(path: Path, size: int) -> list[str]:
+    """The tokens for a head with `size` outputs."""
+    text = read_text(path)
+    if path.suffix.lower() == ".json" or text.lstrip().startswith(('{"', '["', "{\n", "{\r", "[\n", "[\r")):
+        tokens = tokens_by_id(read_json(path), path)
+    else:
+        tokens = _from_rows(text, size, path)
+    if len(tokens) != size:
+        raise PortamentoError(
+            f"{path} gives {len(tokens)} labels, but the model's head has {size} outputs",
+            "Give the vocabulary that the model was trained with, the blank included.",
+        )
+    if twice := [token for token, count in Counter(tokens).items() if count > 1]:
+        raise PortamentoError(f"{path} lists {some(twice)} more than once", "Give each label its own name.")
+    return tokens
+
+
+def _from_rows(text: str, size: int, path: Path) -> list[str]:
+    lines = [
+        line.removesuffix("#fairseq:overwrite").strip(" \t") for line in text.replace("\r", "\n").split("\n")
+    ]
+    lines = [line for line in lines if line]
+    rows = [_row(line) for line in lines]
+    numbered = [row for row in rows if row is not None]
+    if len(numbered) * 2 <= len(rows):
+        return lines
+    first = rows.index(numbered[0])  # a title or a header may stand above the table
+    if None in rows[first:]:
+        raise PortamentoError(
+            f"{path} has the row {lines[rows.index(None, first)]!r} among rows of a token and a number",
+            "Give that row its number, or remove it.",
+        )
+    tokens, numbers = zip(*numbered, strict=True)
+    if sorted(numbers) == list(range(len(numbers))) or (len(tokens) == size and 0 in numbers):
+        return tokens_by_id(dict(numbered), path) if len(set(tokens)) == len(tokens) else list(tokens)
+    return [*FAIRSEQ_SPECIALS, *tokens]  # the numbers are counts
+
+
+def _row(line: str) -> tuple[str, int] | None:
+    """`token number`, with spaces, a tab, a comma or a semicolon between."""
+    head = line.rstrip("0123456789")
+    if head == line or len(head) < 2 or head[-1] not in " \t,;\xa0":
+        return None
+    token = head[:-1].strip(" \t")
+    quoted = len(token) > 2 and token[0] == token[-1] == '"'
+    return token[1:-1].replace('""', '"') if quoted else token, int(line[len(head) :])

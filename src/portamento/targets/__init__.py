@@ -1,0 +1,9 @@
+"""One module a target: how a model is written for it."""
+
+from portamento.targets import containers, flax, torchaudio, transformers
+from portamento.targets.target import Target
+
+TARGETS: dict[str, Target] = {
+    target.name: target
+    for target in (*containers.TARGETS, transformers.TARGET, torchaudio.TARGET, flax.TARGET)
+}

@@ -1,0 +1,54 @@
+"""What a target is given, and what it plans to write."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from portamento.model import Assumption, Model, Reading
+from portamento.recipes.ledger import Plan
+from portamento.tensors import Checkpoint, Tensors
+
+SHARD_BYTES = 10 * 10**9
+"""A library's folder is sharded above this, unless --shard-size says otherwise."""
+
+
+@dataclass(frozen=True)
+class Job:
+    checkpoint: Checkpoint
+    """After selection, the user's recipe and the cast."""
+    model: Model | None
+    """The same, where it is of a family that the target knows."""
+    reading: Reading
+    options: Mapping[str, Any]
+    shard_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    name: str
+    """Its path inside the output folder; empty if it is the output."""
+    container: str
+    tensors: Tensors
+    shard_bytes: int | None = None
+
+
+@dataclass
+class Bundle:
+    """Everything that will be written. It is complete, and checked, before any weight is read."""
+
+    plan: Plan
+    weights: list[WeightFile]
+    texts: dict[str, str] = field(default_factory=dict)
+    assumptions: list[Assumption] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    plan: Callable[[Job], Bundle]
+    families: tuple[str, ...] = ()
+    takes_others: bool = False
+    """It also writes checkpoints that are of none of its families."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The keys of --option, and their types."""
+    shards: bool = False
