@@ -52,10 +52,7 @@ def alternate(ways: dict[str, Callable[[], Usage]], rounds: int) -> dict[str, Us
     runs = [{name: way() for name, way in ways.items()} for _ in range(rounds)]
     medians = {
         name: Usage(
-            *(
-                statistics.median(getattr(run[name], key) for run in runs)
-                for key in ("wall", "cpu", "peak_mib")
-            )
+            *(statistics.median(getattr(run[name], key) for run in runs) for key in ("wall", "cpu", "peak_mib"))
         )
         for name in ways
     }

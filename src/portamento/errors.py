@@ -24,9 +24,7 @@ class DamagedFile(PortamentoError):
     """A file is of a known format, but its bytes don't hold together."""
 
     def __init__(self, path: object, cause: str) -> None:
-        super().__init__(
-            f"{path} {cause}", "Download or copy it again, and compare its size with the original's."
-        )
+        super().__init__(f"{path} {cause}", "Download or copy it again, and compare its size with the original's.")
 
 
 def first_line(error: BaseException) -> str:

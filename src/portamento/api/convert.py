@@ -1,6 +1,7 @@
 """`convert`: plan, write beside the output, verify, and only then move it into place."""
 
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,12 +11,13 @@ from typing import Any
 from portamento import extras
 from portamento.api import models
 from portamento.api.gather import Opened, gather, open_source
-from portamento.api.probes import Probe, listed, probe_of
-from portamento.api.sources import Place, Source, read_model, reading_of, unknown_architecture
+from portamento.api.probes import NoInputs, Probe, listed, probe_of
+from portamento.api.sources import Place, Source, reading_of, unknown_architecture
 from portamento.errors import MissingExtra, PortamentoError, some, suggest
-from portamento.families import FAMILIES, recognise
+from portamento.families import FAMILIES, LIBRARY, recognise
 from portamento.formats import writing
 from portamento.formats.checksums import summed
+from portamento.formats.reading import open_checkpoint
 from portamento.formats.staging import check_output, staged
 from portamento.formats.text import json_text
 from portamento.model import Model, Reading
@@ -28,7 +30,6 @@ from portamento.recipes.recipe import Recipe, load_recipe
 from portamento.report.data import as_data
 from portamento.targets import TARGETS
 from portamento.targets.target import Bundle, Job, Target
-from portamento.tensors import Checkpoint
 
 RECORD = "portamento.json"
 RECORD_VERSION = 1
@@ -46,49 +47,42 @@ def parse_size(size: int | str | None) -> int | None:
     if size is None:
         return None
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?", str(size).strip().lower())
-    nbytes = (
-        int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")) if found else 0
-    )
+    nbytes = int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")) if found else 0
     if nbytes < 1:
         raise PortamentoError(f"--shard-size {size} is not a size", "Write it as 500MB, 2GB or 2GiB.")
     return nbytes
 
 
-def _suitable(checkpoint: Checkpoint) -> str:
-    family = recognise(checkpoint)
-    names = [name for name, t in TARGETS.items() if t.takes_others or (family and family.name in t.families)]
+def _suitable(source: Source, reading: Reading) -> str:
+    names = [name for name, t in TARGETS.items() if not t.families or source.family(reading, t.families)]
     return f"Targets that suit it: {', '.join(names)}."
 
 
-def _target(name: str, source: Source) -> Target:
-    target = TARGETS.get(name.strip().lower())
-    if target is None:
-        raise PortamentoError(
-            f"--to {name} is not a target", suggest(name, TARGETS), _suitable(source.checkpoint)
-        )
-    return target
+def _unsuited(source: Source, target: Target, reading: Reading) -> PortamentoError:
+    advice = [_suitable(source, reading)]
+    if LIBRARY.name in target.families:
+        advice.insert(0, f"To write it for a class of {target.name}, give that class's config with --config FILE.")
+    if family := recognise(source.checkpoint):
+        return PortamentoError(f"--to {target.name} doesn't suit this {family.name} model as it is", *advice)
+    return unknown_architecture(source.checkpoint, *advice)
 
 
-def _models(
-    source: Source, shaped: Source, target: Target, reading: Reading
-) -> tuple[Model | None, Model | None]:
+def _models(source: Source, shaped: Source, target: Target, reading: Reading) -> tuple[Model | None, Model | None]:
     """The model to write, and the reference to hold it to. `shaped` is `source` after the user's recipe."""
-    family = recognise(shaped.checkpoint)
-    if family is None or family.name not in target.families:
-        if target.takes_others:
-            return None, None
-        if family is None:
-            raise unknown_architecture(shaped.checkpoint, _suitable(shaped.checkpoint))
-        raise PortamentoError(
-            f"--to {target.name} doesn't suit a {family.name} model", _suitable(shaped.checkpoint)
-        )
-    model = shaped.model(reading)
-    assert model is not None
-    if all(source.plan.tensors.get(name) is tensor for name, tensor in shaped.plan.tensors.items()):
-        return model, model  # the recipe only left things out
+    if not target.families:
+        return None, None
+    family = shaped.family(reading, target.families)
+    if family is None:
+        raise _unsuited(shaped, target, reading)
+    model = shaped.read(family, reading)
+    untouched = all(source.plan.tensors.get(name) is tensor for name, tensor in shaped.plan.tensors.items())
+    if untouched:  # the recipe, if any, only left things out
+        return model, model
     # The reference must not come through the recipe, or a wrong recipe would be wrong on both sides.
     with suppress(PortamentoError):
-        if (reference := source.model(reading)) and _outline(reference) == _outline(model):
+        if source.family(reading, [family.name]) and _outline(reference := source.read(family, reading)) == _outline(
+            model
+        ):
             return model, reference
     return model, None
 
@@ -130,18 +124,18 @@ def convert(
     given = [Path(place) for place in (recipe, config, vocab, *probe.audio) if place]
     check_output(output, [*(file for one in opened for file in one.files), *given], force)
     gathered = gather(opened, reading, average)
-    target, plan = _target(to, gathered), gathered.plan
+    target, plan = TARGETS.get(to.strip().lower()), gathered.plan
+    if target is None:
+        raise PortamentoError(f"--to {to} is not a target", suggest(to, TARGETS), _suitable(gathered, reading))
     if shard_size is not None and not target.shards:
         sharding = [name for name, other in TARGETS.items() if other.shards]
-        raise PortamentoError(
-            f"--to {target.name} can't be sharded", f"--shard-size goes with: {', '.join(sharding)}."
-        )
+        raise PortamentoError(f"--to {target.name} can't be sharded", f"--shard-size goes with: {', '.join(sharding)}.")
     if rules:
         plan = plan.then(rules.apply(plan.tensors, Path(str(recipe)).name, strict=True))
     if not plan.tensors:
         raise PortamentoError("no tensor is left to write", "Check the recipe's `drop` rules.")
-    model, reference = _models(gathered, Source(gathered.whole, plan), target, reading)
-    if reference:
+    model, reference = _models(gathered, replace(gathered, plan=plan), target, reading)
+    if reference and reference.front_end:
         probe.clips(reference.front_end)  # unreadable audio should stop us before the long work, not after
         reference = models.auditioned(reference, probe) if verify else reference
     if dtype:
@@ -150,26 +144,22 @@ def convert(
     if model:
         model = replace(reference or model, layout=model.layout, checkpoint=checkpoint)
     chosen = typed_choices(options or {}, target.options, "--option", f"--to {target.name}")
-    bundle = target.plan(Job(checkpoint, model, reading, chosen, parse_size(shard_size)))
+    bundle = target.plan(Job(checkpoint, model, reference, chosen, parse_size(shard_size)))
     for file in bundle.weights:
         writing.check_writable(file.container, file.tensors)
 
     plan = plan.then(bundle.plan)
-    result = Conversion(
-        target=target.name, ledger=plan.ledger, notes=[*plan.notes, *(model.notes if model else ())]
-    )
-    result.assumptions = [*(model.assumptions if model else ()), *bundle.assumptions]
+    result = Conversion(target=target.name, ledger=plan.ledger, notes=[*plan.notes, *(model.notes if model else ())])
+    result.assumptions = list(model.assumptions if model else ())
     with staged(output) as stage:
         _write(bundle, stage.path, result, verify)
         if verify:
             if result.levels.weights == "passed":
-                _check_outputs(result, stage.path, model, reference, probe, budget)
+                _check_outputs(result, stage.path, bundle, reference, probe, budget)
             result.conclude()
         if result.passed is not False:
             if stage.path.is_dir():
-                (stage.path / RECORD).write_text(
-                    json_text(_record(result, opened, rules, plan)), encoding="utf-8"
-                )
+                (stage.path / RECORD).write_text(json_text(_record(result, opened, rules, plan)), encoding="utf-8")
             stage.commit()
             result.output = output
     return result
@@ -187,30 +177,25 @@ def _write(bundle: Bundle, place: Path, result: Conversion, read_back: bool) -> 
             return
     for name, text in bundle.texts.items():
         (place / name).write_text(text, encoding="utf-8")
+    for name, path in bundle.copies.items():
+        shutil.copyfile(path, place / name)
     if read_back:
         result.levels.weights = "passed"
 
 
 def _check_outputs(
-    result: Conversion,
-    place: Path,
-    model: Model | None,
-    reference: Model | None,
-    probe: Probe,
-    budget: float | None,
+    result: Conversion, place: Path, bundle: Bundle, reference: Model | None, probe: Probe, budget: float | None
 ) -> None:
-    if model is None:
-        result.notes.append("Outputs were not run: these are plain tensors, with no network to run.")
-    elif reference is None:
-        result.notes.append(
-            "Outputs were not run: without the recipe, the source is not a model to compare with."
-        )
-    else:
-        port = read_model(place, Reading())
-        try:
-            models.check_models(result, reference, port, probe, Checks(gradients=probe.gradients), budget)
-        except MissingExtra as error:
-            result.notes.append(f"Outputs were not run: {error.problem}. {' '.join(error.advice)}")
+    folder, reference = bundle.check or ("", reference)
+    if bundle.unchecked or reference is None:
+        why = bundle.unchecked or "without the recipe, the source is not a model to compare with"
+        result.notes.append(f"Outputs were not run: {why}.")
+        return
+    port = FAMILIES[reference.family].read(open_checkpoint(place / folder), Reading())
+    try:
+        models.check_models(result, reference, port, probe, Checks(gradients=probe.gradients), budget)
+    except (MissingExtra, NoInputs) as error:
+        result.notes.append(f"Outputs were not run: {error.problem}. {' '.join(error.advice)}")
 
 
 def _record(result: Conversion, opened: list[Opened], rules: Recipe | None, plan: Plan) -> dict[str, Any]:
@@ -222,7 +207,6 @@ def _record(result: Conversion, opened: list[Opened], rules: Recipe | None, plan
         "sources": [source.provenance() for source in opened],
         "recipe": {"user": rules.as_data() if rules else None, "ledger": as_data(plan.ledger)},
         "assumptions": data["assumptions"],
-        "evidence": {key: data[key] for key in evidence}
-        | {"layers": data["layers"], "gradients": data["gradients"]},
+        "evidence": {key: data[key] for key in evidence} | {"layers": data["layers"], "gradients": data["gradients"]},
         "libraries": extras.versions(),
     }

@@ -38,11 +38,7 @@ class Opened:
 def open_source(given: Place) -> Opened:
     """`PREFIX=SOURCE`, unless a file is really named so, as Lightning's `epoch=3.ckpt` is."""
     prefix = ""
-    if (
-        isinstance(given, str)
-        and not os.path.lexists(given)
-        and (found := re.fullmatch(r"([\w.-]+)=(.+)", given))
-    ):
+    if isinstance(given, str) and not os.path.lexists(given) and (found := re.fullmatch(r"([\w.-]+)=(.+)", given)):
         prefix, given = found[1].rstrip("."), found[2]
     checkpoint = open_checkpoint(given)
     tensors = {name: summed(tensor) for name, tensor in checkpoint.items()}
@@ -51,9 +47,7 @@ def open_source(given: Place) -> Opened:
 
 def gather(opened: Sequence[Opened], reading: Reading, average: bool) -> Source:
     if average and (len(opened) < 2 or any(source.prefix for source in opened)):
-        raise PortamentoError(
-            "--average needs two or more sources, without prefixes", "Name each checkpoint."
-        )
+        raise PortamentoError("--average needs two or more sources, without prefixes", "Name each checkpoint.")
     if len(opened) == 1 and not opened[0].prefix:
         return take_from(opened[0].checkpoint, reading)
     if not average and sum(not source.prefix for source in opened) > 1:
@@ -63,4 +57,4 @@ def gather(opened: Sequence[Opened], reading: Reading, average: bool) -> Source:
         )
     plans = [take_from(source.checkpoint, reading).plan for source in opened]
     plan = combine.average(plans) if average else combine.compose(plans, [source.prefix for source in opened])
-    return Source(opened[0].checkpoint, plan)
+    return Source(opened[0].checkpoint, plan, composed=not average)

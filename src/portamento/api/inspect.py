@@ -87,7 +87,7 @@ def _recognise(found: Inspection, whole: Checkpoint, reading: Reading) -> None:
         found.notes += source.plan.notes
         if family := recognise(source.checkpoint):
             found.family, found.layout = family.name, family.layout_of(source.checkpoint)
-        if model := source.model(reading):
+            model = source.read(family, reading)
             found.config, found.assumptions = model.config, list(model.assumptions)
             found.notes += model.notes
     except PortamentoError as error:
@@ -139,6 +139,4 @@ def diff(a: Place, b: Place, *, take: str | None = None) -> Difference:
             figures = (gap.changed, gap.largest, gap.relative) if gap else (None, None, None)
             changed.append(Changed(name, (x.shape, y.shape), (x.dtype.name, y.dtype.name), *figures))
     only = [name for name in left if name not in right], [name for name in right if name not in left]
-    return Difference(
-        not (changed or any(only)), len(left) - len(only[0]) - len(changed), *only, changed, notes
-    )
+    return Difference(not (changed or any(only)), len(left) - len(only[0]) - len(changed), *only, changed, notes)

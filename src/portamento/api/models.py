@@ -16,7 +16,7 @@ _REFOLDED = 1e-6  # weight norm folded by two implementations agrees to this, no
 
 
 def auditioned(model: Model, probe: Probe) -> Model:
-    return FAMILIES[model.family].audition(model, probe.known_speech(model.front_end))
+    return FAMILIES[model.family].audition(model, probe.known_speech(model.front_end)) if model.front_end else model
 
 
 def rounded_like(reference: Model, port: Model) -> tuple[Model, DType | None]:
@@ -40,17 +40,11 @@ def check_weights(verdict: Verdict, reference: Model, port: Model) -> None:
     family = FAMILIES[reference.family]
     ours, theirs = family.comparable(rounded_like(reference, port)[0]), family.comparable(port)
     moved = distances(ours, theirs)
-    wrong = [
-        name for name in {**ours, **theirs} if name not in moved or not moved[name].relative <= _REFOLDED
-    ]
+    wrong = [name for name in {**ours, **theirs} if name not in moved or not moved[name].relative <= _REFOLDED]
     verdict.levels.weights = "passed"
     if wrong:
         name = wrong[0]
-        how = (
-            f"differs by {moved[name].relative:.2g} of its size"
-            if name in moved
-            else "has no twin of its shape"
-        )
+        how = f"differs by {moved[name].relative:.2g} of its size" if name in moved else "has no twin of its shape"
         evidence = (f"{name} {how}.", f"{len(wrong)} of {len(ours)} tensors differ.")
         verdict.fail("weights", Divergence(name.rpartition(".")[0], "different weights", evidence=evidence))
 

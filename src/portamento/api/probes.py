@@ -22,6 +22,10 @@ from portamento.speech.audio import Clip, bundled_clip, read_clip
 from portamento.tensors.dtypes import is_float
 
 
+class NoInputs(PortamentoError):
+    """Nothing was given to run the model on, and nothing could be made."""
+
+
 def listed(value: Any) -> list[Any]:
     return [] if value is None else [value] if isinstance(value, (str, os.PathLike)) else list(value)
 
@@ -40,10 +44,7 @@ class Probe:
 
     def clips(self, front_end: FrontEnd, least_samples: int = 1) -> list[Clip]:
         texts = self.texts or [None] * len(self.audio)
-        read = [
-            read_clip(p, front_end.sample_rate, least_samples, t)
-            for p, t in zip(self.audio, texts, strict=True)
-        ]
+        read = [read_clip(p, front_end.sample_rate, least_samples, t) for p, t in zip(self.audio, texts, strict=True)]
         return read or [bundled_clip(front_end.sample_rate)]
 
     def known_speech(self, front_end: FrontEnd) -> Clip:
@@ -65,8 +66,11 @@ class Probe:
             return cases.from_inputs(inputs, lambda tried: _accepts(reference, tried))
         heard = next((side for side in sides if side.front_end), None)
         if heard is None or heard.front_end is None:
-            raise PortamentoError(
-                f"it isn't known how to feed audio to {reference.runner.description}",
+            example = next((tried for tried in reference.examples if _accepts(reference, tried)), None)
+            if example and not self.audio:
+                return cases.from_inputs(example, lambda tried: _accepts(reference, tried))
+            raise NoInputs(
+                f"it isn't known what to feed {reference.runner.description}",
                 "Give the network's own inputs: --inputs FILE, or inputs=(x, ...) in Python.",
             )
         least = max(side.least_samples for side in sides)
@@ -80,9 +84,7 @@ def _accepts(side: Side, inputs: Arrays) -> bool:
         outputs = side.runner.run(inputs).values()
     except CannotRun:
         return False
-    return all(
-        values.size and (not is_float(values.dtype) or np.isfinite(values).all()) for values in outputs
-    )
+    return all(values.size and (not is_float(values.dtype) or np.isfinite(values).all()) for values in outputs)
 
 
 def probe_of(
@@ -99,24 +101,16 @@ def probe_of(
             "Give one text for each recording, or none.",
         )
     if inputs is not None and probe.audio:
-        raise PortamentoError(
-            "both --audio and --inputs were given", "Give one: --inputs skips the front end."
-        )
-    devices = [
-        name.strip().lower() for name in (device.split(",") if isinstance(device, str) else device or ())
-    ]
+        raise PortamentoError("both --audio and --inputs were given", "Give one: --inputs skips the front end.")
+    devices = [name.strip().lower() for name in (device.split(",") if isinstance(device, str) else device or ())]
     if len(devices) > 2:
-        raise PortamentoError(
-            "--device names more than two devices", "Give one for both sides, or REFERENCE,PORT."
-        )
+        raise PortamentoError("--device names more than two devices", "Give one for both sides, or REFERENCE,PORT.")
     probe.devices = (devices[0], devices[-1]) if devices else (None, None)
     if isinstance(inputs, (str, os.PathLike)):
         _read_inputs(probe, Path(inputs))
     elif inputs is not None:
         given = dict(leaves(inputs if isinstance(inputs, (tuple, list, Mapping)) else (inputs,)))
-        probe.inputs = {
-            name: array for name, value in given.items() if (array := as_numpy(value)) is not None
-        }
+        probe.inputs = {name: array for name, value in given.items() if (array := as_numpy(value)) is not None}
         probe.constants = {name: value for name, value in given.items() if name not in probe.inputs}
     if probe.inputs is not None and not any(array.size for array in probe.inputs.values()):
         raise PortamentoError(

@@ -1,13 +1,14 @@
 """Open what the user named, and recognise the model in it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from portamento.errors import PortamentoError
-from portamento.families import FAMILIES, recognise
+from portamento.families import FAMILIES, LIBRARY, recognise
+from portamento.families.family import Family
 from portamento.formats.reading import open_checkpoint
 from portamento.model import Model, Reading
 from portamento.recipes.conform import look_inside
@@ -32,6 +33,8 @@ class Source:
     whole: Checkpoint
     plan: Plan
     """From everything in the file to the model's own tensors."""
+    composed: bool = False
+    """Several sources, under prefixes."""
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -41,10 +44,19 @@ class Source:
     def altered(self) -> bool:
         return any(entry.action != "kept" for entry in self.plan.ledger)
 
-    def model(self, reading: Reading) -> Model | None:
+    def family(self, reading: Reading, among: Collection[str] | None = None) -> Family | None:
+        """The family to read it as: one of `among`, or else one that can be run."""
         family = recognise(self.checkpoint)
-        if family is None:
-            return None
+        if family and (family.runs if among is None else family.name in among):
+            return family
+        # A config beside the file describes the whole file, not a part of it nor several files together.
+        whole = not reading.take or (reading.gaps_only and not self.altered)
+        described = reading.config or (whole and not self.composed and LIBRARY.layout_of(self.checkpoint))
+        if described and (among is None or LIBRARY.name in among):
+            return LIBRARY
+        return family if among is None else None
+
+    def read(self, family: Family, reading: Reading) -> Model:
         model = family.read(self.checkpoint, reading)
         return replace(model, as_saved=model.as_saved and not self.altered)
 
@@ -56,8 +68,9 @@ def take_from(whole: Checkpoint, reading: Reading) -> Source:
 
 
 def unknown_architecture(checkpoint: Checkpoint, *advice: str) -> PortamentoError:
+    known = ", ".join(name for name in FAMILIES if name != LIBRARY.name)
     return PortamentoError(
-        f"{checkpoint.path.name} is of an unknown architecture: its tensors fit none of the families ({', '.join(FAMILIES)})",
+        f"{checkpoint.path.name} is of an unknown architecture: its tensors fit none of the families ({known})",
         *advice,
         look_inside(checkpoint.path),
     )
@@ -65,8 +78,8 @@ def unknown_architecture(checkpoint: Checkpoint, *advice: str) -> PortamentoErro
 
 def read_model(place: Place, reading: Reading) -> Model:
     source = take_from(open_checkpoint(place), reading)
-    if model := source.model(reading):
-        return model
+    if family := source.family(reading):
+        return source.read(family, reading)
     raise unknown_architecture(source.checkpoint)
 
 
@@ -83,4 +96,4 @@ def load_model(
 
     model = read_model(source, reading_of(take, config, vocab, settings))
     family = FAMILIES[model.family]
-    return family.load(family.audition(model, bundled_clip(model.front_end.sample_rate)))
+    return family.load(family.audition(model, bundled_clip(model.audio.sample_rate)) if model.front_end else model)

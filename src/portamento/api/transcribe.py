@@ -40,13 +40,11 @@ def transcribe(source: Place, audio: Sequence[Place], reading: Reading) -> Trans
     assert model.vocabulary is not None
     with progress.task("Transcribing", len(audio)) as advance:
         for path in audio:
-            clip = read_clip(Path(path), model.front_end.sample_rate, side.least_samples)
+            clip = read_clip(Path(path), model.audio.sample_rate, side.least_samples)
             try:
-                scores = next(iter(side.runner.run(network_inputs(model.front_end, [clip.samples])).values()))
+                scores = next(iter(side.runner.run(network_inputs(model.audio, [clip.samples])).values()))
             except CannotRun as error:
-                raise PortamentoError(
-                    f"the model failed on {path}: {error}", "Try a shorter recording."
-                ) from error
+                raise PortamentoError(f"the model failed on {path}: {error}", "Try a shorter recording.") from error
             results.append(Said(str(path), greedy_text(scores[0].argmax(axis=-1), model.vocabulary)))
             advance(1)
     return Transcription(results, list(model.assumptions))

@@ -61,8 +61,8 @@ def subject_of(given: Any, reading: Reading, probe: Probe, device: str | None) -
             probe.constants.update(constants)
         return Subject(ready=side, files=files)
     source = take_from(whole, reading)
-    if model := source.model(reading):
-        return Subject(models.auditioned(model, probe), files=files)
+    if family := source.family(reading):
+        return Subject(models.auditioned(source.read(family, reading), probe), files=files)
     raise unknown_architecture(
         source.checkpoint, "So it can't be run. To compare the weights alone: portamento diff A B"
     )

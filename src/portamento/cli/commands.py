@@ -39,9 +39,7 @@ def _top(
     pass
 
 
-def _reading(
-    take: str | None, config: Path | None, vocab: Path | None, settings: list[str] | None
-) -> dict[str, Any]:
+def _reading(take: str | None, config: Path | None, vocab: Path | None, settings: list[str] | None) -> dict[str, Any]:
     return {"take": take, "config": config, "vocab": vocab, "settings": key_values(settings, "--set")}
 
 
@@ -89,20 +87,15 @@ def convert(
         Option(
             "--to",
             metavar="TARGET",
-            help="A library: transformers, torchaudio, flax. A container: safetensors, torch, npz, pdparams, msgpack.",
+            help="A library: transformers, torchaudio, flax, diffusers, ace-step. "
+            "A container: safetensors, torch, npz, pdparams, msgpack.",
         ),
     ],
-    recipe: Annotated[
-        Path | None, Option(metavar="FILE", help="Rules that rename and reshape tensors.")
-    ] = None,
+    recipe: Annotated[Path | None, Option(metavar="FILE", help="Rules that rename and reshape tensors.")] = None,
     average: Annotated[bool, Option("--average", help="Average the sources.")] = False,
     option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of the target.")] = None,
-    dtype: Annotated[
-        str | None, Option("--dtype", metavar="DTYPE", help="float32, float16 or bfloat16.")
-    ] = None,
-    shard_size: Annotated[
-        str | None, Option(metavar="SIZE", help="Shard above this size, such as 2GB.")
-    ] = None,
+    dtype: Annotated[str | None, Option("--dtype", metavar="DTYPE", help="float32, float16 or bfloat16.")] = None,
+    shard_size: Annotated[str | None, Option(metavar="SIZE", help="Shard above this size, such as 2GB.")] = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Write without checking.")] = False,
     force: flags.Force = False,
     audio: flags.Audio = None,
@@ -120,9 +113,7 @@ def convert(
     """Port a model, and verify the port. Nothing is written if it fails."""
     with working(as_json):
         if len(paths) < 2:
-            raise PortamentoError(
-                "convert needs a SOURCE and an OUTPUT", "portamento convert model.pt out --to TARGET"
-            )
+            raise PortamentoError("convert needs a SOURCE and an OUTPUT", "portamento convert model.pt out --to TARGET")
         result = portamento.convert(
             paths[:-1],
             paths[-1],

@@ -17,26 +17,16 @@ _READ, _CHECK = "Reading a model", "Running and checking"
 Json = Annotated[bool, Option("--json", help="Print one JSON object; messages go to stderr.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 
-Take = Annotated[
-    str | None, _flag("--take", "PREFIX", "Use the tensors under this prefix; or model, or ema.", _READ)
-]
-Config = Annotated[
-    Path | None, _flag("--config", "FILE", "The model's config, if it isn't beside it.", _READ)
-]
-Vocab = Annotated[
-    Path | None, _flag("--vocab", "FILE", "Its labels: vocab.json, a dictionary or a list.", _READ)
-]
-Set = Annotated[
-    list[str] | None, _flag("--set", "KEY=VALUE", "State what the files don't, such as heads=16.", _READ)
-]
+Take = Annotated[str | None, _flag("--take", "PREFIX", "Use the tensors under this prefix; or model, or ema.", _READ)]
+Config = Annotated[Path | None, _flag("--config", "FILE", "The model's config, if it isn't beside it.", _READ)]
+Vocab = Annotated[Path | None, _flag("--vocab", "FILE", "Its labels: vocab.json, a dictionary or a list.", _READ)]
+Set = Annotated[list[str] | None, _flag("--set", "KEY=VALUE", "State what the files don't, such as heads=16.", _READ)]
 
 Audio = Annotated[
     list[Path] | None, _flag("--audio", "FILE", "Speech to run on, in place of the bundled clip.", _CHECK)
 ]
 Texts = Annotated[list[str] | None, _flag("--text", "TEXT", "What each --audio says.", _CHECK)]
-Inputs = Annotated[
-    Path | None, _flag("--inputs", "FILE", "Arrays to feed as they are: safetensors or npz.", _CHECK)
-]
+Inputs = Annotated[Path | None, _flag("--inputs", "FILE", "Arrays to feed as they are: safetensors or npz.", _CHECK)]
 Gradients = Annotated[bool, Option("--gradients", help="Losses and gradients too.", rich_help_panel=_CHECK)]
 Device = Annotated[str | None, _flag("--device", "REF[,PORT]", "cpu or cuda, for each side.", _CHECK)]
 Budget = Annotated[float | None, _flag("--budget", "FRACTION", "What a lossy port may cost.", _CHECK, min=0)]

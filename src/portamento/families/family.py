@@ -18,6 +18,8 @@ from portamento.tensors import Checkpoint, Tensors
 
 class Family(ABC):
     name: str
+    runs = True
+    """Whether we have, or can find, a network for it."""
 
     @abstractmethod
     def layout_of(self, checkpoint: Checkpoint) -> str | None:

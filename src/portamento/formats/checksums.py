@@ -45,7 +45,5 @@ def summed(tensor: Tensor) -> Checked:
 
 def fingerprint(tensors: Mapping[str, Checked]) -> str:
     """Of the names, shapes, dtypes and CRCs of the tensors that were read. It tells models apart; it is no seal."""
-    lines = sorted(
-        f"{name} {t.dtype} {t.shape} {t.crc}\n" for name, t in tensors.items() if t.crc is not None
-    )
+    lines = sorted(f"{name} {t.dtype} {t.shape} {t.crc}\n" for name, t in tensors.items() if t.crc is not None)
     return hashlib.sha256("".join(lines).encode("utf-8", "surrogatepass")).hexdigest()

@@ -33,11 +33,7 @@ def sibling(owner: Path, name: str) -> Path:
     repository = next((parent.parent for parent in folder.parents if parent.name == "snapshots"), None)
     homes = [folder, *([repository / "blobs", repository.parent / "blobs"] if repository else [])]
     written = PureWindowsPath(name)  # which splits on both kinds of slash
-    if (
-        written.anchor
-        or ".." in written.parts
-        or not any(path.resolve().is_relative_to(home) for home in homes)
-    ):
+    if written.anchor or ".." in written.parts or not any(path.resolve().is_relative_to(home) for home in homes):
         raise PortamentoError(
             f"{owner} points outside its folder, at {name}",
             "Only files beside it are read. If this one is yours, copy it there.",
@@ -78,9 +74,7 @@ def checkpoint_in(folder: Path) -> Path:
     if usual is None:
         refuse_training_shards(folder)
     found = (
-        [usual]
-        if usual
-        else sorted(folder.glob("*.index.json")) or sorted(filter(_is_checkpoint, folder.iterdir()))
+        [usual] if usual else sorted(folder.glob("*.index.json")) or sorted(filter(_is_checkpoint, folder.iterdir()))
     )
     if len(found) == 1:
         return found[0]
@@ -92,7 +86,5 @@ def checkpoint_in(folder: Path) -> Path:
     inner = sorted({path.parent.name for name in USUAL_NAMES for path in folder.glob(f"*/{name}")})
     raise PortamentoError(
         f"{folder} holds no checkpoint",
-        f"Give one of the folders in it: {some(inner)}"
-        if inner
-        else "Give the folder or the file with the weights.",
+        f"Give one of the folders in it: {some(inner)}" if inner else "Give the folder or the file with the weights.",
     )

@@ -40,9 +40,7 @@ def _download(repository: str) -> Path:
     from huggingface_hub import errors
 
     try:
-        return Path(
-            hub.snapshot_download(repository, allow_patterns=_wanted(hub.list_repo_files(repository)))
-        )
+        return Path(hub.snapshot_download(repository, allow_patterns=_wanted(hub.list_repo_files(repository))))
     except errors.GatedRepoError as error:
         raise PortamentoError(
             f"{repository} is gated on the Hugging Face Hub",

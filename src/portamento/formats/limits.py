@@ -25,3 +25,21 @@ def exceeded(path: object, what: str, limit: int) -> PortamentoError:
 def check(path: object, what: str, found: int, limit: int) -> None:
     if found > limit:
         raise exceeded(path, what, limit)
+
+
+def check_tree(path: object, tree: object) -> None:
+    """Pickles and YAML can use one container many times, so that a few bytes stand for billions of values."""
+    known: dict[int, tuple[int, int]] = {}
+
+    def measure(value: object, depth: int) -> tuple[int, int]:
+        """The values in it, and its own depth."""
+        if not isinstance(value, (dict, list)):
+            return 1, 0
+        check(path, "nesting", depth, NESTING)
+        if id(value) not in known:
+            below = [measure(child, depth + 1) for child in (value.values() if isinstance(value, dict) else value)]
+            known[id(value)] = 1 + sum(count for count, _ in below), 1 + max((deep for _, deep in below), default=0)
+            check(path, "the number of values", known[id(value)][0], VALUES)
+        return known[id(value)]
+
+    check(path, "nesting", measure(tree, 0)[1], NESTING)

@@ -79,9 +79,7 @@ class _Walker:
 
 
 def _joined(entries: dict[str, Any]) -> Tensor:
-    shape, chunks = (
-        [entries[part][str(n)] for n in range(len(entries[part]))] for part in ("shape", "chunks")
-    )
+    shape, chunks = ([entries[part][str(n)] for n in range(len(entries[part]))] for part in ("shape", "chunks"))
     return ops.reshape(ops.join(chunks, 0), shape)
 
 

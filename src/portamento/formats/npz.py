@@ -42,9 +42,7 @@ def _array(span: Span) -> Any:
 
 
 def read(path: Path, members: Mapping[str, Member]) -> Checkpoint:
-    tree = {
-        name.removesuffix(".npy"): _array(member) for name, member in members.items() if name.endswith(".npy")
-    }
+    tree = {name.removesuffix(".npy"): _array(member) for name, member in members.items() if name.endswith(".npy")}
     return flatten(tree, "npz", path)
 
 
@@ -59,7 +57,5 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
             dtype = tensor.dtype
             described = [(dtype.name, f"|V{dtype.itemsize}")] if dtype.name in EXTENDED else dtype.str
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                npy.write_array_header_1_0(
-                    member, {"descr": described, "fortran_order": False, "shape": tensor.shape}
-                )
+                npy.write_array_header_1_0(member, {"descr": described, "fortran_order": False, "shape": tensor.shape})
                 write_values(member, tensor)

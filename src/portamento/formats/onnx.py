@@ -21,9 +21,7 @@ from portamento.tensors.dtypes import DTYPES, DType
 
 _DTYPES = dict(enumerate(["float32", "uint8", "int8", "uint16", "int16", "int32", "int64"], 1))
 _DTYPES |= dict(enumerate(["bool", "float16", "float64", "uint32", "uint64", "complex64", "complex128"], 9))
-_DTYPES |= dict(
-    enumerate(["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"], 16)
-)
+_DTYPES |= dict(enumerate(["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"], 16))
 _DTYPES[24] = "float8_e8m0fnu"
 _STRING = 8
 _NIBBLES = {21: "uint8", 22: "int8"}  # 4-bit integers are widened
@@ -88,9 +86,7 @@ class _Walker:
         limits.check(self._path, "nesting", depth, limits.NESTING)
         graph = self.fields(span)
         if graph[15]:
-            raise PortamentoError(
-                f"{self._path} holds sparse initialisers, which can't be read", "Export it dense."
-            )
+            raise PortamentoError(f"{self._path} holds sparse initialisers, which can't be read", "Export it dense.")
         for tensor in map(self.fields, graph[5]):
             yield scope, self.text(tensor[8]), tensor
         for index, node in enumerate(map(self.fields, graph[1])):
@@ -120,9 +116,7 @@ class _Walker:
             self.external[file] = None
             offset, nbytes = int(place.get("offset", 0)), math.prod(shape) * dtype.itemsize
             if not 0 <= offset <= file.stat().st_size - nbytes:
-                raise DamagedFile(
-                    file, f"is cut off: {self._path.name} needs {offset + nbytes:,} bytes of it"
-                )
+                raise DamagedFile(file, f"is cut off: {self._path.name} needs {offset + nbytes:,} bytes of it")
             return Stored(Span(file, offset, int(place.get("length", nbytes))), shape, dtype)
         if raw := proto[9] or proto[4] or proto[10]:
             if len(raw) == 1:
@@ -134,9 +128,7 @@ class _Walker:
 
 
 def _integers(values: list[Any]) -> Array:
-    parts = [
-        np.array([value], np.uint64) if isinstance(value, int) else _varints(value.read()) for value in values
-    ]
+    parts = [np.array([value], np.uint64) if isinstance(value, int) else _varints(value.read()) for value in values]
     return np.concatenate([np.zeros(0, np.uint64), *parts])
 
 
@@ -157,6 +149,4 @@ def read(path: Path) -> Checkpoint:
                 tensors[scope + name if name in tensors else name] = walker.tensor(name, proto)
         opsets = {walker.text(entry[1]) or "ai.onnx": entry[2][0] for entry in map(walker.fields, model[8])}
         settings = {"ir_version": model[1][0], "opsets": opsets, "producer": walker.text(model[2])}
-        return Checkpoint(
-            tensors, "onnx", path, settings | walker.pairs(model[14]), files=tuple(walker.external)
-        )
+        return Checkpoint(tensors, "onnx", path, settings | walker.pairs(model[14]), files=tuple(walker.external))

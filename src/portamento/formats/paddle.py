@@ -43,9 +43,7 @@ def _as_paddle_loads(tree: Any, done: dict[int, Any]) -> Any:
     if not isinstance(tree, dict):
         return tree
     if id(tree) not in done:
-        loaded = {
-            key: _as_paddle_loads(value, done) for key, value in tree.items() if key not in (_NAMES, _SLICES)
-        }
+        loaded = {key: _as_paddle_loads(value, done) for key, value in tree.items() if key not in (_NAMES, _SLICES)}
         for name, sliced in tree.get(_SLICES, {}).items():
             parts = [loaded.pop(part) for part in sliced["slices"]]
             loaded[name] = ops.reshape(ops.join(parts, 0), sliced["OriginShape"])

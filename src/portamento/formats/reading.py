@@ -20,9 +20,7 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     elif path.suffix == ".distcp":
         folders.refuse_training_shards(path)
     if not path.is_file():
-        raise PortamentoError(
-            f"{path} is not a regular file", "Save it to a file first: checkpoints need seeking."
-        )
+        raise PortamentoError(f"{path} is not a regular file", "Save it to a file first: checkpoints need seeking.")
     return _read_index(path) if sniff(path) == "index" else read_file(path)
 
 
@@ -66,11 +64,7 @@ def _read_onnx(path: Path) -> Checkpoint:
 
 def _read_index(path: Path) -> Checkpoint:
     shard_of = read_settings(path).get("weight_map")
-    if (
-        not isinstance(shard_of, dict)
-        or not shard_of
-        or not all(isinstance(s, str) for s in shard_of.values())
-    ):
+    if not isinstance(shard_of, dict) or not shard_of or not all(isinstance(s, str) for s in shard_of.values()):
         raise PortamentoError(
             f"{path} is JSON, but neither a checkpoint nor an index of shards",
             "Give the weights, or their folder. If this came from a download, it may be the server's error.",
@@ -84,9 +78,7 @@ def _read_index(path: Path) -> Checkpoint:
             )
     tensors: Tensors = {name: shards[home][name] for name, home in shard_of.items()}
     first = next(iter(shards.values()))
-    return Checkpoint(
-        tensors, first.format, path, first.settings, files=tuple(s.path for s in shards.values())
-    )
+    return Checkpoint(tensors, first.format, path, first.settings, files=tuple(s.path for s in shards.values()))
 
 
 _READERS = {

@@ -58,9 +58,7 @@ class Reviver:
 
     def _key(self, key: Any) -> Any:
         plain = self(key)
-        return (
-            ".".join(map(str, plain)) if isinstance(plain, list) else plain if plain.__hash__ else str(plain)
-        )
+        return ".".join(map(str, plain)) if isinstance(plain, list) else plain if plain.__hash__ else str(plain)
 
     def _call(self, record: Record, args: tuple[Any, ...]) -> Any:
         module, _, name = record.name.rpartition(".")

@@ -70,9 +70,7 @@ def write(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
         }
         for name, t in tensors.items()
     }
-    header = json.dumps(
-        {"__metadata__": metadata or {"format": "pt"}, **entries}, separators=(",", ":")
-    ).encode()
+    header = json.dumps({"__metadata__": metadata or {"format": "pt"}, **entries}, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     path.write_bytes(struct.pack("<Q", len(header)) + header)
 

@@ -20,17 +20,11 @@ def check_output(output: Path, inputs: Iterable[Path], force: bool) -> None:
                 f"writing {output} would replace the source, {path}", "Choose another place for the output."
             )
     if Path.cwd().is_relative_to(place):
-        raise PortamentoError(
-            f"writing {output} would replace the current folder", "Name a new folder inside it."
-        )
+        raise PortamentoError(f"writing {output} would replace the current folder", "Name a new folder inside it.")
     if place.exists() and not (place.is_file() or place.is_dir()):
-        raise PortamentoError(
-            f"{output} is neither a file nor a folder", "Choose another place for the output."
-        )
+        raise PortamentoError(f"{output} is neither a file nor a folder", "Choose another place for the output.")
     if os.path.lexists(output) and not force:
-        raise PortamentoError(
-            f"{output} already exists", "Add --force to replace it, or choose another name."
-        )
+        raise PortamentoError(f"{output} already exists", "Add --force to replace it, or choose another name.")
 
 
 class Stage:
@@ -78,9 +72,7 @@ def staged(output: Path) -> Iterator[Stage]:
                     if not any(parent.iterdir()):
                         parent.rmdir()
     except Timeout as error:
-        raise PortamentoError(
-            f"another run is writing {output}", "Wait for it, or choose another name."
-        ) from error
+        raise PortamentoError(f"another run is writing {output}", "Wait for it, or choose another name.") from error
     except OSError as error:
         raise PortamentoError(
             f"{output} could not be written: {error.strerror or error}",

@@ -79,9 +79,7 @@ class Member(Span):
                         inflated.seek(start)
                         yield inflated
         except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError) as error:
-            raise DamagedFile(
-                self.path, f"is corrupt in {self._info.filename} ({first_line(error)})"
-            ) from error
+            raise DamagedFile(self.path, f"is corrupt in {self._info.filename} ({first_line(error)})") from error
 
     def confirm(self, start: int, nbytes: int, crc: int) -> None:
         with self._checking:
@@ -149,9 +147,7 @@ def strided(span: Span, shape: Sequence[int], strides: Sequence[int], offset: in
 
     def view() -> Array:
         values = flat.read()
-        return np.ndarray(
-            lengths, values.dtype, as_bytes(values), strides=[s * dtype.itemsize for s in steps]
-        )
+        return np.ndarray(lengths, values.dtype, as_bytes(values), strides=[s * dtype.itemsize for s in steps])
 
     return Computed(lengths, flat.dtype, view)
 
@@ -166,17 +162,13 @@ def members(path: Path) -> dict[str, Member]:
     try:
         archive = zipfile.ZipFile(path)
     except zipfile.BadZipFile as error:
-        raise DamagedFile(
-            path, "is a zip archive without its index: the download was probably cut off"
-        ) from error
+        raise DamagedFile(path, "is a zip archive without its index: the download was probably cut off") from error
     with archive:
         size = path.stat().st_size
         for info in archive.infolist():
             if not 0 <= info.header_offset <= size - info.compress_size:
                 raise DamagedFile(path, f"is cut off: {info.filename} lies past its end")
             if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 1:
-                raise DamagedFile(
-                    path, f"is encrypted, or compressed as no framework does it, in {info.filename}"
-                )
+                raise DamagedFile(path, f"is encrypted, or compressed as no framework does it, in {info.filename}")
             limits.check(path, "expansion", info.file_size // max(info.compress_size, 1), limits.EXPANSION)
         return {info.filename: Member(info, path) for info in archive.infolist()}

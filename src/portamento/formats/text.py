@@ -19,18 +19,14 @@ def read_text(path: Path) -> str:
     try:
         return _bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise PortamentoError(
-            f"{path} is not UTF-8 text (byte {error.start})", "Save it as UTF-8."
-        ) from error
+        raise PortamentoError(f"{path} is not UTF-8 text (byte {error.start})", "Save it as UTF-8.") from error
 
 
 def read_json(path: Path) -> Any:
     try:
         return _bounded(path, json.loads(_bytes(path)))
     except (ValueError, RecursionError) as error:
-        raise PortamentoError(
-            f"{path} is not valid JSON ({first_line(error)})", "Mend it and try again."
-        ) from error
+        raise PortamentoError(f"{path} is not valid JSON ({first_line(error)})", "Mend it and try again.") from error
 
 
 def read_yaml(path: Path) -> Any:
@@ -51,25 +47,13 @@ def read_settings(path: Path) -> dict[str, Any]:
     """A config: JSON, or YAML if it is named so."""
     data = read_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else read_json(path)
     if not isinstance(data, dict):
-        raise PortamentoError(
-            f"{path} doesn't hold named settings", 'Expected an object, as in {"name": value}.'
-        )
+        raise PortamentoError(f"{path} doesn't hold named settings", 'Expected an object, as in {"name": value}.')
     return data
 
 
 def _bounded(path: Path, data: Any) -> Any:
-    """YAML aliases can make a few lines stand for billions of values."""
-    level, values = [data], 0
-    for _ in range(limits.NESTING):
-        containers = [item for item in level if isinstance(item, (dict, list))]
-        if not containers:
-            return data
-        values += sum(map(len, containers))
-        limits.check(path, "the number of values", values, limits.VALUES)
-        level = [
-            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
-        ]
-    raise limits.exceeded(path, "nesting", limits.NESTING)
+    limits.check_tree(path, data)
+    return data
 
 
 def json_text(data: Any) -> str:

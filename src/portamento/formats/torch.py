@@ -48,9 +48,7 @@ def _storage(span: Span, kind: unpickle.Record) -> Storage:
 def read_zip(path: Path, members: Mapping[str, Member]) -> Checkpoint:
     root = min((name for name in members if name.endswith("data.pkl")), key=len).removesuffix("data.pkl")
     if root + "byteorder" in members and members[root + "byteorder"].read() == b"big":
-        raise PortamentoError(
-            f"{path} was saved on a big-endian machine", "Load and save it with torch here."
-        )
+        raise PortamentoError(f"{path} was saved on a big-endian machine", "Load and save it with torch here.")
     header = members[root + "data.pkl"]
     limits.check(path, "header bytes", header.nbytes, limits.HEADER_BYTES)
     records = unpickle.load(
@@ -61,19 +59,13 @@ def read_zip(path: Path, members: Mapping[str, Member]) -> Checkpoint:
         _keep_script_state(records, _script_classes(path, code))
         return flatten(Reviver(path)(records), "torchscript", path)
     checkpoint = flatten(Reviver(path)(records), "torch", path)
-    return (
-        replace(checkpoint, format="lightning")
-        if "pytorch-lightning_version" in checkpoint.settings
-        else checkpoint
-    )
+    return replace(checkpoint, format="lightning") if "pytorch-lightning_version" in checkpoint.settings else checkpoint
 
 
 def _script_classes(path: Path, code: Mapping[str, Member]) -> dict[str, list[str]]:
     """Each scripted module's parameter and buffer names, from two lines at the head of its class."""
     limits.check(path, "header bytes", sum(member.nbytes for member in code.values()), limits.HEADER_BYTES)
-    heads = re.compile(
-        r"^class (\w+)\(Module\):\n  __parameters__ = (\[.*\])\n  __buffers__ = (\[.*\])", re.M
-    )
+    heads = re.compile(r"^class (\w+)\(Module\):\n  __parameters__ = (\[.*\])\n  __buffers__ = (\[.*\])", re.M)
     return {
         f"{name.removeprefix('code/').removesuffix('.py').replace('/', '.')}.{kind}": [
             *ast.literal_eval(parameters),
@@ -97,9 +89,7 @@ def _keep_script_state(root: Any, classes: Mapping[str, list[str]]) -> None:
             for name, child in module.state.items()
             if isinstance(child, unpickle.Record) and child.name.startswith("__torch__")
         }
-        own = {
-            name: module.state[name] for name in classes[module.name] if module.state.get(name) is not None
-        }
+        own = {name: module.state[name] for name in classes[module.name] if module.state.get(name) is not None}
         module.state = own | children
         pending.extend(children.values())
 
@@ -113,9 +103,7 @@ def read_legacy(path: Path) -> Checkpoint:
         if key[0] == "module":
             return key[1]
         if key[5] is not None:
-            raise PortamentoError(
-                f"{path} has storage views, from before torch 0.4", "Load and save it with torch."
-            )
+            raise PortamentoError(f"{path} has storage views, from before torch 0.4", "Load and save it with torch.")
         return storages.setdefault(key[2], _storage(Span(path, 0, 0), key[1]))
 
     with path.open("rb") as file:
@@ -135,9 +123,7 @@ def _pickled(tensor: Tensor, key: str) -> bytes:
     kind = emit.name("torch", f"{typed}Storage") if typed else emit.name("torch.storage", "UntypedStorage")
     count = tensor.size if typed else tensor.nbytes
     storage = emit.row(emit.plain("storage"), kind, *map(emit.plain, (key, "cpu", count))) + pickle.BINPERSID
-    strides = tuple(
-        math.prod(max(n, 1) for n in tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))
-    )
+    strides = tuple(math.prod(max(n, 1) for n in tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
     args = [
         storage,
         *map(emit.plain, (0, tensor.shape, strides, False)),

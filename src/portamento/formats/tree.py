@@ -13,11 +13,10 @@ _TAKEN = object()
 
 def flatten(tree: Any, format: str, path: Path) -> Checkpoint:
     tensors: Tensors = {}
-    visited = 0
+    limits.check_tree(path, tree)
 
-    def walk(value: Any, name: str, depth: int) -> Any:
+    def walk(value: Any, name: str) -> Any:
         """What is left of `value` once its tensors are taken out."""
-        nonlocal visited
         if isinstance(value, Tensor):
             if name in tensors:
                 raise PortamentoError(
@@ -30,19 +29,14 @@ def flatten(tree: Any, format: str, path: Path) -> Checkpoint:
             return f"<{len(value) if isinstance(value, bytes) else value.nbytes} bytes>"
         if not isinstance(value, (dict, list)):
             return value if value is None or isinstance(value, (bool, int, float, str)) else str(type(value))
-        visited += len(value)
-        limits.check(path, "the number of values", visited, limits.VALUES)
-        limits.check(path, "nesting", depth, limits.NESTING)
         children = value.items() if isinstance(value, dict) else enumerate(value)
-        rest = {
-            str(key): walk(child, f"{name}.{key}" if name else str(key), depth + 1) for key, child in children
-        }
+        rest = {str(key): walk(child, f"{name}.{key}" if name else str(key)) for key, child in children}
         rest = {key: child for key, child in rest.items() if child is not _TAKEN}
         if value and not rest:
             return _TAKEN
         return rest if isinstance(value, dict) else list(rest.values())
 
-    rest = walk(tree, "", 0)
+    rest = walk(tree, "")
     top = tree.items() if isinstance(tree, dict) else ()
     groups = frozenset(str(key) for key, value in top if isinstance(value, (dict, list)))
     return Checkpoint(tensors, format, path, rest if isinstance(rest, dict) else {}, groups)

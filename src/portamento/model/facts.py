@@ -21,9 +21,7 @@ def typed(value: Any, kind: Any, source: str) -> Any:
         raise PortamentoError(f"{source} can't be {value!r}", f"{error.errors()[0]['msg']}.") from error
 
 
-def typed_choices(
-    given: Mapping[str, Any], kinds: Mapping[str, Any], flag: str, owner: str
-) -> dict[str, Any]:
+def typed_choices(given: Mapping[str, Any], kinds: Mapping[str, Any], flag: str, owner: str) -> dict[str, Any]:
     """The KEY=VALUE pairs of --set or --option, checked against what `owner` takes."""
     chosen = {}
     for spelled, value in given.items():
@@ -39,9 +37,7 @@ def typed_choices(
 
 
 class Facts:
-    def __init__(
-        self, kinds: Mapping[str, Any], recorded: Mapping[str, Any], reading: Reading, family: str
-    ) -> None:
+    def __init__(self, kinds: Mapping[str, Any], recorded: Mapping[str, Any], reading: Reading, family: str) -> None:
         self._kinds, self._recorded, self._gaps_only = kinds, recorded, reading.gaps_only
         self._given = typed_choices(reading.settings, kinds, "--set", f"a {family} model")
         self.assumptions: list[Assumption] = []

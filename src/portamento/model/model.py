@@ -57,14 +57,21 @@ class Model:
     checkpoint: Checkpoint
     config: Any
     """The family's own config class."""
-    front_end: FrontEnd
-    frame_seconds: float
+    front_end: FrontEnd | None
+    """None for a model that isn't known to take audio."""
+    frame_seconds: float = 0.0
     """The time between two output frames."""
     vocabulary: Vocabulary | None = None
     assumptions: tuple[Assumption, ...] = ()
     notes: tuple[str, ...] = ()
     as_saved: bool = True
     """Whether the library, given the checkpoint's folder, would load exactly this model."""
+
+    @property
+    def audio(self) -> FrontEnd:
+        """The front end, for code that has already made sure of one."""
+        assert self.front_end is not None
+        return self.front_end
 
     def assumes(self, key: str) -> bool:
         return any(assumption.key == key for assumption in self.assumptions)

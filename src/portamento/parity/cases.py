@@ -45,9 +45,7 @@ def from_clips(clips: Sequence[Clip], front_end: FrontEnd, least_samples: int) -
             named[f"{clips[0].name}, cut"] = first[: _shorter(first.size)]
         else:
             named[f"{clips[0].name}, twice"] = np.tile(first, 2)
-    cases = [
-        Case(name, network_inputs(front_end, [s]), derived=name not in given) for name, s in named.items()
-    ]
+    cases = [Case(name, network_inputs(front_end, [s]), derived=name not in given) for name, s in named.items()]
     by_length = {samples.size: name for name, samples in named.items()}
     items = tuple(by_length[size] for size in sorted(by_length)[1::-1])
     return [*cases, Case(PADDED, network_inputs(front_end, [named[name] for name in items]), items, True)]
@@ -71,9 +69,7 @@ class _Timing:
         # Running back and forth through the signal gives a longer one with no jump in it.
         turn = np.arange(length) % (2 * self.length)
         index = np.minimum(turn, 2 * self.length - 1 - turn)
-        resized = {
-            name: a.take(index, self.axes[name]) if name in self.axes else a for name, a in inputs.items()
-        }
+        resized = {name: a.take(index, self.axes[name]) if name in self.axes else a for name, a in inputs.items()}
         if self.marker and self.marker not in self.axes:
             resized[self.marker] = np.full_like(inputs[self.marker], length)
         return resized
@@ -92,9 +88,7 @@ class _Timing:
 def _is_mask(values: Array, shape: Shape) -> bool:
     if values.shape != shape or not np.isin(values, (0, 1)).all():
         return False
-    return bool(
-        (np.abs(np.diff(values.astype(int))).sum(axis=1) <= 1).all() and (values[:, 0] == values[0, 0]).all()
-    )
+    return bool((np.abs(np.diff(values.astype(int))).sum(axis=1) <= 1).all() and (values[:, 0] == values[0, 0]).all())
 
 
 def _timings(inputs: Arrays) -> list[_Timing]:
@@ -107,22 +101,15 @@ def _timings(inputs: Arrays) -> list[_Timing]:
         counts = [
             name
             for name, a in others.items()
-            if a.dtype.kind in "iu"
-            and a.shape == shape[:1]
-            and a.min() > 0
-            and length // 2 < a.max() <= length
+            if a.dtype.kind in "iu" and a.shape == shape[:1] and a.min() > 0 and length // 2 < a.max() <= length
         ]
         markers = counts + [name for name, a in others.items() if _is_mask(a, (shape[0], length))]
         along = {name: a.shape.index(length, 1) for name, a in others.items() if length in a.shape[1:]}
         marker = markers[0] if markers else None
         found.append(_Timing({main: axis} | along, length, marker))
         if set(along) - {marker}:  # another input may have that length by chance
-            found.append(
-                _Timing({main: axis} | {n: at for n, at in along.items() if n == marker}, length, marker)
-            )
-    return sorted(
-        (t for t in found if t.length > 3), key=lambda timing: (timing.marker is None, -timing.length)
-    )
+            found.append(_Timing({main: axis} | {n: at for n, at in along.items() if n == marker}, length, marker))
+    return sorted((t for t in found if t.length > 3), key=lambda timing: (timing.marker is None, -timing.length))
 
 
 def _item(inputs: Arrays, index: int, batch: int) -> Arrays:
@@ -136,9 +123,7 @@ def from_inputs(inputs: Arrays, accepts: Callable[[Arrays], bool]) -> list[Case]
         batch = len(inputs[next(iter(timing.axes))])
         lengths = timing.lengths(inputs) if timing.marker else [timing.length]
         if min(lengths) < timing.length:
-            alone = [
-                timing.resize(_item(inputs, index, batch), length) for index, length in enumerate(lengths)
-            ]
+            alone = [timing.resize(_item(inputs, index, batch), length) for index, length in enumerate(lengths)]
             if all(map(accepts, alone)):
                 items = [Case(f"item {index} alone", item, derived=True) for index, item in enumerate(alone)]
                 return [*items, replace(given, items=tuple(item.name for item in items))]
@@ -159,8 +144,7 @@ def from_inputs(inputs: Arrays, accepts: Callable[[Arrays], bool]) -> list[Case]
                 cases += [*items, padded]
         else:
             doubled = {
-                name: np.concatenate([a, a[::-1]]) if a.shape[:1] == (batch,) else a
-                for name, a in inputs.items()
+                name: np.concatenate([a, a[::-1]]) if a.shape[:1] == (batch,) else a for name, a in inputs.items()
             }
             extra.append(Case("another batch size", first if batch > 1 else doubled, derived=True))
         return cases + [case for case in extra if accepts(case.inputs)]
@@ -171,9 +155,7 @@ def valid_part(padded: Shape, alone: Shape, index: int, batch: int) -> tuple[sli
     """Where item `index` lies in a layer's padded output, going by that layer's shape when it ran alone."""
     if len(padded) != len(alone) or any(short > long for long, short in zip(padded, alone, strict=True)):
         return None
-    axis = next(
-        (n for n, lengths in enumerate(zip(padded, alone, strict=True)) if lengths == (batch, 1)), None
-    )
+    axis = next((n for n, lengths in enumerate(zip(padded, alone, strict=True)) if lengths == (batch, 1)), None)
     if axis is None:
         return None
     return tuple(slice(index, index + 1) if n == axis else slice(length) for n, length in enumerate(alone))

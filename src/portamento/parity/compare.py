@@ -49,9 +49,7 @@ def judge(pair: Pair, case: str, ours: Array, theirs: Array, noise: Size) -> Com
 
 
 def _absent(pair: Pair, case: str, problem: str) -> Compared:
-    return Compared(
-        pair.reference, pair.port, pair.by, case, (), math.inf, 0, 0, math.inf, math.inf, False, problem
-    )
+    return Compared(pair.reference, pair.port, pair.by, case, (), math.inf, 0, 0, math.inf, math.inf, False, problem)
 
 
 @dataclass
@@ -101,13 +99,9 @@ class Comparison:
         alone = [self.ours[name] for name in case.items if name in self.ours]
         declined = self.reference.declines(case.inputs)
         if len(alone) < len(case.items) or (declined and not alone):
-            self.notes.append(
-                f"Not run on {case.name}: the reference can't be, as {declined or 'its items were not'}."
-            )
+            self.notes.append(f"Not run on {case.name}: the reference can't be, as {declined or 'its items were not'}.")
             return
-        ours = (
-            Take(case, error=declined) if declined else take_case(self.reference, case, self.spool, self.ours)
-        )
+        ours = Take(case, error=declined) if declined else take_case(self.reference, case, self.spool, self.ours)
         if ours.error and not (alone and self.pairs):
             if case.derived:
                 self.notes.append(f"Not run on {case.name}: the reference raised {ours.error}")
@@ -122,9 +116,7 @@ class Comparison:
             return
         theirs = take_case(self.port, case, self.spool, None)
         if theirs.error:
-            rows = [
-                _absent(Pair("model", "model", "name", True), case.name, f"the port raised {theirs.error}")
-            ]
+            rows = [_absent(Pair("model", "model", "name", True), case.name, f"the port raised {theirs.error}")]
         else:
             if not self.pairs:
                 first = alone[0] if ours.error else ours
@@ -157,9 +149,7 @@ class Comparison:
         if ours.error:
             return apart
         # Report the reading under which the port stays right for longer.
-        return max(
-            padded, apart, key=lambda rows: next((n for n, row in enumerate(rows) if not row.passed), -1)
-        )
+        return max(padded, apart, key=lambda rows: next((n for n, row in enumerate(rows) if not row.passed), -1))
 
     def _rows(self, ours: Take, theirs: Take, alone: list[Take], apart: bool) -> list[Compared]:
         rows = {}
@@ -181,9 +171,7 @@ class Comparison:
     ) -> tuple[Array, Array] | None:
         """The two sides in one layout, without padded frames. None where padding can't be told from signal."""
         name, found = pair.reference, theirs.values[pair.port].read()
-        if (
-            name not in ours.values
-        ):  # the reference takes no padded batch, so the port's layout has to be guessed
+        if name not in ours.values:  # the reference takes no padded batch, so the port's layout has to be guessed
             shapes = [item.values[name].shape for item in alone]
             frame = np.zeros((len(alone), *np.max(shapes, axis=0)[1:]), found.dtype)
             frame[0][tuple(map(slice, shapes[0][1:]))] = alone[0].values[name].read()[0]
@@ -200,13 +188,8 @@ class Comparison:
         if name in ours.values and not has_items(name, ours, alone):
             whole = all(name in item.values and item.values[name].shape == frame.shape for item in alone)
             return (frame, found) if (whole or name.startswith(OUTPUT)) and not apart else None
-        parts = [
-            valid_part(frame.shape, item.values[name].shape, n, len(alone)) for n, item in enumerate(alone)
-        ]
-        wanted = [
-            item.values[name].read() if apart else frame[part]
-            for item, part in zip(alone, parts, strict=True)
-        ]
+        parts = [valid_part(frame.shape, item.values[name].shape, n, len(alone)) for n, item in enumerate(alone)]
+        wanted = [item.values[name].read() if apart else frame[part] for item, part in zip(alone, parts, strict=True)]
         return np.concatenate(wanted, axis=None), np.concatenate([found[part] for part in parts], axis=None)
 
     def _excused(self, pair: Pair, rows: Mapping[Pair, Compared]) -> bool:

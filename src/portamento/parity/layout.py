@@ -27,13 +27,7 @@ class Layout:
         return any(list(axes) != sorted(axes) for axes in (self.first, self.second))
 
     def apply(self, values: Array) -> Array:
-        return (
-            values.squeeze()
-            .transpose(self.first)
-            .reshape(self.middle)
-            .transpose(self.second)
-            .reshape(self.shape)
-        )
+        return values.squeeze().transpose(self.first).reshape(self.middle).transpose(self.second).reshape(self.shape)
 
     def undo(self, values: Array, shape: Shape) -> Array:
         """Back to the port's `shape`."""
@@ -69,14 +63,10 @@ def best_layout(port: Array, reference: Array) -> Layout | None:
     options = layouts(port.shape, reference.shape)
     if len(options) < 2 or not reference.size:
         return options[0] if options else None
-    sample = np.unravel_index(
-        np.random.default_rng(0).integers(reference.size, size=_SAMPLE), reference.shape
-    )
+    sample = np.unravel_index(np.random.default_rng(0).integers(reference.size, size=_SAMPLE), reference.shape)
     wanted = numeric(reference[sample])
     with np.errstate(all="ignore"):
-        misses = [
-            float(np.nan_to_num(np.abs(numeric(o.apply(port)[sample]) - wanted)).mean()) for o in options
-        ]
+        misses = [float(np.nan_to_num(np.abs(numeric(o.apply(port)[sample]) - wanted)).mean()) for o in options]
     # Among layouts that are all wrong, the plainest is the one to report.
     best = int(np.argmin(misses))
     return options[best if misses[best] < 0.8 * misses[0] else 0]

@@ -36,9 +36,7 @@ _MOST_ALIGNED = 4_000_000  # cells of the table that pairs by order
 
 def kind_of(class_name: str) -> str:
     """What a layer does, in words that every framework shares."""
-    return next(
-        (kind for kind, pattern in _KINDS.items() if re.search(pattern, class_name.lower())), class_name
-    )
+    return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, class_name.lower())), class_name)
 
 
 @dataclass(frozen=True)
@@ -78,18 +76,14 @@ class _Pairing:
         a, b = self.our_size(ours), self.their_size(theirs)
         if not (a.finite and b.finite):
             return 1.0
-        return max(
-            abs(a.rms - b.rms) / (max(a.rms, b.rms) or 1), abs(a.peak - b.peak) / (max(a.peak, b.peak) or 1)
-        )
+        return max(abs(a.rms - b.rms) / (max(a.rms, b.rms) or 1), abs(a.peak - b.peak) / (max(a.peak, b.peak) or 1))
 
     def _equal(self, ours: str, theirs: str) -> bool:
         if self.distance(ours, theirs) > 1e-2:
             return False
         values = self.ours[ours].read()
         other = aligned(self.theirs[theirs].read(), values)
-        return other is not None and Tolerance.of(values, self.noise.get(ours, Size())).allows(
-            gap(values, other)
-        )
+        return other is not None and Tolerance.of(values, self.noise.get(ours, Size())).allows(gap(values, other))
 
     def likeness(self, ours: str, theirs: str) -> float:
         a, b = self.reference.layer(ours), self.port.layer(theirs)
@@ -119,9 +113,7 @@ class _Pairing:
 
         ours, theirs = self.free()
         roles = {role(self.port, name): name for name in theirs if self.port.layer(name).role}
-        found = {
-            name: roles[role(self.reference, name)] for name in ours if role(self.reference, name) in roles
-        }
+        found = {name: roles[role(self.reference, name)] for name in ours if role(self.reference, name) in roles}
         for name, other in found.items():
             self.add(name, other, "name", True)
         return bool(found)
@@ -134,9 +126,7 @@ class _Pairing:
             if all(our_numbers[parent] == their_numbers[parent] for parent, _ in _indices(name)):
                 leaves = self.reference.layer(name).leaf and self.port.layer(name).leaf
                 self.add(name, name, "name", leaves and self.ours[name].size == self.theirs[name].size)
-        for name in [
-            name for name, pair in self.pairs.items() if pair.by == "name" and not self.equal(name, name)
-        ]:
+        for name in [name for name, pair in self.pairs.items() if pair.by == "name" and not self.equal(name, name)]:
             if self._fused(name):
                 del self.pairs[name]
                 self.taken.discard(name)
@@ -163,9 +153,7 @@ class _Pairing:
             by_size[self.theirs[name].size].append(name)
         for name in ours:
             options = [
-                n
-                for n in by_size[self.ours[name].size]
-                if n not in self.taken and self.distance(name, n) < 1e-2
+                n for n in by_size[self.ours[name].size] if n not in self.taken and self.distance(name, n) < 1e-2
             ]
             options.sort(key=lambda other: -self.likeness(name, other))
             if (other := next((n for n in options if self.equal(name, n)), None)) is not None:
@@ -173,9 +161,7 @@ class _Pairing:
 
     def by_order(self) -> None:
         """The best alignment of what is left that keeps both orders, held in place by the pairs so far."""
-        ours, theirs = (
-            [name for name in side if not name.startswith(OUTPUT)] for side in (self.ours, self.theirs)
-        )
+        ours, theirs = ([name for name in side if not name.startswith(OUTPUT)] for side in (self.ours, self.theirs))
         if not all(self.free()) or len(ours) * len(theirs) > _MOST_ALIGNED:
             return
         gain = np.array([[self._gain(name, other) for other in theirs] for name in ours])
@@ -207,9 +193,7 @@ class _Pairing:
     def outputs(self) -> None:
         ours, theirs = self.free(outputs=True)
         # Numbers are places in a tuple, and the port may return more or fewer things.
-        named = [
-            n for n in ours if n in theirs and (len(ours) == len(theirs) or not n[len(OUTPUT)].isdigit())
-        ]
+        named = [n for n in ours if n in theirs and (len(ours) == len(theirs) or not n[len(OUTPUT)].isdigit())]
         for name in named:
             self.add(name, name, "name", True)
         self.by_value(outputs=True)

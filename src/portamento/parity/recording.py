@@ -51,9 +51,7 @@ def record(runner: Runner, inputs: Arrays, spool: Spool, trial: Trial = PLAIN) -
 
 def record_gradients(runner: Runner, inputs: Arrays, spool: Spool, trial: Trial = PLAIN) -> Tensors:
     losses, gradients = runner.gradients(inputs, trial)
-    named = {LOSS + name: loss for name, loss in losses.items()} | {
-        GRADIENT + n: g for n, g in gradients.items()
-    }
+    named = {LOSS + name: loss for name, loss in losses.items()} | {GRADIENT + n: g for n, g in gradients.items()}
     return {name: spool.keep(values) for name, values in named.items()}
 
 

@@ -18,3 +18,5 @@ class Side:
     assumptions: tuple[Assumption, ...] = ()
     check_inputs: Callable[[Arrays], Arrays] = dict
     """Takes what it needs from a file of inputs, and refuses what it can't be fed."""
+    examples: tuple[Arrays, ...] = ()
+    """Inputs to try if the user gives none and there is no front end."""

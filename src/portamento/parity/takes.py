@@ -74,9 +74,7 @@ def take_case(runner: Runner, case: Case, spool: Spool, earlier: dict[str, Take]
     if alone and all(has_items(name, take, alone) for name in outputs_of(take.values)):
         # The items were measured alone already, and padding adds no rounding of its own.
         for item in alone:
-            take.noise = {
-                name: take.noise.get(name, Size()) | item.noise.get(name, Size()) for name in take.values
-            }
+            take.noise = {name: take.noise.get(name, Size()) | item.noise.get(name, Size()) for name in take.values}
     else:
         take.noise = layer_noise(runner, case.inputs, take.values)
     return take
@@ -84,9 +82,7 @@ def take_case(runner: Runner, case: Case, spool: Spool, earlier: dict[str, Take]
 
 def has_items(name: str, padded: Take, alone: list[Take]) -> bool:
     shape = padded.values[name].shape
-    return all(
-        name in item.values and valid_part(shape, item.values[name].shape, 0, len(alone)) for item in alone
-    )
+    return all(name in item.values and valid_part(shape, item.values[name].shape, 0, len(alone)) for item in alone)
 
 
 def add_gradients(runner: Runner, take: Take, spool: Spool, with_noise: bool) -> None:

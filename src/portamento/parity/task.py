@@ -20,9 +20,7 @@ NEAR_TIE = 0.1
 def vocabulary_fault(ours: Vocabulary, theirs: Vocabulary) -> Divergence | None:
     """Compared whole, since a probe uses only some of the labels."""
     if ours.blank != theirs.blank or (theirs.conflict and not ours.conflict):
-        found = (
-            theirs.conflict if ours.blank == theirs.blank else f"The port's blank is label {theirs.blank}."
-        )
+        found = theirs.conflict if ours.blank == theirs.blank else f"The port's blank is label {theirs.blank}."
         return Divergence(
             "vocabulary",
             "wrong blank",
@@ -38,9 +36,7 @@ def vocabulary_fault(ours: Vocabulary, theirs: Vocabulary) -> Divergence | None:
         return None
     permuted = sorted(a for _, a, _ in spelled) == sorted(b for _, _, b in spelled)
     cause = "permuted vocabulary" if permuted else "another vocabulary"
-    return Divergence(
-        "vocabulary", cause, "Give the port the reference's labels, in their order.", tuple(wrong[:3])
-    )
+    return Divergence("vocabulary", cause, "Give the port the reference's labels, in their order.", tuple(wrong[:3]))
 
 
 def _lead(scores: Array, labels: Array) -> Array:
@@ -48,9 +44,7 @@ def _lead(scores: Array, labels: Array) -> Array:
     return np.asarray(scores.max(axis=-1) - np.take_along_axis(scores, labels[:, None], axis=-1)[:, 0])
 
 
-def transcript(
-    name: str, ours: Array, theirs: Array, words: tuple[Vocabulary, Vocabulary], tie: float
-) -> Transcript:
+def transcript(name: str, ours: Array, theirs: Array, words: tuple[Vocabulary, Vocabulary], tie: float) -> Transcript:
     """Frames whose two labels are within `tie`, the outputs' own tolerance, count as the reference has them."""
     our_labels, their_labels = ours.argmax(axis=-1), theirs.argmax(axis=-1)
     if ours.shape == theirs.shape:

@@ -66,9 +66,7 @@ def write_trace(path: Path, side: Side, takes: list[Take], constants: dict[str, 
     cases = []
     for number, take in enumerate(takes):
         inputs = {INPUT + name: Held(array) for name, array in take.case.inputs.items()}
-        tensors |= {
-            _prefix(number) + name: t for name, t in {**inputs, **take.values, **take.gradients}.items()
-        }
+        tensors |= {_prefix(number) + name: t for name, t in {**inputs, **take.values, **take.gradients}.items()}
         cases.append(
             _StoredCase(
                 name=take.case.name,

@@ -78,9 +78,7 @@ def _front_end_fault(verdict: Verdict, ours: FrontEnd, theirs: FrontEnd) -> Dive
             for key, value in vars(ours).items()
             if vars(theirs)[key] != value and key != "normalize_eps"
         )
-        return Divergence(
-            "input", "another front end", "Give the port the reference's audio settings.", found
-        )
+        return Divergence("input", "another front end", "Give the port the reference's audio settings.", found)
     if ours.normalize and ours.normalize_eps != theirs.normalize_eps:
         verdict.notes.append(
             f"The two libraries normalise with different fixed epsilons ({ours.normalize_eps:g} and "
@@ -89,15 +87,11 @@ def _front_end_fault(verdict: Verdict, ours: FrontEnd, theirs: FrontEnd) -> Dive
     return None
 
 
-def _check_task(
-    verdict: Verdict, reference: Side, port: Side, comparison: Comparison, main: Compared
-) -> None:
+def _check_task(verdict: Verdict, reference: Side, port: Side, comparison: Comparison, main: Compared) -> None:
     if reference.vocabulary is None or port.vocabulary is None:
         if reference.labelled:
             side = "reference" if reference.vocabulary is None else "port"
-            verdict.notes.append(
-                f"No transcripts: the {side}'s labels are not known. Give them with --vocab FILE."
-            )
+            verdict.notes.append(f"No transcripts: the {side}'s labels are not known. Give them with --vocab FILE.")
         return
     for name, theirs in comparison.theirs.items():
         if theirs.case.items or theirs.error or (theirs.case.derived and verdict.transcripts):
@@ -117,9 +111,7 @@ def _check_task(
         verdict.levels.task = "passed"
 
 
-def _check_cost(
-    verdict: Verdict, lossy: Lossy, comparison: Comparison, main: Compared, labelled: bool
-) -> None:
+def _check_cost(verdict: Verdict, lossy: Lossy, comparison: Comparison, main: Compared, labelled: bool) -> None:
     ours, theirs, trial = [], [], lossy.trial
     for take in comparison.theirs.values():
         if take.case.items:

@@ -30,8 +30,7 @@ def conform(
         if name in found and found[name].shape != shape:
             raise PortamentoError(
                 f"{spell(name)} has shape {found[name].shape}, but {model} needs {shape}",
-                blame(name)
-                or "The other tensors imply that shape. Is this one from another model, or pruned?",
+                blame(name) or "The other tensors imply that shape. Is this one from another model, or pruned?",
                 look_inside(path),
             )
     missing = [name for name in expected if name not in found and name not in optional]
@@ -41,8 +40,7 @@ def conform(
         have = sum(name in found for name in kin)
         raise PortamentoError(
             f"{spell(missing[0])} has no source",
-            f"The checkpoint has {have} of the {len(kin)} tensors like it. Is it truncated, or pruned?"
-            * bool(have),
+            f"The checkpoint has {have} of the {len(kin)} tensors like it. Is it truncated, or pruned?" * bool(have),
             f"Also missing: {some(map(spell, missing[1:]))}" * (len(missing) > 1),
             f"Not used: {some(map(spell, extra))}" * bool(extra),
             blame(missing[0]),

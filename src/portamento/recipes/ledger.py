@@ -29,8 +29,7 @@ class Plan:
         for name, tensor in targets.items():
             if name in self.tensors:
                 raise PortamentoError(
-                    f"{name} would be filled twice: from {', '.join(self._origin[name])} "
-                    f"and from {', '.join(sources)}",
+                    f"{name} would be filled twice: from {', '.join(self._origin[name])} and from {', '.join(sources)}",
                     "Drop one of them, or give them different names.",
                 )
             self.tensors[name], self._origin[name] = tensor, sources
@@ -60,9 +59,7 @@ class Plan:
     def then(self, later: "Plan") -> "Plan":
         """One plan, from this one's sources to the targets of `later`, which starts from this one's tensors."""
         makers = {name: entry for entry in self.ledger for name in entry.targets}
-        chained = Plan(
-            later.tensors, [entry for entry in self.ledger if not entry.targets], self.notes + later.notes
-        )
+        chained = Plan(later.tensors, [entry for entry in self.ledger if not entry.targets], self.notes + later.notes)
         for entry in later.ledger:
             earlier = [makers[name] for name in entry.sources]
             sources = tuple(dict.fromkeys(source for step in earlier for source in step.sources))

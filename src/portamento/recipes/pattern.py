@@ -38,13 +38,7 @@ class Pattern:
         if name in self.fields:
             return f"(?P={name})"
         self.fields[name] = kind
-        body = (
-            "|".join(map(re.escape, kind[1:].split("|")))
-            if kind.startswith(":")
-            else ".+"
-            if kind
-            else "[^.]+"
-        )
+        body = "|".join(map(re.escape, kind[1:].split("|"))) if kind.startswith(":") else ".+" if kind else "[^.]+"
         return f"(?P<{name}>{body})"
 
     def match(self, name: str) -> dict[str, str] | None:

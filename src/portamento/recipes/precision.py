@@ -44,9 +44,7 @@ def cast_weights(tensors: Mapping[str, Tensor], dtype: DType) -> Plan:
         if rounds and is_signal_constant(name):
             constants.append(name)
             rounds = False
-        plan.put(
-            (name,), {name: ops.cast(tensor, dtype, name) if rounds else tensor}, f"cast to {dtype}" * rounds
-        )
+        plan.put((name,), {name: ops.cast(tensor, dtype, name) if rounds else tensor}, f"cast to {dtype}" * rounds)
     if constants:
         plan.notes.append(f"Signal constants were not cast: {some(constants)}.")
     return plan

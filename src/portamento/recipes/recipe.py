@@ -67,9 +67,7 @@ class Recipe(BaseModel):
             if rule.drop:
                 plan.drop(name, rule.reason)
                 continue
-            sources = (
-                tuple(pattern.fill(fields) for pattern in rule.takes) if len(rule.sources) > 1 else (name,)
-            )
+            sources = tuple(pattern.fill(fields) for pattern in rule.takes) if len(rule.sources) > 1 else (name,)
             for source in sources:
                 if source not in tensors or source in taken or next(self._matches(source), (0,))[0] != number:
                     fault = "another rule takes it" if source in tensors else "the checkpoint doesn't have it"
@@ -93,7 +91,8 @@ class Recipe(BaseModel):
                 raise PortamentoError(
                     f"rule {number} of {title} takes no tensor: {rule.takes[0].text}",
                     suggest(rule.takes[0].text, unmatched or tensors),
-                    "A pattern matches a whole name, and earlier rules go first. If this is intended, add `optional: true`.",
+                    "A pattern matches a whole name, and earlier rules go first.",
+                    "If this is intended, add `optional: true`.",
                 )
         if unmatched and self.unmatched == "refuse":
             raise Unmatched(title, unmatched)
@@ -108,9 +107,7 @@ class Recipe(BaseModel):
     def as_data(self) -> dict[str, Any]:
         data = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
         for rule in data["rules"]:
-            rule |= {
-                key: rule[key][0] for key in ("from", "to", "keep", "drop") if len(rule.get(key, ())) == 1
-            }
+            rule |= {key: rule[key][0] for key in ("from", "to", "keep", "drop") if len(rule.get(key, ())) == 1}
         return data
 
     def as_yaml(self) -> str:
@@ -132,9 +129,7 @@ def _lower_keys(data: Any) -> Any:
 def load_recipe(path: Path) -> Recipe:
     data = _lower_keys(read_yaml(path))
     if not isinstance(data, dict) or "version" not in data:
-        raise PortamentoError(
-            f"{path} is not a recipe", f"A recipe starts with `version: {VERSION}` and `rules:`."
-        )
+        raise PortamentoError(f"{path} is not a recipe", f"A recipe starts with `version: {VERSION}` and `rules:`.")
     if str(data["version"]) not in (f"{VERSION}", f"{VERSION}.0"):
         raise PortamentoError(
             f"{path} is a recipe of version {data['version']}, and this Portamento reads version {VERSION}",
@@ -153,13 +148,9 @@ def _explain(path: Path, fault: Any) -> PortamentoError:
     key = "".join(map(str, place[2:3] if in_rule else place[:1]))
     if fault["type"] == "extra_forbidden":
         known = [field.alias or name for name, field in (Rule if in_rule else Recipe).model_fields.items()]
-        return PortamentoError(
-            f"{where}: `{key}` is not a key", suggest(key, known), f"Keys: {', '.join(known)}."
-        )
+        return PortamentoError(f"{where}: `{key}` is not a key", suggest(key, known), f"Keys: {', '.join(known)}.")
     message = fault["msg"].removeprefix("Value error, ")
     return PortamentoError(
         f"{where}: {f'`{key}`: ' if key else ''}{message}",
-        "Quote a pattern that starts with { or *."
-        if isinstance(fault["input"], dict) and key
-        else "Mend the recipe.",
+        "Quote a pattern that starts with { or *." if isinstance(fault["input"], dict) and key else "Mend the recipe.",
     )

@@ -73,11 +73,7 @@ def roles(checkpoint: Checkpoint) -> dict[str, Role]:
         return dict.fromkeys(found, "model")
     _mark_ema(checkpoint, found, candidates)
     if key := holder(checkpoint, [name for name, role in found.items() if role == "model"]):
-        found |= {
-            name: "state"
-            for name, role in found.items()
-            if role == "model" and not name.startswith(key + ".")
-        }
+        found |= {name: "state" for name, role in found.items() if role == "model" and not name.startswith(key + ".")}
     return found
 
 
@@ -91,9 +87,7 @@ def _mark_ema(checkpoint: Checkpoint, found: dict[str, Role], candidates: dict[s
         name
         for name in others
         if checkpoint[name].size == 1
-        and (
-            name.rpartition(".")[2] in _COUNTERS or ("." not in name and not is_float(checkpoint[name].dtype))
-        )
+        and (name.rpartition(".")[2] in _COUNTERS or ("." not in name and not is_float(checkpoint[name].dtype)))
     }
     plain = [name for name in others if name not in counters]
     known = {(tail, checkpoint[name].shape) for name in plain for tail in _tails(name)}
@@ -104,9 +98,7 @@ def _mark_ema(checkpoint: Checkpoint, found: dict[str, Role], candidates: dict[s
             rest, shape = name[len(prefix) + 1 :], checkpoint[name].shape
             tails = sorted(_tails(rest), key=len)[-2:] if rest.count(".") > 1 else [rest.replace(".", "")]
             mirrored += shape in shapes if rest.isdigit() else any((tail, shape) in known for tail in tails)
-        generic = all(name[len(prefix) + 1 :] in ("weight", "bias") for name in names) and len(plain) > len(
-            names
-        )
+        generic = all(name[len(prefix) + 1 :] in ("weight", "bias") for name in names) and len(plain) > len(names)
         if not plain or prefix in checkpoint.groups or (mirrored >= 0.9 * len(names) and not generic):
             found |= dict.fromkeys(names, "ema")
             found |= dict.fromkeys(counters, "state")

@@ -74,9 +74,7 @@ class Rule(BaseModel):
         if self.sources and any(set(pattern.fields) != known for pattern in self.takes):
             raise ValueError("every name in `from` needs the same placeholders")
         if any(pattern.wild for pattern in self.gives) or (len(self.sources) > 1 and self._wild):
-            raise ValueError(
-                "write {name*} in place of *, on both sides, so that the text can be carried over"
-            )
+            raise ValueError("write {name*} in place of *, on both sides, so that the text can be carried over")
         if unknown := {field for pattern in self.gives for field in pattern.fields} - known:
             raise ValueError(f"`to` uses {{{min(unknown)}}}, which `from` doesn't have")
         return self
@@ -108,9 +106,7 @@ class Rule(BaseModel):
         if self.from_shape is not None:
             tensor = ops.reshape(tensor, self.from_shape)
         if self.transpose is not None:
-            tensor = ops.transpose(
-                tensor, range(len(tensor.shape))[::-1] if self.transpose is True else self.transpose
-            )
+            tensor = ops.transpose(tensor, range(len(tensor.shape))[::-1] if self.transpose is True else self.transpose)
         if self.flip is not None:
             tensor = ops.flip(tensor, self.flip)
         if self.reshape is not None:

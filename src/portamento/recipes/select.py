@@ -49,7 +49,10 @@ def _set_of(checkpoint: Checkpoint, role_of: dict[str, Role], role: Role) -> dic
     names = [name for name in checkpoint if role_of[name] == role]
     if role == "model":
         key = holder(checkpoint, names)
-        return {name: name.removeprefix(f"{key}.") if key else name for name in names}
+        start = f"{key}." if key else ""
+        if key and all(name.startswith(f"{key}.state_dict.") for name in names):
+            start += "state_dict."
+        return {name: name.removeprefix(start) for name in names}
     prefixes = {ema_prefix(name) for name in names}
     if len(prefixes) > 1:
         raise Undecided(
@@ -78,9 +81,7 @@ def _only_set(
     return plain
 
 
-def _under(
-    prefix: str, checkpoint: Checkpoint, role_of: dict[str, Role], plain: dict[str, str]
-) -> dict[str, str]:
+def _under(prefix: str, checkpoint: Checkpoint, role_of: dict[str, Role], plain: dict[str, str]) -> dict[str, str]:
     if prefix == "ema" and "ema" in role_of.values():
         return _set_of(checkpoint, role_of, "ema")
     everything = {name: name for name in checkpoint}
@@ -88,11 +89,7 @@ def _under(
     for spelled in (plain, {name: name.removeprefix(f"{key}.") for name in checkpoint}, everything):
         for names in ({s: s for s in spelled.values()}, unwrap(spelled.values())[0]):
             start = prefix + "."
-            found = {
-                name: names[s].removeprefix(start)
-                for name, s in spelled.items()
-                if names[s].startswith(start)
-            }
+            found = {name: names[s].removeprefix(start) for name, s in spelled.items() if names[s].startswith(start)}
             # One set only: a step counter or an EMA copy under the prefix is not taken along.
             for role in ("model", "ema", "optimizer", "state"):
                 if chosen := {name: rest for name, rest in found.items() if role_of[name] == role}:
@@ -106,10 +103,7 @@ def unwrap(names: Iterable[str]) -> tuple[dict[str, str], list[str]]:
     # A wrapper is its parent's only child, which tells it from a layer that is just named `module`.
     parents = {tuple(p[:n]) for p in paths.values() for n, part in enumerate(p[:-1]) if part == "module"}
     parents -= {
-        tuple(p[:n])
-        for p in paths.values()
-        for n, part in enumerate(p)
-        if parents and part not in WRAPPER_PARTS
+        tuple(p[:n]) for p in paths.values() for n, part in enumerate(p) if parents and part not in WRAPPER_PARTS
     }
     removed: dict[str, None] = {}
     renamed = {}

@@ -21,9 +21,7 @@ def _tree(components: list[Any], depth: int, deepest: int) -> Iterator[tuple[str
     for part in components:
         name = "  " * depth + part["name"] + (f" x{part['repeats']}" if part["repeats"] > 1 else "")
         name += f" {tuple(part['shape'])}" if part["shape"] is not None else ""
-        name += (
-            f" [{_ROLES[part['roles'][0]]}]" if len(part["roles"]) == 1 and part["roles"] != ["model"] else ""
-        )
+        name += f" [{_ROLES[part['roles'][0]]}]" if len(part["roles"]) == 1 and part["roles"] != ["model"] else ""
         yield (
             name,
             f"{part['tensors']:,}",
@@ -46,9 +44,7 @@ def _settings(value: Any, name: str = "") -> Iterator[str]:
 
 def print_inspection(console: Console, found: dict[str, Any], every_tensor: bool) -> None:
     tensors = found["tensors"]
-    section(
-        console, "Format", [f"{found['format']}, {size(sum(part['bytes'] for part in found['components']))}"]
-    )
+    section(console, "Format", [f"{found['format']}, {size(sum(part['bytes'] for part in found['components']))}"])
     section(
         console,
         "Family",
@@ -64,9 +60,7 @@ def print_inspection(console: Console, found: dict[str, Any], every_tensor: bool
         [f"{_ROLES[r]}: {count(n, 'tensor')}, {count(elements[r], 'element')}" for r, n in numbers.items()],
     )
     config = {key: value for key, value in (found["config"] or {}).items() if key != "carried"}
-    section(
-        console, "Config", [", ".join(line.replace(" ", "") for line in _settings(config))] if config else []
-    )
+    section(console, "Config", [", ".join(line.replace(" ", "") for line in _settings(config))] if config else [])
     section(console, "Assumed", assumed(Assumption(**entry) for entry in found["assumptions"]))
     settings = list(_settings(found["settings"]))
     if not every_tensor and len(settings) > _MOST_SETTINGS:
@@ -101,23 +95,16 @@ def print_difference(console: Console, found: dict[str, Any]) -> None:
     moved = [one for one in changed if one["changed"]]
     moved.sort(key=lambda one: -math.inf if one["relative"] is None else -one["relative"])
     if moved:
-        rows = [
-            (one["name"], f"{one['changed']:,}", figure(one["largest"]), figure(one["relative"]))
-            for one in moved
-        ]
+        rows = [(one["name"], f"{one['changed']:,}", figure(one["largest"]), figure(one["relative"])) for one in moved]
         console.print(table(("Moved most", "elements", "largest", "relative"), rows[:20]))
         console.print()
     section(console, "Same", [count(found["same"], "tensor")])
     section(console, "Moved", [count(len(moved), "tensor")] if moved else [])
     for label, key in (("Shapes", "shapes"), ("Dtypes", "dtypes")):
-        odd = [
-            f"{one['name']} {one[key][0]} to {one[key][1]}" for one in changed if one[key][0] != one[key][1]
-        ]
+        odd = [f"{one['name']} {one[key][0]} to {one[key][1]}" for one in changed if one[key][0] != one[key][1]]
         section(console, label, [some(odd, 6)] if odd else [])
     for label, names in (("Only in A", found["only_in_a"]), ("Only in B", found["only_in_b"])):
         section(console, label, [some(names, 8)] if names else [])
     section(console, "Notes", found["notes"])
     console.print()
-    console.print(
-        "EQUAL" if found["equal"] else "DIFFERENT", style="bold green" if found["equal"] else "bold red"
-    )
+    console.print("EQUAL" if found["equal"] else "DIFFERENT", style="bold green" if found["equal"] else "bold red")

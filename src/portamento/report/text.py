@@ -10,7 +10,6 @@ from rich.text import Text
 
 from portamento.errors import some
 from portamento.model import Assumption
-from portamento.model.facts import show
 from portamento.recipes.ledger import Entry
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -37,9 +36,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 
     """The first `left` columns are text, which wraps; the rest are figures."""
     drawn = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
     for index, header in enumerate(headers):
-        drawn.add_column(
-            header, justify="left" if index < left else "right", overflow="fold", no_wrap=index >= left
-        )
+        drawn.add_column(header, justify="left" if index < left else "right", overflow="fold", no_wrap=index >= left)
     for row in rows:
         drawn.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
     return drawn
@@ -51,16 +48,18 @@ def section(console: Console, label: str, lines: Iterable[object]) -> None:
         text = line if isinstance(line, Text) else plain(line)
         for number, part in enumerate(text.wrap(console, max(console.width - 12, 20))):
             part.rstrip()
-            console.print(
-                Text.assemble((f"{'' if index or number else label:<12}", "bold"), part), soft_wrap=True
-            )
+            console.print(Text.assemble((f"{'' if index or number else label:<12}", "bold"), part), soft_wrap=True)
 
 
 def assumed(assumptions: Iterable[Assumption]) -> list[str]:
-    return [
-        f"{a.key} = {show(a.value) if a.key != 'vocabulary' else a.value}: {a.reason} ({a.status}; {a.override})"
-        for a in assumptions
-    ]
+    lines = []
+    for one in assumptions:
+        if one.override.startswith("--set"):
+            lines.append(f"{one.override}: {one.reason} ({one.status})")
+        else:
+            value = ", ".join(f"{k}={v}" for k, v in one.value.items()) if isinstance(one.value, dict) else one.value
+            lines.append(f"{one.key}: {value}; {one.reason} ({one.status}; change with {one.override})")
+    return lines
 
 
 def ledger_lines(ledger: Sequence[Entry]) -> list[str]:

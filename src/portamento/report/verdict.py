@@ -51,9 +51,7 @@ def _print_rows(console: Console, title: str, rows: Sequence[Compared]) -> None:
 
 
 def describe_cost(cost: Cost) -> str:
-    what = (
-        "of frame labels changed, near-ties aside" if cost.measure == "labels" else "of the signal is error"
-    )
+    what = "of frame labels changed, near-ties aside" if cost.measure == "labels" else "of the signal is error"
     return f"{cost.fraction:.2%} {what} (SNR {cost.snr_db:.1f} dB; budget {cost.budget:.2%})"
 
 
@@ -76,9 +74,7 @@ def print_verdict(console: Console, verdict: Verdict, ledger: Sequence[Entry] = 
     if verdict.layers:
         worst = max(row.times_noise for row in (*verdict.layers, *verdict.gradients))
         compared = f"{count(len(verdict.layers), 'layer')} on {'; '.join(verdict.cases)}"
-        section(
-            console, "Compared", [compared, f"at worst {worst:.2g} times the noise, of {MULTIPLE} allowed"]
-        )
+        section(console, "Compared", [compared, f"at worst {worst:.2g} times the noise, of {MULTIPLE} allowed"])
     if verdict.padding:
         how = "padded in the same way" if verdict.padding == "padded" else "run on each item alone"
         section(console, "Padding", [f"the port matches the reference {how}"])
@@ -102,8 +98,6 @@ def print_verdict(console: Console, verdict: Verdict, ledger: Sequence[Entry] = 
     style = "yellow" if verdict.passed is None else "bold green" if verdict.passed else "bold red"
     console.print(plain(headline(verdict), style), soft_wrap=True)
     if found := verdict.first_divergence:
-        section(
-            console, "In the port", [found.port_layer] if found.port_layer not in ("", found.layer) else []
-        )
+        section(console, "In the port", [found.port_layer] if found.port_layer not in ("", found.layer) else [])
         section(console, "Evidence", filter(None, found.evidence))
         section(console, "Fix", [found.fix] if found.fix else [])

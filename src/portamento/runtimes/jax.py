@@ -50,9 +50,7 @@ class JaxRunner(ModuleRunner):
 
     def _variables(self, model: Any) -> dict[str, Any]:
         found = nnx.iter_graph(model)
-        return {
-            dotted(p): v for p, v in found if isinstance(v, nnx.Variable) and not isinstance(v, nnx.RngState)
-        }
+        return {dotted(p): v for p, v in found if isinstance(v, nnx.Variable) and not isinstance(v, nnx.RngState)}
 
     def tensors(self, model: Any) -> dict[str, Any]:
         return {path: variable.get_value() for path, variable in self._variables(model).items()}
@@ -117,9 +115,7 @@ class JaxRunner(ModuleRunner):
             variant = object() if trial.feed or trial.watch else None
             for path, module in self.modules(model).items():
                 if hooks.active and path in self.names and callable(module):
-                    object.__setattr__(
-                        module, "__class__", self._reporting(self.names[path], type(module), variant)
-                    )
+                    object.__setattr__(module, "__class__", self._reporting(self.names[path], type(module), variant))
             yield model
             jax.effects_barrier()
 

@@ -93,9 +93,7 @@ class ModuleRunner(Runner):
         parents = {path[:end] for path in modules for end, char in enumerate(path) if char == "."}
         known = harness.layers
         self.names = {
-            path: path if known is None else known[path][0]
-            for path in modules
-            if known is None or path in known
+            path: path if known is None else known[path][0] for path in modules if known is None or path in known
         }
         self.layers = {
             name: Layer(type(modules[path]).__name__, path not in parents, known[path][1] if known else None)
@@ -143,9 +141,7 @@ class ModuleRunner(Runner):
         return self.from_numpy(values.astype(self.dtype_of(tensor)))
 
     def first_float(self, value: Any) -> Any:
-        return next(
-            (leaf for _, leaf in leaves(value) if (dtype := self.dtype_of(leaf)) and is_float(dtype)), None
-        )
+        return next((leaf for _, leaf in leaves(value) if (dtype := self.dtype_of(leaf)) and is_float(dtype)), None)
 
     def public_name(self, path: str) -> str:
         """A tensor's name, below the name that the harness gives its nearest tapped module."""
@@ -172,9 +168,7 @@ class ModuleRunner(Runner):
 
     def _outputs(self, model: Any, inputs: Arrays, trial: Trial) -> dict[str, Any]:
         fed = {
-            name: self.from_numpy(
-                values.astype(trial.dtype) if trial.dtype and is_float(values.dtype) else values
-            )
+            name: self.from_numpy(values.astype(trial.dtype) if trial.dtype and is_float(values.dtype) else values)
             for name, values in inputs.items()
         }
         if self.harness.forward:
@@ -196,9 +190,7 @@ class ModuleRunner(Runner):
     def run(self, inputs: Arrays, tap: Tap | None = None, trial: Trial = PLAIN) -> Arrays:
         try:
             with self._guarded(Hooks(self, inputs, tap, trial), trial) as model, self.inference():
-                return {
-                    name: self.to_numpy(leaf) for name, leaf in self._outputs(model, inputs, trial).items()
-                }
+                return {name: self.to_numpy(leaf) for name, leaf in self._outputs(model, inputs, trial).items()}
         except _Reached:
             return {}
 

@@ -25,9 +25,7 @@ _UNTRUSTED = (
 def trusted(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
-    return {
-        key: trusted(value) for key, value in settings.items() if not any(part in key for part in _UNTRUSTED)
-    }
+    return {key: trusted(value) for key, value in settings.items() if not any(part in key for part in _UNTRUSTED)}
 
 
 def is_plain_folder(checkpoint: Checkpoint) -> bool:

@@ -80,9 +80,7 @@ class TorchRunner(ModuleRunner):
             self.description += f" on {self._device}"
 
     def modules(self, model: Any) -> dict[str, Any]:
-        return {
-            path: m for path, m in model.named_modules() if path and "parametrizations" not in path.split(".")
-        }
+        return {path: m for path, m in model.named_modules() if path and "parametrizations" not in path.split(".")}
 
     def tensors(self, model: Any) -> dict[str, Any]:
         return dict(model.named_parameters()) | dict(model.named_buffers())
@@ -139,18 +137,10 @@ class TorchRunner(ModuleRunner):
 
         def stand_in(tensor: Any) -> Any:
             if id(tensor) not in swapped:
-                dtype = (
-                    getattr(torch, trial.dtype.name)
-                    if trial.dtype and tensor.is_floating_point()
-                    else tensor.dtype
-                )
+                dtype = getattr(torch, trial.dtype.name) if trial.dtype and tensor.is_floating_point() else tensor.dtype
                 learned = isinstance(tensor, torch.nn.Parameter)
                 # Embeddings with max_norm rewrite their parameter; all else that a run changes is a buffer.
-                value = (
-                    edits.get(id(tensor), tensor)
-                    .detach()
-                    .to(self._device, dtype, copy=not learned or rewrites)
-                )
+                value = edits.get(id(tensor), tensor).detach().to(self._device, dtype, copy=not learned or rewrites)
                 swapped[id(tensor)] = torch.nn.Parameter(value, tensor.requires_grad) if learned else value
             return swapped[id(tensor)]
 
@@ -172,13 +162,9 @@ class TorchRunner(ModuleRunner):
         # cuDNN's recurrent layers have no backward pass outside training mode.
         with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
             values = losses(model)
-            found = torch.autograd.grad(
-                next(iter(values.values())), list(learned.values()), allow_unused=True
-            )
+            found = torch.autograd.grad(next(iter(values.values())), list(learned.values()), allow_unused=True)
         gradients = dict(zip(learned, found, strict=True))
         return {name: self.to_numpy(value) for name, value in values.items()}, {
-            path: self.to_numpy(
-                torch.zeros_like(tensor) if gradients.get(path) is None else gradients[path].to_dense()
-            )
+            path: self.to_numpy(torch.zeros_like(tensor) if gradients.get(path) is None else gradients[path].to_dense())
             for path, tensor in model.named_parameters()
         }

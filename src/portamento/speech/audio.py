@@ -33,9 +33,7 @@ def read_audio(path: Path, sample_rate: int) -> Array:
         # Opened here so that the content decides the format: libsndfile also goes by a name's ending.
         with path.open("rb") as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
             resampler = soxr.ResampleStream(file.samplerate, sample_rate, 1)
-            convert = (
-                resampler.resample_chunk if file.samplerate != sample_rate else lambda block, last: block
-            )
+            convert = resampler.resample_chunk if file.samplerate != sample_rate else lambda block, last: block
             while len(block := file.read(_BLOCK_FRAMES, "float32", always_2d=True)):
                 parts.append(convert(block.mean(axis=1), False))
             parts.append(convert(parts[0], True))

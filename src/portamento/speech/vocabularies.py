@@ -21,9 +21,7 @@ def from_tokens(tokens: Sequence[str]) -> Vocabulary:
         tokens = ("<pad>", "<s>", *tokens[2:])
     lowered = [token.lower() for token in tokens]
     blank = next((lowered.index(name) for name in _BLANKS if name in lowered), 0)
-    return Vocabulary(
-        tuple(tokens), blank, next((token for token in ("|", " ", "<space>") if token in tokens), None)
-    )
+    return Vocabulary(tuple(tokens), blank, next((token for token in ("|", " ", "<space>") if token in tokens), None))
 
 
 def tokens_by_id(ids: Any, path: Path) -> list[str]:
@@ -35,9 +33,7 @@ def tokens_by_id(ids: Any, path: Path) -> list[str]:
     if isinstance(ids, list) and all(isinstance(token, str) for token in ids):
         return ids
     if not isinstance(ids, dict) or not all(str(index).isdecimal() for index in ids.values()):
-        raise PortamentoError(
-            f"{path} is not a vocabulary", 'Expected {"token": id, ...} or a list of tokens.'
-        )
+        raise PortamentoError(f"{path} is not a vocabulary", 'Expected {"token": id, ...} or a list of tokens.')
     if sorted(map(int, ids.values())) != list(range(len(ids))):
         gap = min(set(range(len(ids))) - set(map(int, ids.values())))
         raise PortamentoError(f"{path} has no token with id {gap}", "Ids run from 0, each used once.")
@@ -62,9 +58,7 @@ def read_tokens(path: Path, size: int) -> list[str]:
 
 
 def _from_rows(text: str, size: int, path: Path) -> list[str]:
-    lines = [
-        line.removesuffix("#fairseq:overwrite").strip(" \t") for line in text.replace("\r", "\n").split("\n")
-    ]
+    lines = [line.removesuffix("#fairseq:overwrite").strip(" \t") for line in text.replace("\r", "\n").split("\n")]
     lines = [line for line in lines if line]
     rows = [_row(line) for line in lines]
     numbered = [row for row in rows if row is not None]

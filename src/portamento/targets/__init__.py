@@ -1,9 +1,16 @@
 """One module a target: how a model is written for it."""
 
-from portamento.targets import containers, flax, torchaudio, transformers
+from portamento.targets import ace_step, containers, flax, library, torchaudio, transformers
 from portamento.targets.target import Target
 
 TARGETS: dict[str, Target] = {
     target.name: target
-    for target in (*containers.TARGETS, transformers.TARGET, torchaudio.TARGET, flax.TARGET)
+    for target in (
+        *containers.TARGETS,
+        transformers.TARGET,
+        torchaudio.TARGET,
+        flax.TARGET,
+        library.DIFFUSERS,
+        ace_step.TARGET,
+    )
 }

@@ -10,9 +10,8 @@ from portamento.targets.target import Bundle, Job, Target, WeightFile
 def _plan(container: str, job: Job) -> Bundle:
     tensors = job.checkpoint.tensors
     name = "model.safetensors" if len(shards(tensors, job.shard_bytes)) > 1 else ""
-    return Bundle(unchanged(tensors), [WeightFile(name, container, tensors, job.shard_bytes)])
+    weights = [WeightFile(name, container, tensors, job.shard_bytes)]
+    return Bundle(unchanged(tensors), weights, unchecked="these are plain tensors, with no network to run")
 
 
-TARGETS = [
-    Target(name, partial(_plan, name), takes_others=True, shards=name == "safetensors") for name in CONTAINERS
-]
+TARGETS = [Target(name, partial(_plan, name), shards=name == "safetensors") for name in CONTAINERS]

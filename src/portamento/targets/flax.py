@@ -20,9 +20,7 @@ def _plan(job: Job) -> Bundle:
     model = write.with_head(job.model, job.options.get("head"))
     plan = write.in_layout(model, "flax")
     if beyond := _beyond_transformers(model.config):
-        plan.notes.append(
-            f"Load it with portamento.load_model: transformers 4 has no Flax class for {beyond}."
-        )
+        plan.notes.append(f"Load it with portamento.load_model: transformers 4 has no Flax class for {beyond}.")
     return Bundle(
         plan,
         [WeightFile("flax_model.msgpack", "msgpack", plan.tensors)],

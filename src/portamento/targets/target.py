@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from portamento.model import Assumption, Model, Reading
+from portamento.model import Model
 from portamento.recipes.ledger import Plan
 from portamento.tensors import Checkpoint, Tensors
 
@@ -18,7 +19,8 @@ class Job:
     """After selection, the user's recipe and the cast."""
     model: Model | None
     """The same, where it is of a family that the target knows."""
-    reading: Reading
+    reference: Model | None
+    """The source as it was, before the cast."""
     options: Mapping[str, Any]
     shard_bytes: int | None = None
 
@@ -39,7 +41,11 @@ class Bundle:
     plan: Plan
     weights: list[WeightFile]
     texts: dict[str, str] = field(default_factory=dict)
-    assumptions: list[Assumption] = field(default_factory=list)
+    copies: dict[str, Path] = field(default_factory=dict)
+    check: tuple[str, Model] | None = None
+    """A folder inside the output and its reference, if it is not the whole output that can be run."""
+    unchecked: str = ""
+    """Why outputs can't be run, if they can't."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,7 @@ class Target:
     name: str
     plan: Callable[[Job], Bundle]
     families: tuple[str, ...] = ()
-    takes_others: bool = False
-    """It also writes checkpoints that are of none of its families."""
+    """The families that it writes. A container has none, and takes any tensors."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """The keys of --option, and their types."""
     shards: bool = False

@@ -45,9 +45,7 @@ def split(tensor: Tensor, axis: int, parts: int, sizes: Sequence[int] | None = N
     length = tensor.shape[axis]
     sizes = sizes or [length // parts] * parts
     if len(sizes) != parts or sum(sizes) != length:
-        raise ValueError(
-            f"axis {axis} of shape {tensor.shape} doesn't split into {parts} parts of {list(sizes)}"
-        )
+        raise ValueError(f"axis {axis} of shape {tensor.shape} doesn't split into {parts} parts of {list(sizes)}")
 
     def part(stop: int, size: int) -> Tensor:
         index = (slice(None),) * axis + (slice(stop - size, stop),)
@@ -73,18 +71,14 @@ def _norm(values: Array, kept: Shape) -> Array:
     axes = list(range(values.ndim))
     own = [axis for axis in axes if kept[axis] != 1]
     if values.dtype.itemsize < 4:
-        return np.sqrt(np.square(values, dtype=FLOAT32).sum(tuple(set(axes) - set(own)), FLOAT64)).reshape(
-            kept
-        )
+        return np.sqrt(np.square(values, dtype=FLOAT32).sum(tuple(set(axes) - set(own)), FLOAT64)).reshape(kept)
     return np.sqrt(np.einsum(values, axes, values, axes, own, dtype=FLOAT64)).reshape(kept)
 
 
 def fold_weight_norm(gain: Tensor, direction: Tensor) -> Tensor:
     """gain * direction / |direction|. The gain's shape says which axes the norm runs over."""
     kept = gain.shape or (1,) * len(direction.shape)
-    if len(kept) != len(direction.shape) or any(
-        k not in (1, n) for k, n in zip(kept, direction.shape, strict=True)
-    ):
+    if len(kept) != len(direction.shape) or any(k not in (1, n) for k, n in zip(kept, direction.shape, strict=True)):
         raise ValueError(f"a gain of shape {gain.shape} doesn't fit a direction of shape {direction.shape}")
 
     def compute() -> Array:
@@ -160,6 +154,4 @@ def cast(tensor: Tensor, dtype: DType, name: str) -> Tensor:
 
 
 def constant(shape: Shape, dtype: DType, value: float = 0.0) -> Tensor:
-    return Streamed(
-        shape, dtype, lambda: blocks_of(np.broadcast_to(np.array(value, dtype), math.prod(shape)))
-    )
+    return Streamed(shape, dtype, lambda: blocks_of(np.broadcast_to(np.array(value, dtype), math.prod(shape))))

@@ -106,9 +106,7 @@ class Computed(Tensor):
 class Streamed(Tensor):
     """Values worked out a block at a time from other tensors, such as a cast."""
 
-    def __init__(
-        self, shape: Shape, dtype: DType, blocks: Callable[[], Iterator[Array]], *sources: Tensor
-    ) -> None:
+    def __init__(self, shape: Shape, dtype: DType, blocks: Callable[[], Iterator[Array]], *sources: Tensor) -> None:
         super().__init__(shape, dtype)
         self._blocks = blocks
         self._sources = sources

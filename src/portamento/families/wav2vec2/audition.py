@@ -32,11 +32,7 @@ def _letters(text: str) -> str:
 def _candidates(model: Model) -> list[Config]:
     """The default first."""
     config = model.config
-    counts = [
-        n
-        for n in range(1, _MOST_HEADS + 1)
-        if config.width % n == 0 and 4 <= config.width // n <= _WIDEST_HEAD
-    ]
+    counts = [n for n in range(1, _MOST_HEADS + 1) if config.width % n == 0 and 4 <= config.width // n <= _WIDEST_HEAD]
     heads = dict.fromkeys([config.heads, *(counts if model.assumes("heads") else ())])
     orders = [config.norm_first, *([not config.norm_first] if model.assumes("norm_first") else ())]
     return [replace(config, heads=count, norm_first=first) for first in orders for count in heads]
@@ -47,7 +43,7 @@ def audition(model: Model, naming: Naming, clip: Clip) -> Model:
     if vocabulary is None or not wanted or (len(candidates) == 1 and not model.assumes("vocabulary")):
         return model
     state = stand_in_state(model, naming)
-    audio = torch.from_numpy(network_inputs(model.front_end, [clip.samples])["audio"])
+    audio = torch.from_numpy(network_inputs(model.audio, [clip.samples])["audio"])
     heard = []
     with torch.no_grad(), progress.task("Trying settings on speech", len(candidates)) as advance:
         features = stand_in(model.config, state).feature_extractor(audio)

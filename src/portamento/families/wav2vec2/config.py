@@ -70,11 +70,7 @@ class Config:
         exact = half // 2
         # In float32, step by step as the original does: a distance on a bucket's edge must fall the same way.
         growth = np.log(np.maximum(distance, 1).astype(np.float32) / np.float32(exact), dtype=np.float64)
-        growth = (
-            growth.astype(np.float32)
-            / np.float32(math.log(self.max_distance / exact))
-            * np.float32(half - exact)
-        )
+        growth = growth.astype(np.float32) / np.float32(math.log(self.max_distance / exact)) * np.float32(half - exact)
         far = np.minimum(exact + growth.astype(np.int64), half - 1)
         return np.asarray(np.where(distance < exact, distance, far) + half * (offsets > 0))
 

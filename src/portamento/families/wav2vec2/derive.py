@@ -32,14 +32,10 @@ def derive(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     convs = count(conv + r"(\d+)\.")
     width = size((r"encoder\..*layer_norm\.\w+", 0))
     sizes = {
-        "conv_widths": tuple(
-            size((rf"{conv}{n}\..*", 0), (rf"{conv}{n + 1}\.conv\.weight", 1)) for n in range(convs)
-        ),
+        "conv_widths": tuple(size((rf"{conv}{n}\..*", 0), (rf"{conv}{n + 1}\.conv\.weight", 1)) for n in range(convs)),
         "kernels": tuple(size((rf"{conv}{n}\.conv\.weight", 2)) for n in range(convs)),
         "conv_bias": 2 * len(indices(conv + r"(\d+)\.conv\.bias")) > convs,
-        "extractor_norm": "layer"
-        if 2 * len(indices(conv + r"(\d+)\.layer_norm") - {0}) >= convs
-        else "group",
+        "extractor_norm": "layer" if 2 * len(indices(conv + r"(\d+)\.layer_norm") - {0}) >= convs else "group",
         "width": width,
         "layers": count(r"encoder\.layers\.(\d+)\."),
         "feed_forward": size((r".*intermediate_dense\.\w+", 0), (r".*output_dense\.weight", 1)),

@@ -42,9 +42,7 @@ def _at(settings: Any, path: str) -> dict[str, Any]:
 def _merged(settings: dict[str, Any], places: tuple[str, ...]) -> dict[str, Any]:
     """Without what is unset, or is an omegaconf reference to another place."""
     found = (item for place in reversed(places) for item in _at(settings, place).items())
-    return {
-        key: value for key, value in found if value is not None and not str(value).startswith(("${", "???"))
-    }
+    return {key: value for key, value in found if value is not None and not str(value).startswith(("${", "???"))}
 
 
 def _conv_layers(node: ast.expr) -> list[tuple[int, ...]]:
@@ -52,9 +50,7 @@ def _conv_layers(node: ast.expr) -> list[tuple[int, ...]]:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
         return _conv_layers(node.left) + _conv_layers(node.right)
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-        layers, times = (
-            (node.right, node.left) if isinstance(node.left, ast.Constant) else (node.left, node.right)
-        )
+        layers, times = (node.right, node.left) if isinstance(node.left, ast.Constant) else (node.left, node.right)
         return (_conv_layers(layers) * min(int(ast.literal_eval(times)), _MOST_CONVS))[:_MOST_CONVS]
     return [(int(width), int(kernel), int(stride)) for width, kernel, stride in ast.literal_eval(node)]
 
@@ -73,18 +69,14 @@ def read(checkpoint: Checkpoint, reading: Reading, labels: int) -> Stored:
         stored.values["architecture"] = "hubert"
     if convs := model.get("conv_feature_layers"):
         try:
-            stored.values["strides"] = [
-                layer[2] for layer in _conv_layers(ast.parse(str(convs), mode="eval").body)
-            ]
+            stored.values["strides"] = [layer[2] for layer in _conv_layers(ast.parse(str(convs), mode="eval").body)]
         except (ValueError, SyntaxError, TypeError, RecursionError) as error:
             raise PortamentoError(
                 f"the stored conv_feature_layers is not a list of (width, kernel, stride): {str(convs)[:80]}",
                 "It is read, never run. Give the settings as plain lists with --config FILE.",
             ) from error
     symbols = _at(checkpoint.settings, "task_state.target_dictionary").get("symbols")
-    beside = checkpoint.path.with_name(
-        f"dict.{_merged(settings, _TASK).get('labels', 'ltr')}.txt".replace("/", "")
-    )
+    beside = checkpoint.path.with_name(f"dict.{_merged(settings, _TASK).get('labels', 'ltr')}.txt".replace("/", ""))
     if labels and isinstance(symbols, list) and len(symbols) == labels:
         stored.vocabulary = from_tokens(list(map(str, symbols)))
     elif labels and beside.is_file() and (not reading.vocab or reading.gaps_only):

@@ -52,8 +52,9 @@ def _is_relative(checkpoint: Checkpoint) -> bool:
 def _check_inputs(config: Config, inputs: Arrays) -> Arrays:
     audio, lengths = inputs.get("audio", inputs.get("0")), inputs.get("lengths", inputs.get("1"))
     if audio is None or audio.ndim not in (1, 2) or not is_float(audio.dtype):
+        found = some(f"{name} {array.shape}" for name, array in inputs.items())
         raise PortamentoError(
-            f"the inputs need `audio`, floats of shape (batch, samples), and have {some(f'{n} {a.shape}' for n, a in inputs.items())}",
+            f"the inputs need `audio`, floats of shape (batch, samples), and have {found}",
             "Add `lengths`, of shape (batch,), if it is padded.",
         )
     checked = {"audio": np.atleast_2d(audio).astype(FLOAT32)}
@@ -94,9 +95,7 @@ class Wav2Vec2Family(Family):
     def comparable(self, model: Model) -> Tensors:
         tensors = dict(self.canonical(model).tensors)
         tensors.pop(MASK_EMBEDDING, None)
-        gain, direction = (
-            ops.cast(tensors.pop(f"{POSITIONS}.weight_{part}"), FLOAT32, POSITIONS) for part in "gv"
-        )
+        gain, direction = (ops.cast(tensors.pop(f"{POSITIONS}.weight_{part}"), FLOAT32, POSITIONS) for part in "gv")
         tensors[f"{POSITIONS}.weight"] = ops.fold_weight_norm(gain, direction)
         order = {name.removesuffix("_v"): n for n, name in enumerate(model.config.shapes())}
         return dict(sorted(tensors.items(), key=lambda item: order[item[0]]))
@@ -118,12 +117,7 @@ class Wav2Vec2Family(Family):
 
     def audition(self, model: Model, clip: Clip) -> Model:
         open_questions = any(map(model.assumes, ("heads", "norm_first", "vocabulary")))
-        if (
-            not open_questions
-            or not model.vocabulary
-            or model.layout == "flax"
-            or not extras.optional("torch")
-        ):
+        if not open_questions or not model.vocabulary or model.layout == "flax" or not extras.optional("torch"):
             return model
         from portamento.families.wav2vec2.audition import audition
 

@@ -55,9 +55,7 @@ class ConvBlock(nnx.Module):
         self.activation = config.conv_activation
         self.norm = config.extractor_norm if config.extractor_norm == "layer" or index == 0 else None
         if self.norm:
-            self.layer_norm = (
-                TimeNorm(width) if self.norm == "group" else LayerNorm(width, epsilon=EXTRACTOR_EPS)
-            )
+            self.layer_norm = TimeNorm(width) if self.norm == "group" else LayerNorm(width, epsilon=EXTRACTOR_EPS)
 
     def __call__(self, x: Array, counts: Array) -> Array:  # (batch, time, channels); counts of output frames
         x = self.conv(x)
@@ -71,9 +69,7 @@ class Extractor(nnx.Module):
         self.config = config
         self.conv_layers = nnx.List([ConvBlock(config, index) for index in range(len(config.kernels))])
 
-    def __call__(
-        self, audio: Array, lengths: Array
-    ) -> Array:  # (batch, samples) to (batch, frames, channels)
+    def __call__(self, audio: Array, lengths: Array) -> Array:  # (batch, samples) to (batch, frames, channels)
         x = jnp.where(_valid(lengths, audio.shape[1]), audio[..., None], 0)
         for depth, block in enumerate(self.conv_layers, 1):
             x = block(x, self.config.frames(lengths, depth))
@@ -83,9 +79,7 @@ class Extractor(nnx.Module):
 class Projection(nnx.Module):
     def __init__(self, config: Config) -> None:
         channels = config.conv_widths[-1]
-        self.layer_norm = (
-            LayerNorm(channels, epsilon=config.layer_norm_eps) if config.projection_norm else None
-        )
+        self.layer_norm = LayerNorm(channels, epsilon=config.layer_norm_eps) if config.projection_norm else None
         self.projection = Linear(channels, config.width)
 
     def __call__(self, x: Array) -> Array:
@@ -107,15 +101,11 @@ class WeightNormConv(nnx.Module):
 
         def convolve(part: Array, weight: Array) -> Array:
             padding = [(kernel // 2, (kernel - 1) // 2)]
-            return jax.lax.conv_general_dilated(
-                part, weight, (1,), padding, dimension_numbers=("NWC", "OIW", "NWC")
-            )
+            return jax.lax.conv_general_dilated(part, weight, (1,), padding, dimension_numbers=("NWC", "OIW", "NWC"))
 
         # One plain conv a group: XLA's grouped conv is several times slower on a CPU.
         parts = jnp.moveaxis(x.reshape(*x.shape[:2], groups, group_width), 2, 0)
-        mixed = jax.lax.map(
-            lambda pair: convolve(*pair), (parts, weight.reshape(groups, -1, group_width, kernel))
-        )
+        mixed = jax.lax.map(lambda pair: convolve(*pair), (parts, weight.reshape(groups, -1, group_width, kernel)))
         return jnp.moveaxis(mixed, 0, 2).reshape(x.shape) + self.bias
 
 
@@ -130,9 +120,7 @@ class Positions(nnx.Module):
 class Attention(nnx.Module):
     def __init__(self, config: Config, index: int) -> None:
         self.heads = config.heads
-        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            Linear(config.width, config.width) for _ in range(4)
-        )
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (Linear(config.width, config.width) for _ in range(4))
         if config.architecture == "wavlm":
             self.gru_rel_pos_linear = Linear(config.width // config.heads, 8)
             self.gru_rel_pos_const = nnx.Param(jnp.ones((1, config.heads, 1, 1)))
@@ -148,9 +136,7 @@ class Attention(nnx.Module):
         query, key, value = (by_head(projection(x)) for projection in (self.q_proj, self.k_proj, self.v_proj))
         scores = query @ key.swapaxes(2, 3) * query.shape[-1] ** -0.5
         if relative is not None:
-            gates = jax.nn.sigmoid(
-                self.gru_rel_pos_linear(by_head(x)).reshape(*query.shape[:3], 2, 4).sum(-1)
-            )
+            gates = jax.nn.sigmoid(self.gru_rel_pos_linear(by_head(x)).reshape(*query.shape[:3], 2, 4).sum(-1))
             scores += (gates[..., :1] * (gates[..., 1:] * self.gru_rel_pos_const - 1) + 2) * relative
         weights = jax.nn.softmax(jnp.where(valid[:, None, None], scores, jnp.finfo(scores.dtype).min))
         return self.out_proj((weights @ value).swapaxes(1, 2).reshape(x.shape))
@@ -227,9 +213,7 @@ class Wav2Vec2(nnx.Module):
 
     def __call__(self, audio: Any, lengths: Any = None) -> Array:
         if np.ndim(audio) != 2 or audio.shape[1] < self.config.least_samples:
-            raise ValueError(
-                f"audio is (batch, at least {self.config.least_samples} samples), not {np.shape(audio)}"
-            )
+            raise ValueError(f"audio is (batch, at least {self.config.least_samples} samples), not {np.shape(audio)}")
         batch, samples = audio.shape
         # Padding and cutting in NumPy: JAX would compile even those two steps anew for each length.
         numpy = jnp if isinstance(audio, jax.core.Tracer) else np

@@ -61,9 +61,7 @@ def naming_of(names: Iterable[str]) -> Naming | None:
             base = next((base for base in bases if f".{prefix}".endswith(f".{base}")), "")
             outer = prefix.removesuffix(base)
             own = [name.removeprefix(outer) for name in names]
-            traits = frozenset(
-                trait for trait, sign in _TRAITS.items() if any(re.fullmatch(sign, n) for n in own)
-            )
+            traits = frozenset(trait for trait, sign in _TRAITS.items() if any(re.fullmatch(sign, n) for n in own))
             head = "classifier" if any(name.startswith("classifier.") for name in own) else "lm_head"
             return Naming(layout, outer, base, head, traits)
     return None

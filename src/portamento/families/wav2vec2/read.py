@@ -57,9 +57,7 @@ def to_canonical(checkpoint: Checkpoint, naming: Naming) -> Plan:
                 raise unsupported(f"{what} ({name})")
         inner.put((name,), {name.removeprefix(naming.outer): tensor})
     if strays := [name for name in checkpoint if not name.startswith(naming.outer)]:
-        raise unplaced(
-            strays, checkpoint.path, "a wav2vec2 model", f"The model is under --take {naming.outer[:-1]}"
-        )
+        raise unplaced(strays, checkpoint.path, "a wav2vec2 model", f"The model is under --take {naming.outer[:-1]}")
     try:
         plan = inner.then(naming.recipe().apply(inner.tensors, f"the {naming.layout} recipe"))
     except Unmatched as error:
@@ -101,9 +99,7 @@ def read(checkpoint: Checkpoint, naming: Naming, reading: Reading) -> Model:
     )
     vocabulary = _vocabulary(config, naming, stored, facts, reading)
     notes = facts.overridden + [f"Removed the prefix {naming.outer} from every name."] * bool(naming.outer)
-    own_config = transformers_files.config_path(checkpoint, reading) == checkpoint.path.with_name(
-        "config.json"
-    )
+    own_config = transformers_files.config_path(checkpoint, reading) == checkpoint.path.with_name("config.json")
     return Model(
         "wav2vec2",
         naming.layout,
@@ -120,9 +116,7 @@ def read(checkpoint: Checkpoint, naming: Naming, reading: Reading) -> Model:
 
 def _like(stored: Stored, key: str, derived: Any) -> Any:
     kinds = {int: PositiveInt, tuple: tuple[PositiveInt, ...]}
-    return typed(
-        stored.values[key], kinds.get(type(derived), type(derived)), f"the stored {stored.spelled[key]}"
-    )
+    return typed(stored.values[key], kinds.get(type(derived), type(derived)), f"the stored {stored.spelled[key]}")
 
 
 def _settle(sizes: dict[str, Any], naming: Naming, stored: Stored, facts: Facts, tensors: int) -> Config:
@@ -140,9 +134,7 @@ def _settle(sizes: dict[str, Any], naming: Naming, stored: Stored, facts: Facts,
         sizes["heads"] = facts.known("heads") or sizes["heads"]
         sizes["max_distance"] = facts.settle("max_distance", 800, "every released WavLM's")
     elif width in _RELEASED_HEADS:
-        sizes["heads"] = facts.settle(
-            "heads", _RELEASED_HEADS[width], f"as in released models of width {width}"
-        )
+        sizes["heads"] = facts.settle("heads", _RELEASED_HEADS[width], f"as in released models of width {width}")
     else:
         wide = next(heads for heads in range(max(width // 64, 1), 0, -1) if width % heads == 0)
         sizes["heads"] = facts.settle("heads", wide, "heads are usually 64 wide")
@@ -199,9 +191,7 @@ def _check_tensors(checkpoint: Checkpoint, plan: Plan, config: Config, naming: N
             raise unsupported(f"quantised weights ({spell(name)} is {tensor.dtype})")
 
 
-def _vocabulary(
-    config: Config, naming: Naming, stored: Stored, facts: Facts, reading: Reading
-) -> Vocabulary | None:
+def _vocabulary(config: Config, naming: Naming, stored: Stored, facts: Facts, reading: Reading) -> Vocabulary | None:
     vocabulary, own = stored.vocabulary, stored.vocabulary is not None and reading.gaps_only
     likely = likely_labels(config.labels, config.extractor_norm)
     if reading.vocab and not own:

@@ -27,9 +27,7 @@ _SPELLINGS = (
 
 
 def _own_state(model: Model, naming: Naming) -> State:
-    return {
-        name.removeprefix(naming.outer): to_torch(t.read()).float() for name, t in model.checkpoint.items()
-    }
+    return {name.removeprefix(naming.outer): to_torch(t.read()).float() for name, t in model.checkpoint.items()}
 
 
 def _take_weight_norm(state: State, conv: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -60,8 +58,7 @@ def stand_in_state(model: Model, naming: Naming) -> State:
             for leaf in ("weight", "bias"):
                 if (packed := own.get(f"{path}.attention.in_proj_{leaf}")) is not None:
                     state |= {
-                        f"{role}.{name}_proj.{leaf}": part
-                        for name, part in zip("qkv", packed.chunk(3), strict=True)
+                        f"{role}.{name}_proj.{leaf}": part for name, part in zip("qkv", packed.chunk(3), strict=True)
                     }
     return state
 
@@ -77,9 +74,7 @@ def _library_state(model: Model, naming: Naming) -> State:
     """The file's tensors, with only the prefix and the spelling of weight norm brought up to date."""
     state, fresh = _own_state(model, naming), naming_for(naming.layout, model.config)
     conv = module_paths(naming, model.config)["encoder.pos_conv_embed.conv"]
-    state |= dict(
-        zip((f"{conv}.{name}" for name in _SPELLINGS[1]), _take_weight_norm(state, conv), strict=True)
-    )
+    state |= dict(zip((f"{conv}.{name}" for name in _SPELLINGS[1]), _take_weight_norm(state, conv), strict=True))
     head = {name: state.pop(name) for name in list(state) if name.startswith(f"{naming.head}.")}
     parts = ("feature_extractor.", "feature_projection.", "encoder.", "aux.", MASK_EMBEDDING)
     body = {name.removeprefix(naming.base): tensor for name, tensor in state.items()}
@@ -97,9 +92,7 @@ def _torchaudio(library: Any, model: Model, naming: Naming) -> torch.nn.Module:
 def _transformers(library: Any, model: Model, naming: Naming) -> torch.nn.Module:
     kind = getattr(library, transformers_files.class_name(model.config), None)
     if kind is None:
-        raise PortamentoError(
-            f"transformers has no {transformers_files.class_name(model.config)}", "Check the config."
-        )
+        raise PortamentoError(f"transformers has no {transformers_files.class_name(model.config)}", "Check the config.")
     checkpoint = model.checkpoint
     if model.as_saved:
         settings = read_settings(checkpoint.path.with_name("config.json"))
@@ -110,9 +103,7 @@ def _transformers(library: Any, model: Model, naming: Naming) -> torch.nn.Module
     weights = checkpoint.path.parent if from_folder else _library_state(model, naming)
     network, missing, _ = pretrained.load_transformers(kind, settings, weights)
     if missing := [name for name in missing if not name.endswith(MASK_EMBEDDING)]:
-        raise PortamentoError(
-            f"transformers finds no weights for {some(missing)}", "Check the folder's config.json."
-        )
+        raise PortamentoError(f"transformers finds no weights for {some(missing)}", "Check the folder's config.json.")
     return network
 
 
@@ -139,9 +130,7 @@ def runner(model: Model, naming: Naming, device: str | None) -> Runner:
         if ours or naming.layout == "torchaudio":
             return {output: network(audio, None if unpadded else lengths)[0]}
         mask = (
-            None
-            if lengths is None
-            else (torch.arange(audio.shape[1], device=audio.device) < lengths[:, None]).long()
+            None if lengths is None else (torch.arange(audio.shape[1], device=audio.device) < lengths[:, None]).long()
         )
         return {output: network(audio, attention_mask=mask)[0]}
 

@@ -20,9 +20,7 @@ class ConvBlock(nn.Module):
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
         inputs, width = (1, *config.conv_widths)[index : index + 2]
-        self.conv = nn.Conv1d(
-            inputs, width, config.kernels[index], config.strides[index], bias=config.conv_bias
-        )
+        self.conv = nn.Conv1d(inputs, width, config.kernels[index], config.strides[index], bias=config.conv_bias)
         if config.extractor_norm == "layer":
             self.layer_norm = ChannelNorm(width, EXTRACTOR_EPS)
         elif index == 0:
@@ -48,9 +46,7 @@ class Positions(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         kernel = config.position_kernel
-        self.conv = nn.Conv1d(
-            config.width, config.width, kernel, padding=kernel // 2, groups=config.position_groups
-        )
+        self.conv = nn.Conv1d(config.width, config.width, kernel, padding=kernel // 2, groups=config.position_groups)
         self.activation = _ACTIVATIONS[config.conv_activation]()
 
     def forward(self, x: Tensor) -> Tensor:  # (batch, frames, width)
@@ -61,9 +57,7 @@ class Attention(nn.Module):
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
         self.heads = config.heads
-        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            nn.Linear(config.width, config.width) for _ in range(4)
-        )
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(config.width, config.width) for _ in range(4))
         if config.architecture == "wavlm":
             self.gru_rel_pos_linear = nn.Linear(config.width // config.heads, 8)
             self.gru_rel_pos_const = nn.Parameter(torch.empty(1, config.heads, 1, 1))

@@ -72,13 +72,8 @@ def factory(config: Config) -> tuple[str, dict[str, Any]]:
     wavlm = config.architecture == "wavlm"
     return "wavlm_model" if wavlm else "wav2vec2_model", {
         "extractor_mode": f"{config.extractor_norm}_norm",
-        "extractor_conv_layer_config": list(
-            zip(config.conv_widths, config.kernels, config.strides, strict=True)
-        ),
-        **{
-            theirs: getattr(config, ours)
-            for ours, theirs in (_NAMES | (_WAVLM_NAMES if wavlm else {})).items()
-        },
+        "extractor_conv_layer_config": list(zip(config.conv_widths, config.kernels, config.strides, strict=True)),
+        **{theirs: getattr(config, ours) for ours, theirs in (_NAMES | (_WAVLM_NAMES if wavlm else {})).items()},
         **{f"encoder_{name}": 0.0 for name in _DROPOUTS},
         "aux_num_out": config.labels or None,
     }
@@ -91,8 +86,8 @@ def describe(model: Model) -> dict[str, Any]:
         "arguments": arguments,
         "architecture": model.config.architecture,
         "head": model.config.head,
-        "sample_rate": model.front_end.sample_rate,
-        "normalize_waveform": model.front_end.normalize,
+        "sample_rate": model.audio.sample_rate,
+        "normalize_waveform": model.audio.normalize,
     }
     if words := model.vocabulary:
         settings |= {"labels": words.tokens, "blank": words.blank}

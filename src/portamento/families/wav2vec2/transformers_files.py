@@ -117,9 +117,7 @@ def _read_tokenizer(folder: Path, labels: int, loss_blank: Any) -> Vocabulary:
     if isinstance(ids, dict) and isinstance(language := ids.get(str(settings.get("target_lang"))), dict):
         ids = language
     tokens = tokens_by_id(ids, folder / "vocab.json")
-    decoder = typed(
-        settings.get("added_tokens_decoder") or {}, dict[int, dict[str, Any]], "added_tokens_decoder"
-    )
+    decoder = typed(settings.get("added_tokens_decoder") or {}, dict[int, dict[str, Any]], "added_tokens_decoder")
     added = {str(index): name for name, index in _optional(folder / "added_tokens.json").items()}
     added |= {str(index): str(entry.get("content")) for index, entry in decoder.items()}
     tokens = [*tokens, *(added.get(str(n), f"<unused{n}>") for n in range(len(tokens), labels))][:labels]
@@ -156,9 +154,7 @@ def masks_in_training(carried: Any) -> bool:
 def describe(config: Config, vocabulary: Vocabulary | None, mask_embedding: bool) -> dict[str, Any]:
     """config.json"""
     settings = dict(config.carried) | {"architectures": [class_name(config)]}
-    settings |= {
-        theirs: getattr(config, ours) for ours, theirs in (_NAMES | _OWN_NAMES[config.architecture]).items()
-    }
+    settings |= {theirs: getattr(config, ours) for ours, theirs in (_NAMES | _OWN_NAMES[config.architecture]).items()}
     settings |= {key: "gelu_pytorch_tanh" for key, value in settings.items() if value == "gelu_tanh"}
     if not mask_embedding:
         settings |= {"mask_time_prob": 0.0, "mask_feature_prob": 0.0}
@@ -167,9 +163,7 @@ def describe(config: Config, vocabulary: Vocabulary | None, mask_embedding: bool
     names = settings.pop("id2label", None)
     if config.head == "frames":
         if not isinstance(names, dict) or len(names) != config.labels:
-            names = dict(
-                enumerate(vocabulary.tokens if vocabulary else (f"LABEL_{n}" for n in range(config.labels)))
-            )
+            names = dict(enumerate(vocabulary.tokens if vocabulary else (f"LABEL_{n}" for n in range(config.labels))))
         settings |= {"id2label": names, "label2id": {name: int(index) for index, name in names.items()}}
     if vocabulary:
         ids = {token: index for index, token in enumerate(vocabulary.tokens)}

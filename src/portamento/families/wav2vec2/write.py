@@ -27,13 +27,9 @@ def with_head(model: Model, wanted: str | None) -> Model:
         return model
     head = next((head for head, words in _HEADS.items() if wanted.replace("-", "_") in words), None)
     if head is None:
-        raise PortamentoError(
-            f"--option head can't be {wanted}", "Choose ctc, or frames for a frame classifier."
-        )
+        raise PortamentoError(f"--option head can't be {wanted}", "Choose ctc, or frames for a frame classifier.")
     if not model.config.head:
-        raise PortamentoError(
-            f"--option head={wanted} needs a head, and this model has none", "Leave it out."
-        )
+        raise PortamentoError(f"--option head={wanted} needs a head, and this model has none", "Leave it out.")
     return replace(model, config=replace(model.config, head=head))
 
 
@@ -43,12 +39,8 @@ def in_layout(model: Model, layout: str) -> Plan:
         plan = plan.without(MASK_EMBEDDING, "used only in training, and torchaudio has no place for it")
     if layout == "flax" and MASK_EMBEDDING not in plan.tensors:
         zeros = ops.constant((model.config.width,), plan.tensors["encoder.layer_norm.bias"].dtype)
-        plan.make(
-            MASK_EMBEDDING, zeros, "zeros: transformers' Flax classes always expect it, and masking is off"
-        )
-    return plan.then(
-        naming_for(layout, model.config).recipe().inverse().apply(plan.tensors, f"the {layout} recipe")
-    )
+        plan.make(MASK_EMBEDDING, zeros, "zeros: transformers' Flax classes always expect it, and masking is off")
+    return plan.then(naming_for(layout, model.config).recipe().inverse().apply(plan.tensors, f"the {layout} recipe"))
 
 
 def transformers_texts(model: Model, plan: Plan) -> dict[str, str]:
@@ -57,7 +49,7 @@ def transformers_texts(model: Model, plan: Plan) -> dict[str, str]:
     dtype = max(plan.tensors.values(), key=lambda tensor: tensor.size).dtype.name
     files = {
         "config.json": transformers_files.describe(model.config, model.vocabulary, masks) | {"dtype": dtype},
-        "preprocessor_config.json": transformers_files.describe_audio(model.config, model.front_end),
+        "preprocessor_config.json": transformers_files.describe_audio(model.config, model.audio),
     }
     if model.vocabulary:
         files |= transformers_files.describe_tokenizer(model.vocabulary)

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.demo
+	$(BIN)/portamento convert facebook/wav2vec2-base-960h out/wav2vec2-flax --to flax --force
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+BENCHMARKS ?= mms release
+
+bench: $(VENV)/.dev
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) -c constraints.txt -e '.[torch,flax]'
+	touch $@
+
+# Two peers that the tests compare against need special handling:
+# PyPI's torchaudio links to CUDA, and its models run without those libraries;
+# transformers 4, the last with Flax classes, can't share an environment with transformers 5.
+$(VENV)/.dev: $(VENV)/.demo
+	$(PIP) -c constraints.txt -e '.[all,dev]'
+	$(PIP) --no-deps torchaudio==2.11.0
+	rm -f $(VENV)/lib/python*/site-packages/torchaudio/lib/*.so
+	$(PIP) --no-deps --upgrade --target $(VENV)/transformers4 transformers==4.57.6 'huggingface_hub<1' 'tokenizers==0.22.*'
+	touch $@

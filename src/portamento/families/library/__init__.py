@@ -1,0 +1,1 @@
+"""Any model whose class transformers or diffusers has, taken as it is."""

@@ -1,0 +1,115 @@
+"""A model that is known only by its library's config: no renaming, and the library's own class to run it."""
+
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from portamento import extras
+from portamento.errors import MissingExtra, PortamentoError
+from portamento.families.family import Family
+from portamento.formats.text import read_settings
+from portamento.model import Model, Reading
+from portamento.model.facts import typed_choices
+from portamento.parity.side import Side
+from portamento.recipes.ledger import Plan, unchanged
+from portamento.tensors import Checkpoint
+
+
+@dataclass(frozen=True)
+class Config:
+    class_name: str
+    settings: dict[str, Any]
+    folder: Path | None
+    """Where its tokenizer and preprocessor files are, if it came as a library's folder."""
+
+
+def library_of(settings: dict[str, Any]) -> str | None:
+    return (
+        "diffusers"
+        if "_class_name" in settings
+        else "transformers"
+        if {"model_type", "architectures"} & set(settings)
+        else None
+    )
+
+
+def may_be_installed(model: Model) -> bool:
+    """Answered without importing the library, which would bring in torch and several hundred MiB."""
+    try:
+        library, torch = importlib.util.find_spec(model.layout), importlib.util.find_spec("torch")
+    except (ImportError, ValueError):
+        return False
+    if library is None or torch is None or library.origin is None:
+        return False
+    return model.layout != "diffusers" or f'"{model.config.class_name}"' in Path(library.origin).read_text("utf-8")
+
+
+def _installed_class(model: Model) -> Any:
+    if not may_be_installed(model) or not extras.optional("torch") or not extras.optional(model.layout):
+        return None
+    from portamento.families.library.classes import find_class
+
+    return find_class(model)
+
+
+class LibraryFamily(Family):
+    name = "library"
+
+    def layout_of(self, checkpoint: Checkpoint) -> str | None:
+        path = checkpoint.path.with_name("config.json")
+        return library_of(read_settings(path)) if path.is_file() else None
+
+    def read(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+        own = checkpoint.path.with_name("config.json")
+        path = own if reading.config is None or (reading.gaps_only and own.is_file()) else reading.config
+        settings = read_settings(path)
+        library = library_of(settings)
+        if library is None:
+            raise PortamentoError(
+                f"{path} names no model class",
+                "A diffusers config has `_class_name`; a transformers config has `model_type` and `architectures`.",
+            )
+        if settings.get("quantization_config"):
+            raise PortamentoError(f"{path} is of a quantised model", "Give the model from before it was quantised.")
+        typed_choices(reading.settings, {}, "--set", "a model that is described by its config")
+        named = settings.get("_class_name") or settings.get("architectures") or ""
+        name = str(named[0] if isinstance(named, list) else named)
+        config = Config(name, settings, own.parent if path == own else None)
+        return Model(self.name, library, checkpoint, config, None, as_saved=path == own)
+
+    def canonical(self, model: Model) -> Plan:
+        return unchanged(model.checkpoint.tensors)
+
+    def checked(self, model: Model) -> Plan:
+        """The tensors to write, held strictly to the class where that is installed."""
+        if kind := _installed_class(model):
+            from portamento.families.library.classes import conform_to_class
+
+            return conform_to_class(model, kind)
+        plan = self.canonical(model)
+        plan.notes.append(f"Names and shapes were not checked: {model.config.class_name} is not installed.")
+        return plan
+
+    def _class(self, model: Model) -> Any:
+        if kind := _installed_class(model):
+            return kind
+        raise MissingExtra(
+            f"{model.config.class_name or 'its class'} is not in an installed {model.layout}",
+            "Code that comes with a model is never run. If the library has it: pip install 'portamento[torch]'",
+        )
+
+    def load(self, model: Model) -> Any:
+        kind = self._class(model)
+        from portamento.families.library.classes import load
+
+        return load(model, kind)
+
+    def side(self, model: Model, device: str | None = None) -> Side:
+        network = self.load(model)
+        from portamento.families.library.examples import examples
+        from portamento.runtimes.modules import Harness
+        from portamento.runtimes.torch import TorchRunner
+
+        description = f"{model.layout} {extras.versions()[model.layout]} {type(network).__name__}"
+        return Side(TorchRunner(network, Harness(description, device=device)), examples=examples(network))

@@ -1,0 +1,43 @@
+"""A folder for any class of transformers or diffusers: the weights under their own names, and the config."""
+
+from portamento.errors import PortamentoError
+from portamento.families import LIBRARY
+from portamento.formats.text import json_text
+from portamento.targets.target import SHARD_BYTES, Bundle, Job, Target, WeightFile
+from portamento.tensors import Tensors
+from portamento.tensors.dtypes import is_float
+
+WEIGHTS = {"diffusers": "diffusion_pytorch_model.safetensors", "transformers": "model.safetensors"}
+
+_COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+
+
+def weight_file(library: str, tensors: Tensors, job: Job, folder: str = "") -> WeightFile:
+    return WeightFile(folder + WEIGHTS[library], "safetensors", tensors, job.shard_bytes or SHARD_BYTES)
+
+
+def plan(library: str, job: Job) -> Bundle:
+    assert job.model is not None
+    if job.model.layout != library:
+        raise PortamentoError(
+            f"the config is one of {job.model.layout}, not of {library}",
+            f"Use --to {job.model.layout}, or give another --config.",
+        )
+    config, checked = job.model.config, LIBRARY.checked(job.model)
+    settings = dict(config.settings)
+    settings.pop("_name_or_path", None)
+    floats = [tensor for tensor in checked.tensors.values() if is_float(tensor.dtype)]
+    if library == "transformers" and floats:
+        dtype = max(floats, key=lambda tensor: tensor.size).dtype.name
+        settings |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in settings}
+    beside = sorted(config.folder.iterdir()) if config.folder else []
+    copies = {
+        path.name: path
+        for path in beside
+        if path.suffix in _COMPANIONS and path.is_file()
+        if path.name not in ("config.json", "portamento.json") and not path.name.endswith(".index.json")
+    }
+    return Bundle(checked, [weight_file(library, checked.tensors, job)], {"config.json": json_text(settings)}, copies)
+
+
+DIFFUSERS = Target("diffusers", lambda job: plan("diffusers", job), ("library",), shards=True)
