@@ -27,6 +27,7 @@ class Usage:
 
 def measure(*arguments: object, status: int = 0) -> Usage:
     """Run Python with these arguments. Keep the caller small: a child's peak starts at its parent's size."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled, as the peers' are
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
     output = process.stdout.read()

@@ -8,13 +8,16 @@ from portamento.errors import PortamentoError
 if TYPE_CHECKING:
     from portamento.api.convert import convert
     from portamento.api.inspect import open
+    from portamento.api.match import match
     from portamento.api.sources import load_model
-    from portamento.api.verify import trace, verify
+    from portamento.api.verify import assert_same, trace, verify
 
-__all__ = ["PortamentoError", "convert", "load_model", "open", "trace", "verify"]
+__all__ = ["PortamentoError", "assert_same", "convert", "load_model", "match", "open", "trace", "verify"]
 
 # Imported on first use, so that `portamento --help` doesn't wait for NumPy.
 _HOMES = {
+    "assert_same": "verify",
+    "match": "match",
     "convert": "convert",
     "load_model": "sources",
     "open": "inspect",

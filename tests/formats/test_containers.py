@@ -20,12 +20,12 @@ import portamento
 from portamento.formats import msgpack
 from portamento.formats.writing import CONTAINERS
 from portamento.runtimes.structure import leaves
-from portamento.tensors.dtypes import DTYPES, EXTENDED
+from portamento.tensors.dtypes import DTYPES
 
 
 def by_numpy(path):
     loaded = np.load(path)
-    return {name: a.view(EXTENDED[a.dtype.names[0]]) if a.dtype.names else a for name, a in loaded.items()}
+    return {name: a.view(DTYPES[a.dtype.names[0]]) if a.dtype.names else a for name, a in loaded.items()}
 
 
 def by_paddle(path):

@@ -50,7 +50,9 @@ def test_each_case_gives_its_expected_tensors_in_each_target(shared, tmp_path, s
     expected = load_file(source.parent / "expected.safetensors")
     if "lengths" not in expected:
         audio = normalize(expected["audio"], 1e-5) if case == "wav2vec2_ctc" else expected["audio"]
-        close(run_in_own_library(port, target, audio), expected.get("logits", expected.get("hidden")))
+        close(
+            run_in_own_library(port, target, audio).squeeze(), expected.get("logits", expected.get("hidden")).squeeze()
+        )
         return
     assert result.reference.name.startswith("torchaudio 2.")
     for item, length in enumerate(expected["lengths"]):
@@ -76,7 +78,10 @@ def test_round_trips_return_the_same_bits(shared, tmp_path, case):
             before, after = ({k: v for k, v in side.items() if "masked_spec" not in k} for side in (before, after))
         assert before == after
         if first == "torchaudio" and case in ("mms", "base", "wavlm"):
-            assert after == all_bits(torch.load(shared / CASES[case]))
+            source = all_bits(torch.load(shared / CASES[case]))
+            for old, new in (("weight_g", "original0"), ("weight_v", "original1")):
+                source = {name.replace(old, f"parametrizations.weight.{new}"): data for name, data in source.items()}
+            assert after == source
 
 
 def test_flax_weights_are_those_that_transformers_4_saved(shared, tmp_path):

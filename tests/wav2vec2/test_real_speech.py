@@ -27,7 +27,8 @@ def bare(real_960h, tmp_path_factory):
 def test_a_bare_file_comes_back_through_transformers_and_flax_with_the_same_words(shared, real_960h, bare, tmp_path):
     rows = [json.loads(line) for line in (shared / "speech/librispeech.list").read_text().splitlines()]
     clips = sorted((shared / "speech" / row["wav"] for row in rows), key=lambda path: path.stat().st_size)[:4]
-    result = cli_json("convert", bare, tmp_path / "hf", "--to", "transformers")
+    # The Hub's copy normalises its input. Nothing in a bare file says so, and torchaudio's own copy doesn't.
+    result = cli_json("convert", bare, tmp_path / "hf", "--to", "transformers", "--set", "normalize=true")
     assert result["levels"] == {"weights": "passed", "outputs": "passed", "task": "passed"}
     assert result["transcripts"][0]["port"] == "THE YOUNG SINGER GLIDES FROM ONE NOTE TO THE NEXT WITHOUT A BREAK"
     confirmed = {one["key"] for one in result["assumptions"] if one["status"] == "confirmed"}

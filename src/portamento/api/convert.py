@@ -12,6 +12,7 @@ from portamento import extras
 from portamento.api import models
 from portamento.api.gather import Opened, gather, open_source
 from portamento.api.probes import NoInputs, Probe, listed, probe_of
+from portamento.api.reports import check_report, write_report
 from portamento.api.sources import Place, Source, reading_of, unknown_architecture
 from portamento.errors import MissingExtra, PortamentoError, some, suggest
 from portamento.families import FAMILIES, LIBRARY, recognise
@@ -109,6 +110,7 @@ def convert(
     gradients: bool = False,
     device: str | Sequence[str] | None = None,
     budget: float | None = None,
+    report: Place | None = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -122,7 +124,9 @@ def convert(
     rules, output = load_recipe(Path(recipe)) if recipe else None, Path(output)
     opened = [open_source(given) for given in listed(source)]
     given = [Path(place) for place in (recipe, config, vocab, *probe.audio) if place]
-    check_output(output, [*(file for one in opened for file in one.files), *given], force)
+    given += [file for one in opened for file in one.files]
+    check_output(output, given, force)
+    check_report(report, [*given, output])
     gathered = gather(opened, reading, average)
     target, plan = TARGETS.get(to.strip().lower()), gathered.plan
     if target is None:
@@ -162,6 +166,7 @@ def convert(
                 (stage.path / RECORD).write_text(json_text(_record(result, opened, rules, plan)), encoding="utf-8")
             stage.commit()
             result.output = output
+    write_report(report, result, result.ledger)
     return result
 
 

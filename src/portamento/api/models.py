@@ -5,12 +5,13 @@ from dataclasses import replace
 from portamento import progress
 from portamento.api.probes import Probe
 from portamento.families import FAMILIES
-from portamento.model import PLAIN, Model, Trial
+from portamento.model import Model, Trial
+from portamento.parity.lossy import Lossy
 from portamento.parity.verdict import Divergence, Verdict
-from portamento.parity.verify import Checks, Lossy, check_outputs
+from portamento.parity.verify import Checks, check_outputs
 from portamento.tensors import ops
 from portamento.tensors.distance import distances
-from portamento.tensors.dtypes import HALVES, DType
+from portamento.tensors.dtypes import FLOAT16, DType, is_half
 
 _REFOLDED = 1e-6  # weight norm folded by two implementations agrees to this, not to the bit
 
@@ -27,7 +28,7 @@ def rounded_like(reference: Model, port: Model) -> tuple[Model, DType | None]:
         source: tensor.dtype
         for name, tensor in theirs.items()
         for source in ours.origin(name)
-        if tensor.dtype in HALVES and reference.checkpoint[source].dtype != tensor.dtype
+        if is_half(tensor.dtype) and reference.checkpoint[source].dtype != tensor.dtype
     }
     if not lossy:
         return reference, None
@@ -62,11 +63,8 @@ def check_models(
         )
         if dtype is not None:
             # Our Flax model computes in float32 whatever is stored. torch computes in the stored dtype.
-            trial = PLAIN if port.layout == "flax" else Trial(dtype=dtype)
-            checks = replace(
-                checks,
-                lossy=Lossy(family.side(reference, probe.devices[0]).runner, theirs.runner, trial, budget),
-            )
+            narrow = (theirs.runner, Trial(dtype=dtype)) if dtype == FLOAT16 and port.layout != "flax" else None
+            checks = replace(checks, lossy=Lossy(family.side(reference, probe.devices[0]).runner, budget, narrow))
             verdict.notes.append(
                 f"The port is {dtype}: its layers are held to the reference with the same rounded weights."
             )

@@ -43,7 +43,7 @@ class Probe:
     gradients: bool = False
 
     def clips(self, front_end: FrontEnd, least_samples: int = 1) -> list[Clip]:
-        texts = self.texts or [None] * len(self.audio)
+        texts: Sequence[str | None] = self.texts or [None] * len(self.audio)
         read = [read_clip(p, front_end.sample_rate, least_samples, t) for p, t in zip(self.audio, texts, strict=True)]
         return read or [bundled_clip(front_end.sample_rate)]
 
@@ -63,12 +63,12 @@ class Probe:
         if replay and not self.audio and (self.inputs is None or replay.find(inputs)):
             return [take.case for take in replay.takes]
         if self.inputs is not None:
-            return cases.from_inputs(inputs, lambda tried: _accepts(reference, tried))
+            return cases.from_inputs(inputs, lambda tried: accepts(reference, tried))
         heard = next((side for side in sides if side.front_end), None)
         if heard is None or heard.front_end is None:
-            example = next((tried for tried in reference.examples if _accepts(reference, tried)), None)
+            example = next((tried for tried in reference.examples if accepts(reference, tried)), None)
             if example and not self.audio:
-                return cases.from_inputs(example, lambda tried: _accepts(reference, tried))
+                return cases.from_inputs(example, lambda tried: accepts(reference, tried))
             raise NoInputs(
                 f"it isn't known what to feed {reference.runner.description}",
                 "Give the network's own inputs: --inputs FILE, or inputs=(x, ...) in Python.",
@@ -77,7 +77,7 @@ class Probe:
         return cases.from_clips(self.clips(heard.front_end, least), heard.front_end, least)
 
 
-def _accepts(side: Side, inputs: Arrays) -> bool:
+def accepts(side: Side, inputs: Arrays) -> bool:
     if side.runner.declines(inputs):
         return False
     try:

@@ -6,21 +6,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from portamento import progress
+from portamento import extras, progress
 from portamento.api import models
+from portamento.api.foreign import check_sides, evaluated
 from portamento.api.probes import Probe, probe_of
+from portamento.api.reports import check_report, read_pairs, write_report
 from portamento.api.sources import Place, reading_of, take_from, unknown_architecture
 from portamento.errors import PortamentoError
 from portamento.families import FAMILIES
 from portamento.formats.reading import open_checkpoint
 from portamento.formats.staging import check_output, staged
-from portamento.model import Assumption, Model, Reading
+from portamento.model import Assumption, CannotRun, Model, Reading
 from portamento.parity import trace as traces
+from portamento.parity.gradients import gradient_case
 from portamento.parity.recording import Spool
 from portamento.parity.side import Side
-from portamento.parity.takes import Take, take_case
+from portamento.parity.takes import Take, add_gradients, take_case
 from portamento.parity.verdict import Verdict
-from portamento.parity.verify import Checks, check_outputs
+from portamento.parity.verify import Checks
+from portamento.report.verdict import as_text, headline
 from portamento.runtimes.live import runner_for
 from portamento.runtimes.modules import Harness
 
@@ -46,13 +50,7 @@ class Subject:
 
 def subject_of(given: Any, reading: Reading, probe: Probe, device: str | None) -> Subject:
     if not isinstance(given, (str, os.PathLike)):
-        runner = runner_for(given, Harness(device=device, constants=probe.constants))
-        if runner is None:
-            raise PortamentoError(
-                f"a {type(given).__name__} is not a model that can be run",
-                "Give a torch.nn.Module, a paddle.nn.Layer, a flax.nnx.Module, or a path.",
-            )
-        return Subject(ready=Side(runner))
+        return Subject(ready=Side(runner_for(given, Harness(device=device, constants=probe.constants))))
     whole = open_checkpoint(given)
     files = (whole.path, *whole.files)
     if traces.is_trace(whole):
@@ -60,6 +58,12 @@ def subject_of(given: Any, reading: Reading, probe: Probe, device: str | None) -
         if probe.inputs is None:
             probe.constants.update(constants)
         return Subject(ready=side, files=files)
+    if whole.format == "onnx":
+        extras.require("onnx", "running an ONNX file")
+        extras.require("onnxruntime", "running an ONNX file")
+        from portamento.runtimes.onnx import OnnxRunner
+
+        return Subject(ready=Side(OnnxRunner(whole, device)), files=files)
     source = take_from(whole, reading)
     if family := source.family(reading):
         return Subject(models.auditioned(source.read(family, reading), probe), files=files)
@@ -90,6 +94,8 @@ def verify(
     gradients: bool = False,
     device: str | Sequence[str] | None = None,
     budget: float | None = None,
+    pairs: Place | Mapping[str, str | None] | None = None,
+    report: Place | None = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -106,16 +112,27 @@ def verify(
     )
     ours = subject_of(reference, reading, probe, probe.devices[0])
     theirs = subject_of(port, reading.for_port(), probe, probe.devices[1])
-    verdict, checks = Verdict(), Checks(gradients=gradients)
+    check_report(report, [*ours.files, *theirs.files, *probe.audio])
+    verdict, checks = Verdict(), Checks(read_pairs(pairs), gradients)
     if ours.model and theirs.model and ours.model.family == theirs.model.family:
         verdict.notes += ours.model.notes
         models.check_models(verdict, ours.model, theirs.model, probe, checks, budget)
         models.check_weights(verdict, ours.model, theirs.model)
     else:
         sides = ours.side(probe.devices[0]), theirs.side(probe.devices[1])
-        check_outputs(verdict, *sides, probe.cases(*sides), checks)
+        check_sides(verdict, *sides, probe, checks, budget)
     verdict.conclude()
     verdict.assumptions = _assumptions(ours, theirs, bool(verdict))
+    write_report(report, verdict)
+    return verdict
+
+
+def assert_same(reference: Any, port: Any, inputs: Any = None, **options: Any) -> Verdict:
+    """For a test suite: `verify`, raising AssertionError with the verdict's text unless the port passes."""
+    __tracebackhide__ = True
+    verdict = verify(reference, port, inputs, **options)
+    if not verdict.passed:
+        raise AssertionError(f"{headline(verdict)}\n\n{as_text(verdict)}")
     return verdict
 
 
@@ -147,7 +164,7 @@ def trace(
     output, probe = Path(output), probe_of(audio, text, inputs, device, gradients)
     subject = subject_of(model, reading_of(take, config, vocab, settings), probe, probe.devices[0])
     check_output(output, [*subject.files, *probe.audio], force)
-    side = subject.side(probe.devices[0])
+    side = evaluated(subject.side(probe.devices[0]))
     cases = probe.cases(side)
     takes: dict[str, Take] = {}
     with Spool() as spool, staged(output) as stage, progress.task("Tracing", len(cases)) as advance:
@@ -164,6 +181,11 @@ def trace(
             raise PortamentoError(
                 f"the model can't be run: {side.runner.declines(cases[0].inputs)}", "Check the inputs."
             )
+        if gradients:
+            try:
+                add_gradients(side.runner, gradient_case(list(takes.values())), spool, with_noise=True)
+            except CannotRun as error:
+                raise PortamentoError(f"the model gives no gradients: {error}", "Leave --gradients out.") from error
         traces.write_trace(stage.path, side, list(takes.values()), probe.constants)
         stage.commit()
     layers = list(next(iter(takes.values())).values)

@@ -104,6 +104,7 @@ def convert(
     gradients: flags.Gradients = False,
     device: flags.Device = None,
     budget: flags.Budget = None,
+    report: flags.Report = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -131,6 +132,7 @@ def convert(
             gradients=gradients,
             device=device,
             budget=budget,
+            report=report,
             **_reading(take, config, vocab, settings),
         )
     _conclude(result, as_json, f"Wrote {result.output}" if result.output else "Nothing was written.")
@@ -157,12 +159,14 @@ def diff(a: Source, b: Source, take: flags.Take = None, as_json: flags.Json = Fa
 def verify(
     reference: Source,
     port: Source,
+    pairs: flags.Pairs = None,
     audio: flags.Audio = None,
     text: flags.Texts = None,
     inputs: flags.Inputs = None,
     gradients: flags.Gradients = False,
     device: flags.Device = None,
     budget: flags.Budget = None,
+    report: flags.Report = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -175,11 +179,13 @@ def verify(
             reference,
             port,
             inputs,
+            pairs=pairs,
             audio=audio,
             text=text,
             gradients=gradients,
             device=device,
             budget=budget,
+            report=report,
             **_reading(take, config, vocab, settings),
         )
     _conclude(result, as_json)
@@ -224,6 +230,34 @@ def trace(
     section(console, "Traced", [f"{count(len(traced.layers), 'layer')} on {'; '.join(traced.cases)}"])
     section(console, "Assumed", assumed(traced.assumptions))
     section(console, "Wrote", [traced.output])
+
+
+@app.command(epilog="Example: portamento match model.pt model.pdparams -o recipe.yaml")
+def match(
+    a: Source,
+    b: Source,
+    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The recipe to write.")],
+    force: flags.Force = False,
+    take: flags.Take = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Work out the recipe that turns A into B, from two saves of one model."""
+    with working(as_json):
+        from portamento.errors import some
+        from portamento.report.text import count, section
+
+        found = portamento.match(a, b, output, force=force, take=take)
+    if as_json:
+        print_json(found)
+    else:
+        console = terminal()
+        section(console, "Matched", [f"{count(found.matched, 'tensor')} of B, in {count(found.rules, 'rule')}"])
+        section(console, "Ambiguous", found.ambiguous)
+        for label, names in (("Unused", found.unused), ("Not filled", found.unfilled)):
+            section(console, label, [some(names, 8)] if names else [])
+        section(console, "Wrote", [found.output])
+    if not found.passed:
+        raise typer.Exit(DIFFERS)
 
 
 @app.command(epilog="Example: portamento transcribe facebook/wav2vec2-base-960h speech.flac")

@@ -30,6 +30,8 @@ Inputs = Annotated[Path | None, _flag("--inputs", "FILE", "Arrays to feed as the
 Gradients = Annotated[bool, Option("--gradients", help="Losses and gradients too.", rich_help_panel=_CHECK)]
 Device = Annotated[str | None, _flag("--device", "REF[,PORT]", "cpu or cuda, for each side.", _CHECK)]
 Budget = Annotated[float | None, _flag("--budget", "FRACTION", "What a lossy port may cost.", _CHECK, min=0)]
+Report = Annotated[Path | None, _flag("--report", "FILE.html", "Also write the verdict as one page.", _CHECK)]
+Pairs = Annotated[Path | None, _flag("--pairs", "FILE", "Layers to compare: YAML of reference: port.", _CHECK)]
 
 
 def key_values(pairs: list[str] | None, flag: str) -> dict[str, str]:

@@ -14,7 +14,7 @@ from portamento.formats.revive import Reviver, numpy_array
 from portamento.formats.storage import Member, Span, Stored, write_values
 from portamento.formats.tree import flatten
 from portamento.tensors import Checkpoint, Tensor
-from portamento.tensors.dtypes import BFLOAT16, DTYPES, EXTENDED
+from portamento.tensors.dtypes import DTYPES, EXTENDED
 
 _HEAD_BYTES = 12_000  # NumPy's own limit on a header is 10,000
 _TEXT_BYTES = 2**20
@@ -30,9 +30,9 @@ def _array(span: Span) -> Any:
         data.seek(head.tell())
         return Reviver(span.path)(unpickle.load(data, span))
     if dtype.names and len(dtype.names) == 1 and dtype.names[0] in EXTENDED:
-        dtype = EXTENDED[dtype.names[0]]
+        dtype = DTYPES[dtype.names[0]]
     elif dtype == np.dtype("V2"):
-        dtype = BFLOAT16  # NumPy saves it as two untyped bytes, and nothing else in use is saved so
+        dtype = DTYPES["bfloat16"]  # NumPy saves it as two untyped bytes, and nothing else in use is saved so
     if dtype.name in DTYPES:
         return numpy_array(span, shape, dtype, fortran, head.tell())
     if dtype.kind in "US" and dtype.itemsize > 0 and span.nbytes < _TEXT_BYTES:

@@ -12,7 +12,7 @@ from portamento.formats.revive import Reviver
 from portamento.formats.storage import Span, write_values
 from portamento.formats.tree import flatten
 from portamento.tensors import Checkpoint, Streamed, Tensor, ops
-from portamento.tensors.dtypes import BFLOAT16, DTYPES
+from portamento.tensors.dtypes import DTYPES
 
 # Paddle has no uint16, and stores bfloat16 as it.
 WRITABLE = frozenset(
@@ -37,7 +37,9 @@ _NAMES, _SLICES = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
 
 def _as_paddle_loads(tree: Any, done: dict[int, Any]) -> Any:
     if isinstance(tree, Tensor) and tree.dtype == DTYPES["uint16"]:
-        return Streamed(tree.shape, BFLOAT16, lambda: (block.view(BFLOAT16) for block in tree.blocks()), tree)
+        return Streamed(
+            tree.shape, DTYPES["bfloat16"], lambda: (block.view(DTYPES["bfloat16"]) for block in tree.blocks()), tree
+        )
     if isinstance(tree, list) and len(tree) == 2 and isinstance(tree[0], str) and isinstance(tree[1], Tensor):
         return _as_paddle_loads(tree[1], done)  # a tensor in a nested dict is saved with its internal name
     if not isinstance(tree, dict):
@@ -61,7 +63,7 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with path.open("wb") as file:
         file.write(pickle.PROTO + b"\x04" + pickle.EMPTY_DICT)
         for name, tensor in tensors.items():
-            code = "<u2" if tensor.dtype == BFLOAT16 else tensor.dtype.str
+            code = "<u2" if tensor.dtype.name == "bfloat16" else tensor.dtype.str
             dtype = emit.call("numpy", "dtype", *map(emit.plain, (code[1:], False, True)))
             dtype += emit.row(*map(emit.plain, (3, code[0], None, None, None, -1, -1, 0))) + pickle.BUILD
             # NumPy 1 and 2 both answer to the older module name.

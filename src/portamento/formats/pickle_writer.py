@@ -4,7 +4,8 @@ import pickle
 import struct
 
 
-def plain(value: str | int | bool | tuple[int, ...] | None) -> bytes:
+def plain(value: object) -> bytes:
+    """Text, a number, None, or a tuple of them."""
     if isinstance(value, tuple):
         return row(*map(plain, value))
     if isinstance(value, str):

@@ -24,7 +24,7 @@ CODES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
-_DTYPE_OF = {code: DTYPES[name] for name, code in CODES.items()}
+_DTYPE_OF = {code: name for name, code in CODES.items()}
 
 
 def read(path: Path) -> Checkpoint:
@@ -47,7 +47,7 @@ def read(path: Path) -> Checkpoint:
             )
         start, stop = entry["data_offsets"]
         span = Span(path, 8 + header_bytes + start, stop - start)
-        tensors[name] = Stored(span, entry["shape"], _DTYPE_OF[entry["dtype"]])
+        tensors[name] = Stored(span, entry["shape"], DTYPES[_DTYPE_OF[entry["dtype"]]])
         if start != end or tensors[name].nbytes != span.nbytes:
             raise DamagedFile(path, f"is corrupt: the bytes of {name} are not where its header says")
         end = stop

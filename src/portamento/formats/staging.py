@@ -15,7 +15,9 @@ def check_output(output: Path, inputs: Iterable[Path], force: bool) -> None:
     place = output.resolve()
     for path in inputs:
         homes = (path.resolve(), path.parent.resolve() / path.name)  # a link's target, and the link
-        if any(home.is_relative_to(place) for home in homes) or (place.exists() and place.samefile(path)):
+        if any(home.is_relative_to(place) for home in homes) or (
+            place.exists() and path.exists() and place.samefile(path)
+        ):
             raise PortamentoError(
                 f"writing {output} would replace the source, {path}", "Choose another place for the output."
             )

@@ -75,7 +75,7 @@ class Member(Span):
                     file.seek(start, 1)
                     yield file
                 else:
-                    with zipfile.ZipExtFile(file, "r", self._info) as inflated:  # type: ignore[call-overload]
+                    with zipfile.ZipExtFile(file, "r", self._info) as inflated:
                         inflated.seek(start)
                         yield inflated
         except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError) as error:

@@ -29,11 +29,12 @@ def read_json(path: Path) -> Any:
         raise PortamentoError(f"{path} is not valid JSON ({first_line(error)})", "Mend it and try again.") from error
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, as_text: bool = False) -> Any:
+    """With `as_text` every value stays as it was typed, so that the layer 1.10 isn't the number 1.1."""
     import yaml
 
     try:
-        return _bounded(path, yaml.safe_load(_bytes(path)))
+        return _bounded(path, yaml.load(_bytes(path), yaml.BaseLoader if as_text else yaml.SafeLoader))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f"line {mark.line + 1}: {problem}" if mark else first_line(error)

@@ -7,13 +7,14 @@ that only writes down what was asked. Large byte strings stay in the file.
 import pickle
 import struct
 from collections.abc import Callable, Iterable
-from typing import IO, Any, NoReturn
+from typing import IO, Any, ClassVar, NoReturn
 
 from portamento.formats import limits
 from portamento.formats.storage import Span
 
 _LAZY_BYTES = 4096
 _KEY_PARTS = 1000
+_STANDARD: dict[int, Any] = pickle._Unpickler.dispatch
 
 
 class Record:
@@ -48,15 +49,23 @@ class _Reader(pickle._Unpickler):
     def __init__(self, file: IO[bytes], span: Span, persistent: Callable[[Any], Any] | None) -> None:
         super().__init__(file, encoding="latin1")
         self._file, self._span, self._persistent = file, span, persistent
-        self._steps = self._bytes = 0
-        self._file_read = self._read
+
+    def load(self) -> Any:
+        """The standard loop, with a limit on its steps and without its framing, which costs a third of the time."""
+        vars(self).update(metastack=[], stack=[], proto=0, read=self._read, readline=self._file.readline)
+        vars(self)["append"] = self.stack.append
+        read, dispatch = self._file.read, self.dispatch
+        for _ in range(limits.PICKLE_STEPS):
+            opcode = read(1)
+            if not opcode:
+                raise EOFError
+            if opcode == pickle.STOP:
+                return self.stack.pop()
+            dispatch[opcode[0]](self)
+        raise limits.exceeded(self._span.path, "steps in a pickle", limits.PICKLE_STEPS)
 
     def _read(self, count: int) -> bytes:
-        self._steps += 1
-        self._bytes += count
-        if self._steps > limits.PICKLE_STEPS:
-            raise limits.exceeded(self._span.path, "steps in a pickle", limits.PICKLE_STEPS)
-        if self._bytes > self._span.nbytes or len(data := self._file.read(count)) < count:
+        if count > self._span.nbytes or len(data := self._file.read(count)) < count:
             raise EOFError
         return data
 
@@ -115,9 +124,9 @@ class _Reader(pickle._Unpickler):
 
     def hashing(self, opcode: bytes, keys: slice) -> None:
         self._check_keys(self.stack[keys])
-        pickle._Unpickler.dispatch[opcode[0]](self)
+        _STANDARD[opcode[0]](self)
 
-    dispatch: Any = pickle._Unpickler.dispatch | {
+    dispatch: ClassVar[Any] = _STANDARD | {
         opcode[0]: action
         for opcode, action in {
             pickle.REDUCE: call,

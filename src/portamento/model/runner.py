@@ -44,6 +44,15 @@ class Trial:
     until: str | None = None
     """The run may stop once this layer has been tapped."""
 
+    @property
+    def precise(self) -> bool:
+        # NumPy reads None as float64, so comparing the dtype itself would say yes to a plain trial.
+        return self.dtype is not None and self.dtype.name == "float64"
+
+    @property
+    def alters(self) -> bool:
+        return self.dtype is not None or bool(self.weights or self.settings or self.feed or self.evaluate)
+
 
 PLAIN = Trial()
 
@@ -51,6 +60,8 @@ PLAIN = Trial()
 class Runner(ABC):
     description: str
     """The implementation, for the verdict: `transformers 5.27 Wav2Vec2ForCTC`."""
+    framework = ""
+    """Whose layouts its weights have."""
     stand_in = False
     """The model's own library is not what runs."""
     padding_caveat = ""
@@ -70,6 +81,10 @@ class Runner(ABC):
     def weights(self) -> Tensors:
         """Parameters and buffers, by name."""
         return {}
+
+    def weights_of(self, layer: str) -> list[str]:
+        """The names of a layer's own weights, without those of the layers inside it."""
+        return []
 
     def settings(self, layer: str) -> dict[str, Any]:
         """A layer's plain attributes, such as an epsilon or a head count."""

@@ -115,8 +115,14 @@ class Comparison:
             self.notes.append(f"Not run on {case.name}: the port can't be, as {declined}.")
             return
         theirs = take_case(self.port, case, self.spool, None)
+        if theirs.error and not self.theirs:
+            raise PortamentoError(
+                f"the port can't be run on {case.name}: {theirs.error}",
+                "It has to take the same inputs as the reference.",
+            )
         if theirs.error:
-            rows = [_absent(Pair("model", "model", "name", True), case.name, f"the port raised {theirs.error}")]
+            unreached = next((pair for pair in self.pairs if pair.port not in theirs.values), self.pairs[-1])
+            rows = [_absent(unreached, case.name, f"the port raised {theirs.error}")]
         else:
             if not self.pairs:
                 first = alone[0] if ours.error else ours
@@ -140,6 +146,11 @@ class Comparison:
             self.padding = "padded"
             return padded
         apart = self._rows(ours, theirs, alone, True)
+        # A loss has no value for an item alone, so it is excused only where the layers before it differed too.
+        first_wrong = next((row.name for row in padded if not row.passed), None)
+        layers_differ = first_wrong is None or any(row.name == first_wrong for row in apart)
+        if not layers_differ:
+            return padded
         if all(row.passed for row in apart) and any(row.name.startswith(OUTPUT) for row in apart):
             self.padding = "alone"
             return apart
@@ -154,7 +165,7 @@ class Comparison:
     def _rows(self, ours: Take, theirs: Take, alone: list[Take], apart: bool) -> list[Compared]:
         rows = {}
         for pair in self.pairs:
-            if pair.reference not in (alone[0] if apart else ours).values:
+            if pair.reference not in (alone[0] if ours.error else ours).values:
                 continue
             if pair.port not in theirs.values:
                 if pair.reference.startswith(OUTPUT):
@@ -171,7 +182,7 @@ class Comparison:
     ) -> tuple[Array, Array] | None:
         """The two sides in one layout, without padded frames. None where padding can't be told from signal."""
         name, found = pair.reference, theirs.values[pair.port].read()
-        if name not in ours.values:  # the reference takes no padded batch, so the port's layout has to be guessed
+        if ours.error:  # the reference takes no padded batch, so the port's layout has to be guessed
             shapes = [item.values[name].shape for item in alone]
             frame = np.zeros((len(alone), *np.max(shapes, axis=0)[1:]), found.dtype)
             frame[0][tuple(map(slice, shapes[0][1:]))] = alone[0].values[name].read()[0]
@@ -185,7 +196,7 @@ class Comparison:
         found = layout.apply(found)
         if not alone:
             return frame, found
-        if name in ours.values and not has_items(name, ours, alone):
+        if not ours.error and not has_items(name, ours, alone):
             whole = all(name in item.values and item.values[name].shape == frame.shape for item in alone)
             return (frame, found) if (whole or name.startswith(OUTPUT)) and not apart else None
         parts = [valid_part(frame.shape, item.values[name].shape, n, len(alone)) for n, item in enumerate(alone)]
@@ -219,8 +230,7 @@ class Comparison:
                     self.failure = self.failure or Failure(ours, theirs, [row], False)
 
     def layers(self) -> list[Compared]:
-        names = [pair.reference for pair in self.pairs] + ["model"]
-        return [self.worst[name] for name in dict.fromkeys(names) if name in self.worst]
+        return [self.worst[pair.reference] for pair in self.pairs if pair.reference in self.worst]
 
     def unpaired(self) -> Unpaired:
         name, theirs = next(iter(self.theirs.items()))

@@ -185,7 +185,9 @@ class _Pairing:
         a, b = self.reference.layer(ours), self.port.layer(theirs)
         same_kind, distance = kind_of(a.kind) == kind_of(b.kind), self.distance(ours, theirs)
         if math.isinf(distance):
-            return 1.0 * (same_kind and a.leaf and b.leaf)
+            # A few frames more or fewer may be the fault itself. A third of the channels is another layer.
+            share = self.ours[ours].size / max(self.theirs[theirs].size, 1)
+            return 1.0 * (same_kind and a.leaf and b.leaf and 0.7 < share < 1.4)
         if not (same_kind or not (a.leaf or b.leaf) or distance < 1e-2):
             return 0.0
         return 1 + self.likeness(ours, theirs) + 3 * (distance < 1e-2) - distance

@@ -37,9 +37,8 @@ class Spool:
         return Stored(span, values.shape, values.dtype)
 
 
-def record(runner: Runner, inputs: Arrays, spool: Spool, trial: Trial = PLAIN) -> Tensors:
-    """Each layer in the order that it finished, and then the outputs."""
-    values: Tensors = {}
+def record(runner: Runner, inputs: Arrays, spool: Spool, values: Tensors, trial: Trial = PLAIN) -> Tensors:
+    """Fill `values` with each layer in the order that it finished, and then with the outputs."""
 
     def tap(name: str, output: Array) -> None:
         values[name] = spool.keep(output)

@@ -46,7 +46,7 @@ class Replay(Runner):
 
     def _take(self, inputs: Arrays, trial: Trial) -> Take:
         take = self.find(inputs)
-        if take is None or take.error or trial != Trial(until=trial.until):
+        if take is None or take.error or trial.alters or trial.watch:
             raise CannotRun(take.error if take and take.error else "a trace can't be run again")
         return take
 
@@ -62,10 +62,11 @@ def take_case(runner: Runner, case: Case, spool: Spool, earlier: dict[str, Take]
     """Run one case. With the `earlier` takes it is the reference's, and its noise is measured too."""
     if isinstance(runner, Replay) and (stored := runner.find(case.inputs)):
         return stored
+    take = Take(case)
     try:
-        take = Take(case, record(runner, case.inputs, spool))
+        record(runner, case.inputs, spool, take.values)
     except CannotRun as error:
-        return Take(case, error=str(error))
+        return Take(case, take.values, error=str(error))
     if not outputs_of(take.values):
         return Take(case, error="it returned no tensor")
     if earlier is None:

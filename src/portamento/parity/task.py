@@ -7,7 +7,7 @@ import numpy as np
 
 from portamento.model import Vocabulary
 from portamento.parity.tolerance import numeric, size_of
-from portamento.parity.verdict import Cost, Divergence, Transcript
+from portamento.parity.verdict import Cost, Divergence, Transcript, Verdict
 from portamento.speech.ctc import greedy_text, greedy_words
 from portamento.tensors import Array
 
@@ -72,3 +72,15 @@ def cost(ours: Sequence[Array], theirs: Sequence[Array], labelled: bool, budget:
             return Cost("labels", changed, snr_db, limit, changed <= limit)
     limit = SIGNAL_BUDGET if budget is None else budget
     return Cost("signal", ratio, snr_db, limit, ratio <= limit)
+
+
+def settle_cost(verdict: Verdict, found: Cost, output: str) -> None:
+    """For a lossy port, the cost takes the place of equal transcripts."""
+    verdict.cost = found
+    if not found.passed:
+        what = "of frame labels changed" if found.measure == "labels" else "of the signal's amplitude is error"
+        evidence = f"{found.fraction:.2%} {what}, and the budget is {found.budget:.2%}."
+        fix = "Keep more precision, or accept the cost with a larger --budget."
+        verdict.fail("task", Divergence(output, "cost over budget", fix, (evidence,)))
+    elif verdict.levels.task == "not_run":
+        verdict.levels.task = "passed"

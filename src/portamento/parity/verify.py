@@ -3,26 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from portamento.model import PLAIN, CannotRun, FrontEnd, Runner, Trial
+from portamento.model import FrontEnd
 from portamento.parity import task
 from portamento.parity.cases import Case
 from portamento.parity.compare import Comparison
+from portamento.parity.diagnose import diagnose
+from portamento.parity.gradients import check_gradients
 from portamento.parity.layout import aligned
+from portamento.parity.lossy import Lossy, check_cost, check_overflow
+from portamento.parity.matching.links import Mapped
 from portamento.parity.recording import OUTPUT, Spool
 from portamento.parity.side import Side
 from portamento.parity.verdict import Compared, Divergence, Implementation, Verdict, status
-
-
-@dataclass(frozen=True)
-class Lossy:
-    """How to measure a lossy port's cost, once it has been shown right against the rounded reference."""
-
-    exact: Runner
-    """The reference at full precision."""
-    port: Runner
-    trial: Trial = PLAIN
-    """What makes the port compute as it will for its users."""
-    budget: float | None = None
+from portamento.parity.weights import check_weights, link_weights
 
 
 @dataclass(frozen=True)
@@ -30,6 +23,8 @@ class Checks:
     pairs: Mapping[str, str | None] = field(default_factory=dict)
     gradients: bool = False
     lossy: Lossy | None = None
+    weights: bool = False
+    """Account for the weights by value, for models that have no recipe to do it."""
 
 
 def check_outputs(verdict: Verdict, reference: Side, port: Side, cases: list[Case], checks: Checks) -> None:
@@ -51,15 +46,20 @@ def check_outputs(verdict: Verdict, reference: Side, port: Side, cases: list[Cas
         verdict.notes += comparison.notes
         verdict.levels.outputs = status(comparison.failure is None)
         if comparison.failure:
-            row = comparison.failure.first
-            verdict.first_divergence = Divergence(
-                row.name, evidence=(row.problem,), port_layer=row.port_name, case=row.case
-            )
-        main = next((row for row in verdict.layers if row.name.startswith(OUTPUT) and row.shape), None)
+            verdict.first_divergence, verdict._pictures = diagnose(comparison, comparison.failure)
+        mapped = link_weights(comparison) if checks.weights or checks.gradients else Mapped()
+        if checks.gradients and not comparison.failure:
+            check_gradients(verdict, comparison, mapped)
+        if checks.weights:
+            check_weights(verdict, comparison, mapped)
+        ends = [row for row in verdict.layers if row.name.startswith(OUTPUT)]
+        main = next((row for row in ends if row.shape), ends[0] if ends else None)
         if main and not main.problem:
             _check_task(verdict, reference, port, comparison, main)
             if checks.lossy and not comparison.failure:
-                _check_cost(verdict, checks.lossy, comparison, main, reference.labelled)
+                if checks.lossy.float16:
+                    check_overflow(verdict, comparison, *checks.lossy.float16, main)
+                check_cost(verdict, checks.lossy, comparison, main, reference.labelled)
 
 
 def _front_end_fault(verdict: Verdict, ours: FrontEnd, theirs: FrontEnd) -> Divergence | None:
@@ -108,31 +108,4 @@ def _check_task(verdict: Verdict, reference: Side, port: Side, comparison: Compa
     elif wrong := [said.audio for said in verdict.transcripts if not said.equal]:
         verdict.fail("task", Divergence(main.name, evidence=(f"Words or word times differ on {wrong[0]}.",)))
     elif verdict.transcripts:
-        verdict.levels.task = "passed"
-
-
-def _check_cost(verdict: Verdict, lossy: Lossy, comparison: Comparison, main: Compared, labelled: bool) -> None:
-    ours, theirs, trial = [], [], lossy.trial
-    for take in comparison.theirs.values():
-        if take.case.items:
-            continue
-        try:
-            outputs = lossy.port.run(take.case.inputs, trial=trial)
-        except CannotRun as error:
-            verdict.notes.append(
-                f"The port can't compute in half precision here ({error}): its cost is its weights' alone."
-            )
-            trial = PLAIN
-            outputs = comparison.port.run(take.case.inputs)
-        ours.append(lossy.exact.run(take.case.inputs)[main.name.removeprefix(OUTPUT)])
-        found = aligned(outputs[main.port_name.removeprefix(OUTPUT)], ours[-1])
-        assert found is not None
-        theirs.append(found)
-    verdict.cost = cost = task.cost(ours, theirs, labelled, lossy.budget)
-    if not cost.passed:
-        what = "of frame labels changed" if cost.measure == "labels" else "of the signal's amplitude is error"
-        evidence = f"{cost.fraction:.2%} {what}, and the budget is {cost.budget:.2%}."
-        fix = "Use a wider dtype, or accept the cost with a larger --budget."
-        verdict.fail("task", Divergence(main.name, "cost over budget", fix, (evidence,)))
-    elif verdict.levels.task == "not_run":
         verdict.levels.task = "passed"

@@ -6,13 +6,9 @@ from collections.abc import Mapping
 from portamento.errors import PortamentoError, some
 from portamento.recipes.ledger import Plan
 from portamento.tensors import Tensor, ops
-from portamento.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, is_float
+from portamento.tensors.dtypes import DTYPES, DType, is_float
 
-_NAMES = {
-    FLOAT32: ("float32", "fp32", "f32"),
-    FLOAT16: ("float16", "fp16", "f16", "half"),
-    BFLOAT16: ("bfloat16", "bf16"),
-}
+_NAMES = {"float32": ("fp32", "f32"), "float16": ("fp16", "f16", "half"), "bfloat16": ("bf16",)}
 # These are worked out from formulas or from corpus statistics, not learned, and rounding them detunes the signal.
 _CONSTANT = re.compile(
     r"""(.*\.)?(
@@ -28,8 +24,8 @@ _CONSTANT = re.compile(
 
 def parse_dtype(name: str) -> DType:
     for dtype, spellings in _NAMES.items():
-        if name.lower().removeprefix("torch.") in spellings:
-            return dtype
+        if name.lower().removeprefix("torch.") in (dtype, *spellings):
+            return DTYPES[dtype]
     raise PortamentoError(f"--dtype {name} is not offered", "Choose float32, float16 or bfloat16.")
 
 

@@ -43,6 +43,8 @@ class Rule(BaseModel):
     from_shape: tuple[int, ...] | None = None
     """The shape to start from: it can part an axis before a transpose, and lets a reshape run backwards."""
     dtype: str | None = None
+    repeat: bool = False
+    """Every name in `to` gets the same tensor."""
 
     @cached_property
     def takes(self) -> list[Pattern]:
@@ -64,7 +66,7 @@ class Rule(BaseModel):
             raise ValueError("`sizes` can't be negative")
         for names, count, word, key, norm in (
             ("from", len(self.sources), "join", self.join, "fold"),
-            ("to", len(self.to), "split", self.split, "unfold"),
+            ("to", 1 if self.repeat else len(self.to), "split", self.split, "unfold"),
         ):
             if self.weight_norm == norm and count != 2:
                 raise ValueError(f"to {norm} weight norm, `{names}` lists the gain and then the direction")
@@ -92,6 +94,7 @@ class Rule(BaseModel):
             "flipped": self.flip is not None,
             "reshaped": self.reshape is not None,
             f"cast to {self.dtype}": self.dtype is not None,
+            "repeated": self.repeat,
             "split": self.split is not None,
             "weight norm unfolded": self.weight_norm == "unfold",
         }
@@ -115,7 +118,11 @@ class Rule(BaseModel):
             tensor = ops.cast(tensor, DTYPES[self.dtype], name)
         if self.split is not None:
             return ops.split(tensor, self.split, len(self.to), self.sizes)
-        return ops.unfold_weight_norm(tensor, self.axis) if self.weight_norm == "unfold" else [tensor]
+        return (
+            ops.unfold_weight_norm(tensor, self.axis)
+            if self.weight_norm == "unfold"
+            else [tensor] * max(len(self.to), 1)
+        )
 
     def inverse(self) -> "Rule":
         """For a rule that isn't a drop. Raises ValueError if it forgets something that going back needs."""
@@ -125,8 +132,8 @@ class Rule(BaseModel):
         reshaped = self.reshape is not None or self.from_shape is not None
         if reshaped and (self.reshape is None or self.from_shape is None or self.transpose or self.flip):
             raise ValueError("a reshape is undone only by itself, and with `from_shape`")
-        if self.dtype:
-            raise ValueError("a cast can't be undone")
+        if self.dtype or self.repeat:
+            raise ValueError("a cast or a repeat can't be undone")
         if (self.join is not None or self.split is not None) and self.join == self.split:
             raise ValueError("the first sizes are not recorded")
         order, flip = self.transpose, self.flip

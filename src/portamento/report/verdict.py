@@ -1,5 +1,6 @@
 """A verdict, for the terminal."""
 
+import io
 import re
 from collections.abc import Sequence
 
@@ -101,3 +102,10 @@ def print_verdict(console: Console, verdict: Verdict, ledger: Sequence[Entry] = 
         section(console, "In the port", [found.port_layer] if found.port_layer not in ("", found.layer) else [])
         section(console, "Evidence", filter(None, found.evidence))
         section(console, "Fix", [found.fix] if found.fix else [])
+
+
+def as_text(verdict: Verdict) -> str:
+    console = Console(file=io.StringIO(), width=100, markup=False, highlight=False, emoji=False, color_system=None)
+    with console.capture() as captured:
+        print_verdict(console, verdict)
+    return captured.get()

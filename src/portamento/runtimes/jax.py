@@ -15,7 +15,7 @@ from portamento.errors import PortamentoError
 from portamento.model import Arrays, Trial
 from portamento.runtimes.modules import Harness, Hooks, ModuleRunner
 from portamento.tensors import Array
-from portamento.tensors.dtypes import DTYPES, FLOAT64, DType, is_float
+from portamento.tensors.dtypes import DTYPES, DType, is_float
 
 
 def find_device(name: str) -> Any:
@@ -34,8 +34,10 @@ def dotted(path: tuple[Any, ...]) -> str:
 
 
 class JaxRunner(ModuleRunner):
+    framework = "flax"
+
     def __init__(self, model: nnx.Module, harness: Harness) -> None:
-        super().__init__(model, harness, f"flax {flax.__version__}")
+        super().__init__(model, harness, flax.__version__)
         self._device = find_device(harness.device) if harness.device else None
         self._hooks: Hooks
         self._subclasses: dict[tuple[str, object], type] = {}
@@ -63,6 +65,12 @@ class JaxRunner(ModuleRunner):
 
     def from_numpy(self, values: Array) -> Any:
         return jax.device_put(values)
+
+    def holders(self) -> dict[str, Any]:
+        return self._variables(self.model)
+
+    def assign(self, tensor: Any, values: Array) -> None:
+        tensor.set_value(jnp.asarray(values))
 
     def sin(self, tensor: Any) -> Any:
         return jnp.sin(tensor)
@@ -95,7 +103,7 @@ class JaxRunner(ModuleRunner):
     def session(self, hooks: Hooks, trial: Trial) -> Iterator[Any]:
         with ExitStack() as scope:
             scope.enter_context(jax.default_matmul_precision("highest"))  # no TF32
-            if trial.dtype == FLOAT64:
+            if trial.precise:
                 scope.enter_context(jax.enable_x64(True))
             if self._device:
                 scope.enter_context(jax.default_device(self._device))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from portamento.errors import PortamentoError
 from portamento.runtimes.modules import Harness, ModuleRunner
 from portamento.tensors import Array
 
@@ -13,7 +14,7 @@ def _is(value: Any, module: str, name: str) -> bool:
     return sys.modules.get(module) is not None and isinstance(value, getattr(sys.modules[module], name))
 
 
-def runner_for(model: Any, harness: Harness) -> ModuleRunner | None:
+def runner_for(model: Any, harness: Harness) -> ModuleRunner:
     if _is(model, "torch.nn", "Module"):
         from portamento.runtimes.torch import TorchRunner
 
@@ -22,7 +23,14 @@ def runner_for(model: Any, harness: Harness) -> ModuleRunner | None:
         from portamento.runtimes.jax import JaxRunner
 
         return JaxRunner(model, harness)
-    return None
+    if _is(model, "paddle.nn", "Layer"):
+        from portamento.runtimes.paddle import PaddleRunner
+
+        return PaddleRunner(model, harness)
+    raise PortamentoError(
+        f"a {type(model).__name__} is not a model that can be run",
+        "Give a torch.nn.Module, a paddle.nn.Layer, a flax.nnx.Module, or a path.",
+    )
 
 
 def as_numpy(value: Any) -> Array | None:
@@ -31,4 +39,8 @@ def as_numpy(value: Any) -> Array | None:
         from portamento.runtimes.torch import from_torch
 
         return from_torch(value)
+    if _is(value, "paddle", "Tensor"):
+        from portamento.runtimes.paddle import from_paddle
+
+        return from_paddle(value)
     return np.array(value) if isinstance(value, np.ndarray) or _is(value, "jax", "Array") else None

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -85,9 +85,9 @@ def _nth(layer: str, call: int) -> str:
 
 
 class ModuleRunner(Runner):
-    def __init__(self, model: Any, harness: Harness, framework: str) -> None:
+    def __init__(self, model: Any, harness: Harness, version: str) -> None:
         self.model, self.harness = model, harness
-        self.description = harness.description or f"{framework} {type(model).__name__}"
+        self.description = harness.description or f"{self.framework} {version} {type(model).__name__}"
         self.stand_in, self.padding_caveat = harness.stand_in, harness.padding_caveat
         modules = self.modules(model)
         parents = {path[:end] for path in modules for end, char in enumerate(path) if char == "."}
@@ -119,6 +119,10 @@ class ModuleRunner(Runner):
 
     @abstractmethod
     def from_numpy(self, values: Array) -> Any: ...
+
+    @abstractmethod
+    def assign(self, tensor: Any, values: Array) -> None:
+        """Overwrite one of `holders` in place."""
 
     @abstractmethod
     def session(self, hooks: Hooks, trial: Trial) -> AbstractContextManager[Any]:
@@ -157,14 +161,44 @@ class ModuleRunner(Runner):
             if (dtype := self.dtype_of(tensor))
         }
 
+    def holders(self) -> dict[str, Any]:
+        return self.tensors(self.model)
+
+    def load(self, weights: Arrays) -> None:
+        """The one call that changes the caller's model."""
+        tensors = self.tensors(self.model)
+        for path, holder in self.holders().items():
+            if path in weights:
+                self.assign(holder, weights[path].astype(self.dtype_of(tensors[path])))
+
+    def weights_of(self, layer: str) -> list[str]:
+        layer = layer.partition("#")[0]
+        layer = "" if layer.startswith("output/") else layer
+        # torch's attention uses its out_proj's weights without calling it.
+        packed = self.layer(layer).kind == "MultiheadAttention"
+        owners = {layer, f"{layer}.out_proj"} if packed else {layer}
+        return [name for name, owner in self._owners.items() if owner in owners]
+
+    @cached_property
+    def _owners(self) -> dict[str, str]:
+        """The innermost tapped layer around each float tensor."""
+        found = {}
+        for name in (name for name, tensor in self.weights().items() if is_float(tensor.dtype)):
+            owner = name.rpartition(".")[0]
+            while owner and owner not in self.layers:
+                owner = owner.rpartition(".")[0]
+            found[name] = owner
+        return found
+
     def settings(self, layer: str) -> dict[str, Any]:
+        layer = "" if layer.startswith("output/") else layer.partition("#")[0]
         attributes = vars(self._modules[layer]) if layer in self._modules else {}
         return {key: value for key, value in attributes.items() if type(value) in (int, float, bool, str)}
 
     def apply_settings(self, model: Any, trial: Trial) -> None:
         modules = {self.names.get(path): module for path, module in self.modules(model).items()} | {"": model}
         for layer, changes in trial.settings.items():
-            vars(modules[layer]).update(changes)
+            vars(modules["" if layer.startswith("output/") else layer.partition("#")[0]]).update(changes)
 
     def _outputs(self, model: Any, inputs: Arrays, trial: Trial) -> dict[str, Any]:
         fed = {

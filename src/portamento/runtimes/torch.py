@@ -12,12 +12,12 @@ from portamento.errors import PortamentoError
 from portamento.model import Arrays, Trial
 from portamento.runtimes.modules import Harness, Hooks, ModuleRunner
 from portamento.tensors import Array
-from portamento.tensors.dtypes import DTYPES, EXTENDED, FLOAT64, DType
+from portamento.tensors.dtypes import DTYPES, EXTENDED, DType
 
 
 def to_torch(values: Array) -> torch.Tensor:
     """Shares the array's memory where it can."""
-    values = np.require(values, requirements="CW")
+    values = np.require(values, requirements=["C", "W"])
     if values.dtype.name in EXTENDED:
         return torch.from_numpy(values.view(f"u{values.itemsize}")).view(getattr(torch, values.dtype.name))
     return torch.from_numpy(values)
@@ -71,8 +71,10 @@ def _restore(mapping: Any, saved: dict[str, Any]) -> None:
 
 
 class TorchRunner(ModuleRunner):
+    framework = "torch"
+
     def __init__(self, model: torch.nn.Module, harness: Harness) -> None:
-        super().__init__(model, harness, f"torch {torch.__version__}")
+        super().__init__(model, harness, torch.__version__)
         own = next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
         self._device = find_device(harness.device) if harness.device else own
         self.training = any(module.training for module in model.modules())
@@ -95,6 +97,10 @@ class TorchRunner(ModuleRunner):
     def from_numpy(self, values: Array) -> Any:
         return to_torch(values.copy()).to(self._device)
 
+    def assign(self, tensor: Any, values: Array) -> None:
+        with torch.no_grad():
+            tensor.copy_(to_torch(values))
+
     def inference(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
 
@@ -104,7 +110,7 @@ class TorchRunner(ModuleRunner):
             undo.enter_context(torch.random.fork_rng([self._device] if self._device.type == "cuda" else []))
             if self._device.type == "cuda":
                 undo.enter_context(_full_precision())
-            if trial.dtype == FLOAT64:
+            if trial.precise:
                 undo.callback(torch.set_default_dtype, torch.get_default_dtype())
                 torch.set_default_dtype(torch.float64)
             self._swap_tensors(trial, undo)
@@ -129,7 +135,7 @@ class TorchRunner(ModuleRunner):
         A deep copy would be simpler, but doubles the memory and fails on old-style weight norm.
         """
         edits = {
-            id(tensor): to_torch(trial.weights[name]).to(tensor.dtype)
+            id(tensor): to_torch(trial.weights[name].copy()).to(tensor.dtype)
             for path, tensor in self.tensors(self.model).items()
             if (name := self.public_name(path)) in trial.weights
         }

@@ -1,26 +1,49 @@
 """The element types that a tensor can have. Their names are NumPy's, which torch and JAX share."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 DType = np.dtype[Any]
 
-_NATIVE = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
-_EXTENDED = "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
+_NATIVE: tuple[str, ...] = ("bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
+_NATIVE += ("float16", "float32", "float64", "complex64", "complex128")
+EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu")
+HALVES = ("float16", "bfloat16")
 
-EXTENDED: dict[str, DType] = {name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED.split()}
-DTYPES: dict[str, DType] = {name: np.dtype(name) for name in _NATIVE.split()} | EXTENDED
 
-BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = (DTYPES[name] for name in ("bfloat16", "float16", "float32", "float64"))
-HALVES = (FLOAT16, BFLOAT16)
+class _ByName(Mapping[str, DType]):
+    """ml_dtypes takes most of a second to import, so that waits until one of its types is met."""
+
+    def __getitem__(self, name: str) -> DType:
+        if name in _NATIVE:
+            return np.dtype(name)
+        if name not in EXTENDED:
+            raise KeyError(name)
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*_NATIVE, *EXTENDED))
+
+    def __len__(self) -> int:
+        return len(_NATIVE) + len(EXTENDED)
+
+
+DTYPES = _ByName()
+FLOAT16, FLOAT32, FLOAT64 = (DTYPES[f"float{bits}"] for bits in (16, 32, 64))
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype in EXTENDED.values()
+    return dtype.kind == "f" or dtype.type.__name__ in EXTENDED
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
 
 
 def ulp(dtype: DType) -> float:
     """The gap between 1 and the next number."""
-    return float(ml_dtypes.finfo(dtype).eps)
+    return float(np.nextafter(dtype.type(1), dtype.type(2))) - 1

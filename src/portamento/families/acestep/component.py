@@ -1,6 +1,5 @@
 """What each of the three components says about itself."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,9 +24,8 @@ class Sizes:
 
     def count(self, prefix: str) -> int:
         """How many numbered layers are under `prefix`."""
-        numbers = [
-            int(found[1]) for name in self.tensors if (found := re.match(rf"{re.escape(prefix)}\.(\d+)\.", name))
-        ]
+        below = (name[len(prefix) + 1 :].partition(".")[0] for name in self.tensors if name.startswith(f"{prefix}."))
+        numbers = [int(part) for part in below if part.isdecimal()]
         return min(max(numbers, default=-1) + 1, len(self.tensors))
 
 

@@ -55,7 +55,7 @@ class ConvBlock(nnx.Module):
         self.activation = config.conv_activation
         self.norm = config.extractor_norm if config.extractor_norm == "layer" or index == 0 else None
         if self.norm:
-            self.layer_norm = TimeNorm(width) if self.norm == "group" else LayerNorm(width, epsilon=EXTRACTOR_EPS)
+            self.layer_norm: Any = TimeNorm(width) if self.norm == "group" else LayerNorm(width, epsilon=EXTRACTOR_EPS)
 
     def __call__(self, x: Array, counts: Array) -> Array:  # (batch, time, channels); counts of output frames
         x = self.conv(x)

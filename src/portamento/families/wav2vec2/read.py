@@ -121,7 +121,7 @@ def _like(stored: Stored, key: str, derived: Any) -> Any:
 
 def _settle(sizes: dict[str, Any], naming: Naming, stored: Stored, facts: Facts, tensors: int) -> Config:
     width, wavlm, convs = sizes["width"], "buckets" in sizes, len(sizes["kernels"])
-    architecture = facts.known("architecture") or (
+    architecture: Any = facts.known("architecture") or (
         "wavlm" if wavlm else "hubert" if naming.base == "hubert." else "wav2vec2"
     )
     if wavlm != (architecture == "wavlm"):

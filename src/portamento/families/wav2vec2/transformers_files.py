@@ -38,7 +38,7 @@ _OWN_NAMES = {
     "hubert": {"projection_norm": "feat_proj_layer_norm"},
     "wavlm": {"buckets": "num_buckets", "max_distance": "max_bucket_distance"},
 }
-_DEFAULTS = {  # what the library uses where config.json is silent
+_DEFAULTS: dict[str, Any] = {  # what the library uses where config.json is silent
     "num_attention_heads": 12,
     "do_stable_layer_norm": False,
     "layer_norm_eps": 1e-5,

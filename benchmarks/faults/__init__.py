@@ -1,0 +1,1 @@
+"""Planted faults: is each found, located and explained, and does no right port fail?"""

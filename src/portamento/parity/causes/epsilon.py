@@ -1,0 +1,31 @@
+"""A norm has another epsilon."""
+
+from portamento.model import Runner, Trial
+from portamento.parity.suspect import Finding, Suspect
+
+_USUAL = (1e-5, 1e-6, 1e-12, 1e-3, 1e-8, 1e-4, 1e-7, 1e-2, 1e-1, 0.0)
+
+
+def _epsilon(runner: Runner, layer: str) -> tuple[str, float] | None:
+    found = runner.settings(layer).items()
+    return next(((key, float(value)) for key, value in found if "eps" in key and type(value) in (int, float)), None)
+
+
+def norm_epsilon(suspect: Suspect) -> Finding | None:
+    pair = suspect.culprit
+    ours, theirs = _epsilon(suspect.reference, pair.reference), _epsilon(suspect.port, pair.port)
+    if theirs:
+        for value in [ours[1]] if ours else _USUAL:
+            if value != theirs[1] and suspect.mends(Trial(settings={pair.port: {theirs[0]: value}})):
+                evidence = f"The port uses {theirs[1]:.3g}. With {value:.3g} the error goes."
+                return Finding(
+                    "norm epsilon", f"Set the epsilon to {value:.3g}: frameworks' defaults differ.", evidence
+                )
+    elif ours:
+        for value in _USUAL:
+            if value != ours[1] and suspect.reproduces(Trial(settings={pair.reference: {ours[0]: value}})):
+                evidence = f"With an epsilon of {value:.3g}, the reference gives what the port does."
+                return Finding(
+                    "norm epsilon", f"Set the epsilon to {ours[1]:.3g}: frameworks' defaults differ.", evidence
+                )
+    return None

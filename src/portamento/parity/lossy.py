@@ -1,0 +1,55 @@
+"""A port in half precision answers two questions apart: is it right, and what does it cost?"""
+
+from dataclasses import dataclass
+
+from portamento.model import CannotRun, Runner, Trial
+from portamento.parity import task
+from portamento.parity.causes.precision import OVERFLOW_FIX
+from portamento.parity.compare import Comparison
+from portamento.parity.layout import aligned
+from portamento.parity.recording import OUTPUT, record
+from portamento.parity.tolerance import gap, size_of
+from portamento.parity.verdict import Compared, Divergence, Verdict
+
+_RUINED = 0.25  # of a layer's size; float16's rounding stays far below this, and an overflow doesn't
+
+
+@dataclass(frozen=True)
+class Lossy:
+    exact: Runner
+    """The reference with its weights unrounded."""
+    budget: float | None = None
+    float16: tuple[Runner, Trial] | None = None
+    """How to run the port as its users will, if that is in float16, which can overflow."""
+
+
+def check_overflow(verdict: Verdict, comparison: Comparison, port: Runner, trial: Trial, main: Compared) -> None:
+    take = next(iter(comparison.theirs.values()))
+    try:
+        narrow = record(port, take.case.inputs, comparison.spool, {}, trial)
+    except CannotRun as error:
+        verdict.notes.append(f"Overflow was not checked: the port can't compute in float16 here ({error}).")
+        return
+
+    def ruined(name: str) -> bool:
+        if name not in narrow or narrow[name].shape != take.values[name].shape:
+            return False
+        wide = take.values[name].read()
+        error, size = gap(wide, narrow[name].read()), size_of(wide)
+        return size.finite and not error.rms <= _RUINED * size.rms
+
+    if ruined(main.port_name):
+        name = next(filter(ruined, take.values))
+        ours = next((pair.reference for pair in comparison.pairs if pair.port == name), name)
+        evidence = f"It is right in float32, where its output reaches {size_of(take.values[name].read()).peak:.4g}."
+        verdict.fail("outputs", Divergence(ours, "float16 overflow", OVERFLOW_FIX, (evidence,), name, take.case.name))
+
+
+def check_cost(verdict: Verdict, lossy: Lossy, comparison: Comparison, main: Compared, labelled: bool) -> None:
+    ours, theirs = [], []
+    for take in (take for take in comparison.theirs.values() if not take.case.items):
+        ours.append(lossy.exact.run(take.case.inputs)[main.name.removeprefix(OUTPUT)])
+        found = aligned(take.values[main.port_name].read(), ours[-1])
+        assert found is not None
+        theirs.append(found)
+    task.settle_cost(verdict, task.cost(ours, theirs, labelled, lossy.budget), main.name)

@@ -1,0 +1,43 @@
+"""A runner with a change that holds for all its runs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from portamento.model import PLAIN, Arrays, Runner, Tap, Trial
+from portamento.tensors import Held, Tensors
+
+
+class Altered(Runner):
+    def __init__(self, inner: Runner, always: Trial = PLAIN, inputs: Callable[[Arrays], Arrays] = dict) -> None:
+        self._inner, self._always, self._inputs = inner, always, inputs
+        self.description, self.layers, self.framework = inner.description, inner.layers, inner.framework
+        self.stand_in, self.padding_caveat = inner.stand_in, inner.padding_caveat
+        self.training = inner.training and not always.evaluate
+
+    def _with(self, trial: Trial) -> Trial:
+        always = self._always
+        return replace(
+            trial,
+            dtype=trial.dtype or always.dtype,
+            weights={**always.weights, **trial.weights},
+            evaluate=trial.evaluate or always.evaluate,
+        )
+
+    def run(self, inputs: Arrays, tap: Tap | None = None, trial: Trial = PLAIN) -> Arrays:
+        return self._inner.run(self._inputs(inputs), tap, self._with(trial))
+
+    def gradients(self, inputs: Arrays, trial: Trial = PLAIN) -> tuple[Arrays, Arrays]:
+        return self._inner.gradients(self._inputs(inputs), self._with(trial))
+
+    def declines(self, inputs: Arrays) -> str:
+        return self._inner.declines(self._inputs(inputs))
+
+    def weights(self) -> Tensors:
+        return self._inner.weights() | {name: Held(values) for name, values in self._always.weights.items()}
+
+    def weights_of(self, layer: str) -> list[str]:
+        return self._inner.weights_of(layer)
+
+    def settings(self, layer: str) -> dict[str, Any]:
+        return self._inner.settings(layer)

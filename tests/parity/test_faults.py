@@ -1,0 +1,22 @@
+"""The benchmark's ports, as tests: every right one passes, and every planted fault is found, located and named."""
+
+import pytest
+
+import portamento
+from benchmarks.faults.catalogue import right_ports, wrong_ports
+
+
+@pytest.mark.parametrize("port", list(wrong_ports()), ids=lambda port: f"{port.architecture}: {port.kind}")
+def test_a_planted_fault(port):
+    verdict = portamento.verify(*port.build())
+    assert verdict.passed is False and not verdict
+    assert verdict.first_divergence.layer == port.layer
+    # The export fuses this conv with its norm, so no correction can be tested at it.
+    hidden = (port.architecture, port.kind) == ("small, ONNX", "normalisation")
+    assert ("unknown" if hidden else port.kind) in verdict.first_divergence.cause
+
+
+@pytest.mark.parametrize("port", list(right_ports()), ids=lambda port: port.architecture)
+def test_a_right_port(port):
+    verdict = portamento.verify(*port.build())
+    assert verdict.passed and verdict.levels.outputs == "passed" and len(verdict.layers) > 3
