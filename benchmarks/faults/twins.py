@@ -21,7 +21,7 @@ class TorchAttention(torch.nn.Module):
         q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in self.qkv(x).chunk(3, -1))
         q, k = (k, q) if "qk" in self.slips else (q, k)
         scores = q @ k.transpose(-1, -2) * (1 if "scores" in self.slips else q.shape[-1] ** -0.5)
-        scores = scores if "mask" in self.slips else scores.masked_fill(~valid[:, None, None], -1e9)
+        scores = scores if "mask" in self.slips else scores.masked_fill(~valid[:, None, None], -1e4)
         return self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
 
 

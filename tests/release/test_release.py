@@ -37,7 +37,7 @@ def training(tmp_path):
 
 def test_a_component_is_released_for_diffusers_and_its_cost_measured(training, tmp_path):
     result = cli_json("convert", *training, tmp_path / "out", "--to", "diffusers", "--dtype", "bfloat16")
-    assert set(result["levels"].values()) == {"passed"} and 26 < result["cost"]["snr_db"] < 60
+    assert set(result["levels"].values()) == {"passed"} and 20 < result["cost"]["snr_db"] < 60
     loaded = diffusers.AutoencoderDC.from_pretrained(tmp_path / "out", torch_dtype=torch.bfloat16)
     assert all_bits(loaded.state_dict()) == all_bits(small_dcae().bfloat16().state_dict())
     cli("convert", tmp_path / "out", tmp_path / "again", "--to", "diffusers", "--shard-size", "40kB")

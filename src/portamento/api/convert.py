@@ -155,6 +155,7 @@ def convert(
     plan = plan.then(bundle.plan)
     result = Conversion(target=target.name, ledger=plan.ledger, notes=[*plan.notes, *(model.notes if model else ())])
     result.assumptions = list(model.assumptions if model else ())
+    result.notes += [bundle.caveat.text] if bundle.caveat else []
     with staged(output) as stage:
         _write(bundle, stage.path, result, verify)
         if verify:
@@ -199,6 +200,9 @@ def _check_outputs(
     port = FAMILIES[reference.family].read(open_checkpoint(place / folder), Reading())
     try:
         models.check_models(result, reference, port, probe, Checks(gradients=probe.gradients), budget)
+        if bundle.caveat:
+            moved = models.movement(port, replace(port, config=bundle.caveat.config), probe)
+            result.notes[result.notes.index(bundle.caveat.text)] += f" On the probe that moves {moved}."
     except (MissingExtra, NoInputs) as error:
         result.notes.append(f"Outputs were not run: {error.problem}. {' '.join(error.advice)}")
 

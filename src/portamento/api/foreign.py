@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from portamento.api.probes import Probe, accepts
-from portamento.model import PLAIN, Arrays, Runner, Trial
+from portamento.model import PLAIN, Arrays, Runner, Side, Trial
 from portamento.parity.lossy import Lossy
-from portamento.parity.side import Side
 from portamento.parity.takes import Replay
 from portamento.parity.verdict import Verdict
 from portamento.parity.verify import Checks, check_outputs

@@ -13,12 +13,11 @@ from portamento.api.sources import Place, take_from
 from portamento.errors import PortamentoError, some
 from portamento.formats.reading import open_checkpoint
 from portamento.formats.staging import check_output, write_text
-from portamento.model import CannotRun, Reading
+from portamento.model import CannotRun, Reading, Side
 from portamento.parity.matching.by_order import match_order
 from portamento.parity.matching.by_value import match_values
 from portamento.parity.matching.compress import recipe_of
 from portamento.parity.matching.links import Link, Mapped
-from portamento.parity.side import Side
 from portamento.parity.verdict import Verdict
 from portamento.parity.verify import Checks
 from portamento.runtimes.live import runner_for

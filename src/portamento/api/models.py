@@ -5,8 +5,10 @@ from dataclasses import replace
 from portamento import progress
 from portamento.api.probes import Probe
 from portamento.families import FAMILIES
-from portamento.model import Model, Trial
+from portamento.model import Arrays, Model, Trial
+from portamento.parity.cases import valid_part
 from portamento.parity.lossy import Lossy
+from portamento.parity.tolerance import gap
 from portamento.parity.verdict import Divergence, Verdict
 from portamento.parity.verify import Checks, check_outputs
 from portamento.tensors import ops
@@ -69,3 +71,22 @@ def check_models(
                 f"The port is {dtype}: its layers are held to the reference with the same rounded weights."
             )
     check_outputs(verdict, ours, theirs, probe.cases(ours, theirs), checks)
+
+
+def movement(model: Model, other: Model, probe: Probe) -> str:
+    """How far another config moves each output, on the real frames of the probe."""
+    sides = [FAMILIES[model.family].side(one, probe.devices[1]) for one in (model, other)]
+    largest: dict[str, float] = {}
+    alone: dict[str, Arrays] = {}
+    for case in probe.cases(sides[0]):
+        ours, theirs = (side.runner.run(case.inputs) for side in sides)
+        alone[case.name] = ours
+        for name, values in ours.items():
+            parts = [
+                valid_part(values.shape, alone[item][name].shape, n, len(case.items))
+                for n, item in enumerate(case.items)
+            ]
+            for part in parts or [None]:
+                moved = gap(values[part or ...], theirs[name][part or ...]).peak
+                largest[name] = max(largest.get(name, 0.0), moved)
+    return ", ".join(f"{name} by up to {moved:.2g}" for name, moved in largest.items() if moved) or "nothing"

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,9 @@ import numpy as np
 from portamento.api.sources import Place
 from portamento.errors import PortamentoError, some
 from portamento.formats.reading import open_checkpoint
-from portamento.model import Arrays, CannotRun, FrontEnd
+from portamento.model import Arrays, CannotRun, FrontEnd, Side
 from portamento.parity import cases, trace
 from portamento.parity.cases import Case
-from portamento.parity.side import Side
 from portamento.parity.takes import Replay
 from portamento.runtimes.live import as_numpy
 from portamento.runtimes.structure import leaves
@@ -74,7 +73,13 @@ class Probe:
                 "Give the network's own inputs: --inputs FILE, or inputs=(x, ...) in Python.",
             )
         least = max(side.least_samples for side in sides)
-        return cases.from_clips(self.clips(heard.front_end, least), heard.front_end, least)
+        clips = self.clips(heard.front_end, least)
+        made = cases.from_clips(clips, heard.front_end, least)
+        if heard.complete is None:
+            return made
+        texts = {case.name: clip.text for case, clip in zip(made, clips, strict=False)}
+        complete = heard.complete
+        return [replace(c, inputs=complete(c.inputs, [texts.get(name) for name in c.items or [c.name]])) for c in made]
 
 
 def accepts(side: Side, inputs: Arrays) -> bool:

@@ -87,7 +87,7 @@ def convert(
         Option(
             "--to",
             metavar="TARGET",
-            help="A library: transformers, torchaudio, flax, diffusers, ace-step. "
+            help="A library: transformers, torchaudio, flax, wenet, paddle, diffusers, ace-step. "
             "A container: safetensors, torch, npz, pdparams, msgpack.",
         ),
     ],
@@ -264,6 +264,9 @@ def match(
 def transcribe(
     model: Source,
     audio: Annotated[list[str], Argument(help="WAV, FLAC, MP3 or OGG.", show_default=False)],
+    search: flags.Search = "greedy",
+    chunk_size: flags.ChunkSize = None,
+    left_chunks: flags.LeftChunks = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -276,7 +279,9 @@ def transcribe(
         from portamento.api.transcribe import transcribe
         from portamento.report.text import assumed, plain, section
 
-        heard = transcribe(model, audio, reading_of(**_reading(take, config, vocab, settings)))
+        heard = transcribe(
+            model, audio, reading_of(**_reading(take, config, vocab, settings)), search, chunk_size, left_chunks
+        )
         section(terminal(), "Assumed", assumed(heard.assumptions))
     if as_json:
         print_json(heard)

@@ -1,7 +1,7 @@
 """Flags that several commands share, so that they mean the same everywhere."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -32,6 +32,11 @@ Device = Annotated[str | None, _flag("--device", "REF[,PORT]", "cpu or cuda, for
 Budget = Annotated[float | None, _flag("--budget", "FRACTION", "What a lossy port may cost.", _CHECK, min=0)]
 Report = Annotated[Path | None, _flag("--report", "FILE.html", "Also write the verdict as one page.", _CHECK)]
 Pairs = Annotated[Path | None, _flag("--pairs", "FILE", "Layers to compare: YAML of reference: port.", _CHECK)]
+ChunkSize = Annotated[int | None, Option("--chunk-size", metavar="N", help="Stream, N output frames at a time.")]
+LeftChunks = Annotated[int | None, Option("--left-chunks", metavar="N", help="Chunks of context; -1 for all.")]
+Search = Annotated[
+    Literal["greedy", "beam", "rescore"], Option("--search", help="How to decode.", case_sensitive=False)
+]
 
 
 def key_values(pairs: list[str] | None, flag: str) -> dict[str, str]:

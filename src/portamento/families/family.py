@@ -8,8 +8,7 @@ from typing import Any
 
 import yaml
 
-from portamento.model import Model, Reading
-from portamento.parity.side import Side
+from portamento.model import Model, Reading, Side
 from portamento.recipes.ledger import Plan
 from portamento.recipes.recipe import Recipe
 from portamento.speech.audio import Clip

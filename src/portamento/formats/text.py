@@ -8,7 +8,7 @@ from portamento.errors import PortamentoError, first_line
 from portamento.formats import limits
 
 
-def _bytes(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
     if not path.is_file():
         raise PortamentoError(f"{path} is not a file", "Check the path.")
     limits.check(path, "bytes in a text file", path.stat().st_size, limits.TEXT_BYTES)
@@ -17,14 +17,14 @@ def _bytes(path: Path) -> bytes:
 
 def read_text(path: Path) -> str:
     try:
-        return _bytes(path).decode("utf-8-sig")
+        return read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise PortamentoError(f"{path} is not UTF-8 text (byte {error.start})", "Save it as UTF-8.") from error
 
 
 def read_json(path: Path) -> Any:
     try:
-        return _bounded(path, json.loads(_bytes(path)))
+        return _bounded(path, json.loads(read_bytes(path)))
     except (ValueError, RecursionError) as error:
         raise PortamentoError(f"{path} is not valid JSON ({first_line(error)})", "Mend it and try again.") from error
 
@@ -34,7 +34,7 @@ def read_yaml(path: Path, as_text: bool = False) -> Any:
     import yaml
 
     try:
-        return _bounded(path, yaml.load(_bytes(path), yaml.BaseLoader if as_text else yaml.SafeLoader))
+        return _bounded(path, yaml.load(read_bytes(path), yaml.BaseLoader if as_text else yaml.SafeLoader))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f"line {mark.line + 1}: {problem}" if mark else first_line(error)

@@ -2,6 +2,7 @@
 
 from portamento.model.model import Assumption, FrontEnd, Model, Reading
 from portamento.model.runner import PLAIN, Arrays, CannotRun, Layer, Runner, Tap, Trial
+from portamento.model.side import Side, Streaming
 from portamento.model.vocabulary import Vocabulary
 
 __all__ = [
@@ -14,6 +15,8 @@ __all__ = [
     "Model",
     "Reading",
     "Runner",
+    "Side",
+    "Streaming",
     "Tap",
     "Trial",
     "Vocabulary",

@@ -59,8 +59,6 @@ class Model:
     """The family's own config class."""
     front_end: FrontEnd | None
     """None for a model that isn't known to take audio."""
-    frame_seconds: float = 0.0
-    """The time between two output frames."""
     vocabulary: Vocabulary | None = None
     assumptions: tuple[Assumption, ...] = ()
     notes: tuple[str, ...] = ()

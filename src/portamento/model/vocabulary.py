@@ -34,3 +34,16 @@ class Vocabulary:
 
     def text(self, indices: Iterable[int]) -> str:
         return " ".join("".join(map(self.spelling, indices)).split())
+
+    def encode(self, text: str) -> list[int]:
+        """The longest tokens that spell the text, in the vocabulary's own case. What none spells is left out."""
+        ids = {spelling: index for index in range(len(self.tokens)) if (spelling := self.spelling(index))}
+        letters = "".join(ids)
+        text = text.lower() if letters.islower() else text.upper() if letters.isupper() else text
+        text = " " * any(key.startswith(" ") and len(key) > 1 for key in ids) + " ".join(text.split())
+        longest, found, start = max(map(len, ids), default=1), [], 0
+        while start < len(text):
+            size = next((n for n in range(longest, 0, -1) if text[start : start + n] in ids), 0)
+            found += [ids[text[start : start + size]]] if size else []
+            start += size or 1
+        return found

@@ -28,7 +28,11 @@ def check_overflow(verdict: Verdict, comparison: Comparison, port: Runner, trial
     try:
         narrow = record(port, take.case.inputs, comparison.spool, {}, trial)
     except CannotRun as error:
-        verdict.notes.append(f"Overflow was not checked: the port can't compute in float16 here ({error}).")
+        if "overflow" in str(error):  # as when a mask's -1e9 is put into a float16 tensor
+            evidence = f"It is right in float32, and in float16 it raises {error}"
+            verdict.fail("outputs", Divergence(main.name, "float16 overflow", OVERFLOW_FIX, (evidence,)))
+        else:
+            verdict.notes.append(f"Overflow was not checked: the port can't compute in float16 here ({error}).")
         return
 
     def ruined(name: str) -> bool:

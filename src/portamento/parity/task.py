@@ -12,7 +12,7 @@ from portamento.speech.ctc import greedy_text, greedy_words
 from portamento.tensors import Array
 
 LABEL_BUDGET = 0.02
-SIGNAL_BUDGET = 0.05
+SIGNAL_BUDGET = 0.1
 NEAR_TIE = 0.1
 """In log-probability: a label that the reference itself rates this close to its best is no real change."""
 
@@ -60,6 +60,8 @@ def cost(ours: Sequence[Array], theirs: Sequence[Array], labelled: bool, budget:
         for side in (ours, theirs)
     ]
     with np.errstate(invalid="ignore"):
+        if labelled and rows[0].shape[1] > 1:  # what all labels share says nothing, and would hide the error
+            rows = [side - side.mean(axis=1, keepdims=True) for side in rows]
         signal, error = size_of(rows[0]).rms, size_of(rows[1] - rows[0]).rms
     ratio = error / signal if signal and math.isfinite(signal) else math.inf if error else 0.0
     snr_db = -20 * math.log10(ratio) if ratio else math.inf

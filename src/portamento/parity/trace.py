@@ -12,9 +12,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from portamento import extras
 from portamento.errors import DamagedFile, PortamentoError, first_line
 from portamento.formats import safetensors
-from portamento.model import Assumption, FrontEnd, Layer, Vocabulary
+from portamento.model import Assumption, FrontEnd, Layer, Side, Vocabulary
 from portamento.parity.cases import Case
-from portamento.parity.side import Side
 from portamento.parity.takes import Replay, Take
 from portamento.parity.tolerance import Size
 from portamento.tensors import Checkpoint, Held, Tensors

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from portamento.model import FrontEnd
+from portamento.model import FrontEnd, Side
 from portamento.parity import task
 from portamento.parity.cases import Case
 from portamento.parity.compare import Comparison
@@ -13,7 +13,6 @@ from portamento.parity.layout import aligned
 from portamento.parity.lossy import Lossy, check_cost, check_overflow
 from portamento.parity.matching.links import Mapped
 from portamento.parity.recording import OUTPUT, Spool
-from portamento.parity.side import Side
 from portamento.parity.verdict import Compared, Divergence, Implementation, Verdict, status
 from portamento.parity.weights import check_weights, link_weights
 

@@ -1,5 +1,6 @@
 """The account of every tensor: where it went, or why it didn't."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -44,11 +45,11 @@ class Plan:
         self.tensors[name], self._origin[name] = tensor, ()
         self.ledger.append(Entry("made", (), (name,), reason))
 
-    def without(self, name: str, reason: str) -> "Plan":
+    def without(self, names: Collection[str], reason: str) -> "Plan":
         later = Plan()
         for other, tensor in self.tensors.items():
-            if other == name:
-                later.drop(name, reason)
+            if other in names:
+                later.drop(other, reason)
             else:
                 later.put((other,), {other: tensor})
         return self.then(later)

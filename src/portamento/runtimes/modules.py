@@ -25,6 +25,8 @@ class Harness:
     stand_in: bool = False
     padding_caveat: str = ""
     device: str | None = None
+    owned: bool = False
+    """The model is ours, so a plain run needs no copy to protect it."""
     forward: Callable[..., Any] | None = None
     """Called with the model and the inputs by name, in place of the model itself."""
     constants: Mapping[str, Any] = field(default_factory=dict)
@@ -212,9 +214,10 @@ class ModuleRunner(Runner):
         return {name or "output": leaf for name, leaf in leaves(result) if self.dtype_of(leaf)}
 
     @contextmanager
-    def _guarded(self, hooks: Hooks, trial: Trial) -> Iterator[Any]:
+    def _guarded(self, hooks: Hooks, trial: Trial, guarded: bool = False) -> Iterator[Any]:
         try:
-            with self.session(hooks, trial) as model:
+            plain = self.harness.owned and not (hooks.active or trial.alters or self.harness.device or guarded)
+            with nullcontext(self.model) if plain else self.session(hooks, trial) as model:
                 yield model
         except (PortamentoError, CannotRun, OSError, MemoryError):
             raise
@@ -237,7 +240,7 @@ class ModuleRunner(Runner):
             # No layout changes this, and unlike a sum or a sum of squares, no final norm makes it constant.
             return {"loss": self.sin(next(iter(floats.values())) + 1).mean()}
 
-        with self._guarded(Hooks(self, inputs, None, trial), trial) as model:
+        with self._guarded(Hooks(self, inputs, None, trial), trial, guarded=True) as model:
             values, gradients = self.differentiate(model, losses)
         return values, {self.public_name(path): np.asarray(gradient) for path, gradient in gradients.items()}
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from portamento.model import Arrays, FrontEnd
+from portamento.speech.fbank import fbank_blocks
 from portamento.tensors import Array
 
 
@@ -24,6 +25,9 @@ def pad(items: Sequence[Array], value: float = 0) -> tuple[Array, Array]:
 
 def network_inputs(front_end: FrontEnd, clips: Sequence[Array]) -> Arrays:
     """One batch. Each clip is prepared by itself, so that padding stays out of its statistics."""
+    if front_end.fbank:
+        feats, lengths = pad([np.concatenate(list(fbank_blocks(front_end, [clip]))) for clip in clips])
+        return {"feats": feats, "feats_lengths": lengths}
     prepared = [normalize(clip, front_end.normalize_eps) if front_end.normalize else clip for clip in clips]
     audio, lengths = pad(prepared)
     return {"audio": audio, "lengths": lengths} if len(clips) > 1 else {"audio": audio}

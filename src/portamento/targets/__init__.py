@@ -1,6 +1,6 @@
 """One module a target: how a model is written for it."""
 
-from portamento.targets import ace_step, containers, flax, library, torchaudio, transformers
+from portamento.targets import ace_step, containers, flax, library, torchaudio, transformers, wenet
 from portamento.targets.target import Target
 
 TARGETS: dict[str, Target] = {
@@ -11,6 +11,8 @@ TARGETS: dict[str, Target] = {
         torchaudio.TARGET,
         flax.TARGET,
         library.DIFFUSERS,
+        wenet.WENET,
+        wenet.PADDLE,
         ace_step.TARGET,
     )
 }

@@ -34,6 +34,15 @@ class WeightFile:
     shard_bytes: int | None = None
 
 
+@dataclass(frozen=True)
+class Caveat:
+    """The target's own library would compute something else from these files."""
+
+    text: str
+    config: Any
+    """What it would compute, so that the difference can be measured."""
+
+
 @dataclass
 class Bundle:
     """Everything that will be written. It is complete, and checked, before any weight is read."""
@@ -44,6 +53,7 @@ class Bundle:
     copies: dict[str, Path] = field(default_factory=dict)
     check: tuple[str, Model] | None = None
     """A folder inside the output and its reference, if it is not the whole output that can be run."""
+    caveat: Caveat | None = None
     unchecked: str = ""
     """Why outputs can't be run, if they can't."""
 

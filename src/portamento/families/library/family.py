@@ -9,9 +9,8 @@ from portamento import extras
 from portamento.errors import MissingExtra, PortamentoError
 from portamento.families.family import Family
 from portamento.formats.text import read_settings
-from portamento.model import Model, Reading
+from portamento.model import Model, Reading, Side
 from portamento.model.facts import typed_choices
-from portamento.parity.side import Side
 from portamento.recipes.ledger import Plan, unchanged
 from portamento.tensors import Checkpoint
 

@@ -13,8 +13,7 @@ from portamento.families.wav2vec2 import read, transformers_files
 from portamento.families.wav2vec2.config import MASK_EMBEDDING, POSITIONS, Config
 from portamento.families.wav2vec2.layouts import Naming, naming_of
 from portamento.formats.text import read_settings
-from portamento.model import Arrays, Model, Reading
-from portamento.parity.side import Side
+from portamento.model import Arrays, Model, Reading, Side
 from portamento.recipes.ledger import Plan
 from portamento.speech.audio import Clip
 from portamento.tensors import Checkpoint, Tensors, ops
@@ -89,7 +88,7 @@ class Wav2Vec2Family(Family):
     def canonical(self, model: Model) -> Plan:
         plan = read.to_canonical(model.checkpoint, _naming(model.checkpoint))
         if MASK_EMBEDDING in plan.tensors and not transformers_files.masks_in_training(model.config.carried):
-            return plan.without(MASK_EMBEDDING, "the config turns masking off, so it is never used")
+            return plan.without([MASK_EMBEDDING], "the config turns masking off, so it is never used")
         return plan
 
     def comparable(self, model: Model) -> Tensors:
@@ -113,6 +112,7 @@ class Wav2Vec2Family(Family):
             bool(config.head),
             model.assumptions,
             partial(_check_inputs, config),
+            hop_samples=config.hop_samples,
         )
 
     def audition(self, model: Model, clip: Clip) -> Model:

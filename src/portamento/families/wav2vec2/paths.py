@@ -46,6 +46,8 @@ def module_paths(naming: Naming, config: Config) -> dict[str, str]:
         layer = f"{encoder}.layers.{n}"
         paths[f"encoder.layers.{n}"] = layer
         paths |= {f"encoder.layers.{n}.{ours}": f"{layer}.{_LAYER[ours] if fairseq else ours}" for ours in _LAYER}
+        if not fairseq:
+            paths[f"encoder.layers.{n}.feed_forward"] = f"{layer}.feed_forward"
         if torchaudio and config.architecture == "wavlm":
             paths[f"encoder.layers.{n}.attention.out_proj"] = f"{layer}.attention.attention.out_proj"
     head = "w2v_encoder.proj" if fairseq else f"{naming.base}aux" if torchaudio else naming.head

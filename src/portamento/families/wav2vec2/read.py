@@ -106,7 +106,6 @@ def read(checkpoint: Checkpoint, naming: Naming, reading: Reading) -> Model:
         checkpoint,
         config,
         front_end,
-        config.hop_samples / front_end.sample_rate,
         vocabulary,
         tuple(facts.assumptions),
         tuple(notes),

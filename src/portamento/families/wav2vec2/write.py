@@ -36,7 +36,7 @@ def with_head(model: Model, wanted: str | None) -> Model:
 def in_layout(model: Model, layout: str) -> Plan:
     plan = Wav2Vec2Family().canonical(model)
     if layout == "torchaudio" and MASK_EMBEDDING in plan.tensors:
-        plan = plan.without(MASK_EMBEDDING, "used only in training, and torchaudio has no place for it")
+        plan = plan.without([MASK_EMBEDDING], "used only in training, and torchaudio has no place for it")
     if layout == "flax" and MASK_EMBEDDING not in plan.tensors:
         zeros = ops.constant((model.config.width,), plan.tensors["encoder.layer_norm.bias"].dtype)
         plan.make(MASK_EMBEDDING, zeros, "zeros: transformers' Flax classes always expect it, and masking is off")

@@ -1,0 +1,60 @@
+"""Anything that can be named as a model to run: a checkpoint, a folder, a graph, a trace or a live object."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from portamento import extras
+from portamento.api import models
+from portamento.api.probes import Probe
+from portamento.api.sources import take_from, unknown_architecture
+from portamento.families import FAMILIES
+from portamento.formats.reading import open_checkpoint
+from portamento.model import Assumption, Model, Reading, Side
+from portamento.parity import trace as traces
+from portamento.runtimes.live import runner_for
+from portamento.runtimes.modules import Harness
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was named: a model of a family, not yet loaded, or something that is ready to run."""
+
+    model: Model | None = None
+    ready: Side | None = None
+    files: tuple[Path, ...] = ()
+
+    @property
+    def assumptions(self) -> tuple[Assumption, ...]:
+        return self.model.assumptions if self.model else self.side(None).assumptions
+
+    def side(self, device: str | None) -> Side:
+        if self.model:
+            return FAMILIES[self.model.family].side(self.model, device)
+        assert self.ready is not None
+        return self.ready
+
+
+def subject_of(given: Any, reading: Reading, probe: Probe, device: str | None) -> Subject:
+    if not isinstance(given, (str, os.PathLike)):
+        return Subject(ready=Side(runner_for(given, Harness(device=device, constants=probe.constants))))
+    whole = open_checkpoint(given)
+    files = (whole.path, *whole.files)
+    if traces.is_trace(whole):
+        side, constants = traces.read_trace(whole)
+        if probe.inputs is None:
+            probe.constants.update(constants)
+        return Subject(ready=side, files=files)
+    if whole.format == "onnx":
+        extras.require("onnx", "running an ONNX file")
+        extras.require("onnxruntime", "running an ONNX file")
+        from portamento.runtimes.onnx import OnnxRunner
+
+        return Subject(ready=Side(OnnxRunner(whole, device)), files=files)
+    source = take_from(whole, reading)
+    if family := source.family(reading):
+        return Subject(models.auditioned(source.read(family, reading), probe), files=files)
+    raise unknown_architecture(
+        source.checkpoint, "So it can't be run. To compare the weights alone: portamento diff A B"
+    )

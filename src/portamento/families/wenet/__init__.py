@@ -1,0 +1,1 @@
+"""WeNet Conformer and Transformer models of every era, and their PaddleSpeech ports."""

@@ -1,0 +1,224 @@
+"""From a checkpoint and its experiment folder to a Model."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from portamento.errors import PortamentoError
+from portamento.families.family import builtin_recipe
+from portamento.families.wenet import options
+from portamento.families.wenet.cmvn import read_cmvn
+from portamento.families.wenet.config import CMVN, Config, MaskRule, Stack
+from portamento.families.wenet.experiment import RECORDED, era_of, find_file, find_settings, front_end_of
+from portamento.families.wenet.options import part, section, unsupported
+from portamento.model import Model, Reading, Vocabulary
+from portamento.model.facts import Facts, typed
+from portamento.recipes.conform import conform, unplaced
+from portamento.recipes.ledger import Plan
+from portamento.recipes.recipe import Recipe, Unmatched
+from portamento.speech.vocabularies import read_tokens
+from portamento.tensors import Checkpoint, Held, Tensors
+
+RECIPES = Path(__file__).with_name("recipes")
+SETTINGS: dict[str, Any] = {
+    "layer_norm_eps": PositiveFloat,
+    "mask_rule": MaskRule,
+    "sos": NonNegativeInt,
+    "eos": NonNegativeInt,
+}
+
+_UNITS = ("units.txt", "lang_char.txt", "vocab.txt", "tokens.txt", "words.txt")
+
+
+def recipe(layout: str) -> Recipe:
+    return builtin_recipe(RECIPES / f"{layout}.yaml", {})
+
+
+def to_canonical(checkpoint: Checkpoint, layout: str, config: Config | None = None) -> Plan:
+    try:
+        plan = recipe(layout).apply(checkpoint, f"the {layout} recipe")
+    except Unmatched as error:
+        raise unplaced(error.names, checkpoint.path, "a WeNet model") from error
+    if config and config._cmvn:
+        for name, values in zip(("mean", "istd"), config._cmvn, strict=True):
+            plan.make(f"{CMVN}.{name}", Held(values), "from the CMVN file")
+    return plan
+
+
+def _refuse_other_models(settings: dict[str, Any], checkpoint: Checkpoint) -> None:
+    if "joint" in settings or "joint_conf" in settings or any(name.startswith("joint.") for name in checkpoint):
+        raise unsupported("a transducer")
+    allowed = {
+        "model": ("asr_model",),
+        "encoder": ("conformer", "transformer"),
+        "decoder": ("transformer", "bitransformer", None),
+        "ctc": ("ctc",),
+        "cmvn": ("global_cmvn", None),
+    }
+    for key, known in allowed.items():
+        if settings.get(key, known[0]) not in known:
+            paraformer = any(word in str(settings[key]) for word in ("sanm", "paraformer"))
+            raise unsupported(f"{key}: {settings[key]}{' (Paraformer)' * paraformer}")
+    if "predictor" in settings or "context_module" in settings:
+        raise unsupported(
+            "a predictor, as transducers and Paraformer have" if "predictor" in settings else "context biasing"
+        )
+
+
+def _size(settings: dict[str, Any], key: str, fallback: int) -> int:
+    return int(typed(settings.get(key) or fallback, PositiveInt, key))
+
+
+def config_of(
+    settings: dict[str, Any], checkpoint: Checkpoint, tensors: Tensors, layout: str, reading: Reading
+) -> tuple[Config, Facts]:
+    encoder = section(options.Encoder, settings["encoder_conf"], "encoder_conf")
+    decoder = section(options.Decoder, settings.get("decoder_conf"), "decoder_conf")
+    loss = section(options.Loss, settings.get("model_conf"), "model_conf")
+    era, specials = era_of(settings, checkpoint, layout), part(settings, "tokenizer_conf", "special_tokens")
+    recorded = {"layer_norm_eps": encoder.norm_eps, "sos": specials.get("<sos>"), "eos": specials.get("<eos>")}
+    facts = Facts(
+        SETTINGS, part(settings, RECORDED) | {k: v for k, v in recorded.items() if v is not None}, reading, "WeNet"
+    )
+    eps = facts.settle("layer_norm_eps", era.eps, f"as in {era.name}")
+    # Today's WeNet has a key for each stack's epsilon. One that is left out is 1e-5, whatever the other is.
+    decoder_eps = eps if facts.overridden else decoder.norm_eps or (1e-5 if encoder.norm_eps else eps)
+    conformer = settings.get("encoder", "transformer" if era.name == "PaddleSpeech" else "conformer") == "conformer"
+    head, fbank = tensors.get("ctc.ctc_lo.bias"), part(settings, "dataset_conf", "fbank_conf")
+    units = _size(settings, "output_dim", head.size if head else 1)
+    # Before WeNet 3 the attention's class was chosen by several rules in turn, so the tensors decide.
+    relative = any(name.endswith("linear_pos.weight") for name in tensors)
+    if era.name == "WeNet 3":
+        relative = (encoder.selfattention_layer_type or ("rel_selfattn" if conformer else "selfattn")) == "rel_selfattn"
+    both_ways = (
+        settings.get("decoder", "bitransformer" if any("left_decoder" in n for n in tensors) else "") == "bitransformer"
+    )
+
+    def stack(given: Any, activation: Any, eps: float, attention_dropout: float) -> Stack:
+        dropouts = given.dropout_rate, given.positional_dropout_rate, attention_dropout
+        return Stack(
+            given.num_blocks,
+            given.attention_heads,
+            given.linear_units,
+            activation,
+            given.normalize_before,
+            eps,
+            *dropouts,
+        )
+
+    config = Config(
+        mels=_size(settings, "input_dim", fbank.get("num_mel_bins", 80)),
+        units=units,
+        width=encoder.output_size,
+        encoder=stack(
+            encoder, encoder.activation_type or ("swish" if conformer else "relu"), eps, encoder.attention_dropout_rate
+        ),
+        conformer=conformer,
+        subsampling=encoder.input_layer,
+        positions=encoder.pos_enc_layer_type or ("rel_pos" if conformer else "abs_pos"),
+        relative=relative,
+        macaron=conformer and encoder.macaron_style,
+        kernel=encoder.cnn_module_kernel if conformer and encoder.use_cnn_module else 0,
+        causal=encoder.causal,
+        conv_norm=encoder.cnn_module_norm,
+        conv_eps=encoder.conv_norm_eps,
+        mask_rule=facts.settle(
+            "mask_rule", era.mask_rule, f"as in {era.name}" + " since 2.2" * (era.name == "WeNet 2")
+        ),
+        cmvn=f"{CMVN}.mean" in tensors or f"{CMVN}.istd" in tensors,
+        static_chunk=encoder.static_chunk_size,
+        dynamic_chunk=encoder.use_dynamic_chunk,
+        dynamic_left_chunks=encoder.use_dynamic_left_chunk,
+        decoder=stack(decoder, decoder.activation_type, decoder_eps, decoder.self_attention_dropout_rate)
+        if settings.get("decoder", True)
+        else None,
+        reverse_layers=decoder.r_num_blocks if both_ways else None,
+        sos=facts.settle("sos", units - 1, "the last unit, where the config names none"),
+        eos=facts.settle("eos", units - 1, "the last unit, where the config names none"),
+        blank=section(options.Ctc, settings.get("ctc_conf"), "ctc_conf").ctc_blank_id,
+        ctc_weight=loss.ctc_weight,
+        smoothing=loss.lsm_weight,
+        reverse_weight=loss.reverse_weight if both_ways else 0.0,
+        normalise_length=loss.length_normalized_loss,
+        _settings=settings,
+    )
+    faults = {
+        "attention_heads doesn't divide output_size": any(
+            s and config.width % s.heads for s in (config.encoder, config.decoder)
+        ),
+        f"sos, eos and the blank must be below output_dim, {units}": max(config.sos, config.eos, config.blank) >= units,
+        "a conv module that isn't causal needs an odd cnn_module_kernel": config.kernel
+        and not config.causal
+        and config.kernel % 2 == 0,
+        f"an input_dim of {config.mels} is too small for {config.subsampling}": config.subsampled(config.mels) < 1,
+        "the encoder has no layers": not config.encoder.layers,
+    }
+    if fault := next((fault for fault, found in faults.items() if found), None):
+        raise PortamentoError(fault, "Check the config, and --set.")
+    return config, facts
+
+
+def _blame(config: Config, name: str) -> str:
+    """The settings that a tensor's presence and shape come from."""
+    stack, where = (config.decoder, "decoder_conf") if name.startswith("decoder") else (config.encoder, "encoder_conf")
+    marks = {
+        ("ctc_lo", "output_layer", "embed.0"): f"output_dim: {config.units}",
+        (
+            "pos_bias",
+            "linear_pos",
+        ): f"attention_heads: {config.encoder.heads}, selfattention_layer_type: {'rel_' * config.relative}selfattn",
+        ("depthwise",): f"cnn_module_kernel: {config.kernel}",
+        ("conv_module.norm.",): f"cnn_module_norm: {config.conv_norm}",
+        ("w_1", "w_2"): f"{where}.linear_units: {stack and stack.feed_forward}",
+        ("encoder.embed", "cmvn"): f"input_dim: {config.mels}, input_layer: {config.subsampling}",
+    }
+    found = [text for words, text in marks.items() if any(word in name for word in words)]
+    found += [f"output_size: {config.width}", f"{where}.num_blocks: {stack and stack.layers}"]
+    return f"The config has {', '.join(found)}."
+
+
+def read(checkpoint: Checkpoint, layout: str, reading: Reading) -> Model:
+    settings, path = find_settings(checkpoint, reading)
+    _refuse_other_models(settings, checkpoint)
+    for key, kind in (("encoder_conf", options.Encoder), ("decoder_conf", options.Decoder)):
+        section(kind, settings.get(key), key)  # an unsupported option explains odd tensors better than they do
+    plan, folders = to_canonical(checkpoint, layout), [path.parent, checkpoint.path.parent]
+    config, facts = config_of(settings, checkpoint, plan.tensors, layout, reading)
+    shapes = config.shapes()
+    counters = [name for name in shapes if name.endswith("num_batches_tracked")]
+    conform(plan.tensors, shapes, checkpoint.path, "the model", counters, blame=lambda name: _blame(config, name))
+    notes = list(facts.overridden)
+    config = _with_cmvn(config, plan.tensors, settings, folders, notes)
+    tokenizer = part(settings, "tokenizer_conf")
+    pieces = tokenizer.get("bpe_path") or (settings.get("spm_model_prefix") and f"{settings['spm_model_prefix']}.model")
+    found = [file.name for folder in folders for file in sorted(folder.glob("*.model"))]
+    config = replace(config, _pieces=find_file(pieces, found if len(set(found)) == 1 else (), folders))
+    units = find_file(tokenizer.get("symbol_table_path") or settings.get("vocab_filepath"), _UNITS, folders)
+    units = reading.vocab if reading.vocab and not (units and reading.gaps_only) else units
+    tokens = tuple(read_tokens(units, config.units)) if units else None
+    vocabulary = tokens and Vocabulary(tokens, config.blank, "<space>" if "<space>" in tokens else None)
+    front_end = front_end_of(settings, config.mels)
+    return Model(
+        "wenet", layout, checkpoint, config, front_end, vocabulary or None, tuple(facts.assumptions), tuple(notes)
+    )
+
+
+def _with_cmvn(
+    config: Config, tensors: Tensors, settings: dict[str, Any], folders: list[Path], notes: list[str]
+) -> Config:
+    stated = part(settings, "cmvn_conf").get("cmvn_file") or settings.get("cmvn_file")
+    path = find_file(stated, ("global_cmvn",), folders) if stated else None
+    if config.cmvn:
+        stored = [tensors[f"{CMVN}.{name}"].read().astype(np.float32) for name in ("mean", "istd")]
+        if path and not np.allclose(read_cmvn(path, config.mels), stored, 1e-3, 1e-4):
+            notes.append(f"{path.name} disagrees with the CMVN in the checkpoint, which is the one that counts.")
+        return config
+    if stated and not path:
+        raise PortamentoError(
+            f"the config names the CMVN file {stated}, which is not here, and the checkpoint holds no CMVN",
+            f"Copy it into {folders[0]}. Without it the model gives nonsense.",
+        )
+    return replace(config, cmvn=True, _cmvn=read_cmvn(path, config.mels)) if path else config

@@ -1,0 +1,53 @@
+"""A model that is ready to run, and what is known about its inputs and outputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from portamento.model.model import Assumption, FrontEnd
+from portamento.model.runner import Arrays, Runner
+from portamento.model.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """How a model takes a stream. Its runner does one step when it is given `chunk`, `offset` and the caches."""
+
+    stride: int
+    """Input frames for each output frame."""
+    right_context: int
+    layers: int
+    heads: int
+    width: int
+    history: int
+    """Frames in each layer's conv cache."""
+    refusal: str = ""
+    """Why it can't stream, if it can't."""
+    fixed: tuple[int, int] | None = None
+    """The chunk size and the left chunks, if it was exported for those alone."""
+
+    def window(self, chunk_size: int) -> int:
+        """Input frames in one chunk."""
+        return (chunk_size - 1) * self.stride + self.right_context + 1
+
+
+@dataclass(frozen=True)
+class Side:
+    runner: Runner
+    front_end: FrontEnd | None = None
+    least_samples: int = 1
+    """The shortest clip that gives a frame."""
+    vocabulary: Vocabulary | None = None
+    labelled: bool = False
+    """The main output is (batch, frames, labels)."""
+    assumptions: tuple[Assumption, ...] = ()
+    check_inputs: Callable[[Arrays], Arrays] = dict
+    """Takes what it needs from a file of inputs, and refuses what it can't be fed."""
+    examples: tuple[Arrays, ...] = ()
+    """Inputs to try if the user gives none and there is no front end."""
+    complete: Callable[[Arrays, Sequence[str | None]], Arrays] | None = None
+    """Adds what else the network takes, such as targets, to a batch made from clips with these texts."""
+    hop_samples: int = 0
+    """Between two output frames."""
+    streaming: Streaming | None = None
+    rescoring: tuple[int, float] | None = None
+    """eos and the right-to-left decoder's weight, if the runner decodes `targets` against `encoder_out`."""

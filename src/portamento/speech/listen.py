@@ -1,0 +1,139 @@
+"""From a recording of any length to frame scores and text, in bounded memory."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from portamento.errors import PortamentoError
+from portamento.model import Arrays, CannotRun, Side
+from portamento.speech.audio import audio_blocks, too_short
+from portamento.speech.beam import prefix_beam_search, rescore
+from portamento.speech.ctc import log_softmax, runs
+from portamento.speech.fbank import fbank_blocks
+from portamento.speech.features import network_inputs
+from portamento.speech.stream import Stream, check_chunks, windows
+from portamento.tensors import Array
+
+Search = Literal["greedy", "beam", "rescore"]
+
+WHOLE_SECONDS = 40
+"""A recording up to this long is run in one piece, and a longer one in windows."""
+_WINDOW_SECONDS, _CONTEXT_SECONDS = 16, 2
+
+
+@dataclass(frozen=True)
+class Listener:
+    side: Side
+    search: Search = "greedy"
+    chunk_size: int | None = None
+    left_chunks: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.side.vocabulary is None or self.side.front_end is None:
+            raise PortamentoError(
+                "this model can't give text: it has no head, or its labels are not known",
+                "Give them with --vocab FILE.",
+            )
+        if self.search == "rescore" and not self.side.rescoring:
+            raise PortamentoError(
+                "--search rescore needs an attention decoder, and this model has none", "Use --search beam."
+            )
+        if self.left_chunks is not None and self._chunks is None:
+            raise PortamentoError("--left-chunks goes with --chunk-size", "Give both, or neither.")
+        if self._chunks:
+            check_chunks(self.side.streaming, *self._chunks)
+
+    @property
+    def _chunks(self) -> tuple[int, int] | None:
+        fixed = self.side.streaming.fixed if self.side.streaming else None
+        size = fixed[0] if self.chunk_size is None and fixed else self.chunk_size
+        left = (fixed[1] if fixed else -1) if self.left_chunks is None else self.left_chunks
+        return None if size is None else (size, left)
+
+    @property
+    def frame_seconds(self) -> float:
+        assert self.side.front_end is not None
+        return self.side.hop_samples / self.side.front_end.sample_rate
+
+    def frames(self, path: Path) -> Iterator[Arrays]:
+        """Successive stretches of `log_probs`, (frames, labels), and for rescoring of `hidden`."""
+        assert self.side.front_end is not None
+        blocks, heard = audio_blocks(path, self.side.front_end.sample_rate), False
+        try:
+            for outputs, kept in self._streamed(blocks) if self._chunks else self._windowed(blocks):
+                scores, heard = next(iter(outputs.values()))[0, kept].astype(np.float32), True
+                if np.isnan(scores).any():
+                    raise CannotRun("it gave NaN")
+                hidden = {"hidden": outputs["encoder_out"][0, kept]} if self.search == "rescore" else {}
+                yield {"log_probs": log_softmax(scores)} | hidden
+        except CannotRun as error:
+            raise PortamentoError(
+                f"the model failed on {path}: {error}", "Check the model with `portamento verify`."
+            ) from error
+        if not heard:
+            raise too_short(path, self.side.front_end.sample_rate, self.side.least_samples)
+
+    def _streamed(self, blocks: Iterable[Array]) -> Iterator[tuple[Arrays, slice]]:
+        shape, chunks, front_end = self.side.streaming, self._chunks, self.side.front_end
+        assert shape and chunks and front_end
+        stream = Stream(self.side.runner, shape, *chunks, primed=shape.fixed is not None)
+        for window in windows(fbank_blocks(front_end, blocks), shape, chunks[0]):
+            yield stream.step(window), slice(None)
+
+    def _windowed(self, blocks: Iterable[Array]) -> Iterator[tuple[Arrays, slice]]:
+        """Each window has context on both sides, whose frames are left to its neighbours."""
+        side, hop = self.side, self.side.hop_samples
+        assert side.front_end is not None
+        whole, body, context = (
+            round(s / self.frame_seconds) for s in (WHOLE_SECONDS, _WINDOW_SECONDS, _CONTEXT_SECONDS)
+        )
+        pending, skip, enough = np.zeros(0, np.float32), 0, whole
+        for block in blocks:
+            pending = np.concatenate([pending, block])
+            while len(pending) > enough * hop:
+                window = pending[: (skip + body + context) * hop]
+                yield side.runner.run(network_inputs(side.front_end, [window])), slice(skip, skip + body)
+                pending, skip, enough = pending[(skip + body - context) * hop :], context, body + 3 * context
+        if len(pending) >= side.least_samples:
+            yield side.runner.run(network_inputs(side.front_end, [pending])), slice(skip, None)
+
+    def _pieces(self, path: Path) -> Iterator[Arrays]:
+        """The frames again, cut at pauses into pieces that a search can take whole."""
+        assert self.side.vocabulary is not None
+        longest, blank, held, count = round(WHOLE_SECONDS / self.frame_seconds), self.side.vocabulary.blank, [], 0
+
+        def joined() -> Arrays:
+            return {name: np.concatenate([part[name] for part in held]) for name in held[0]}
+
+        for part in self.frames(path):
+            held.append(part)
+            count += len(part["log_probs"])
+            if count > longest:
+                whole = joined()
+                labels, half = whole["log_probs"].argmax(axis=-1), count // 2
+                # Never inside a run of one label, which would then be written twice.
+                inside = (labels[half:] == labels[half - 1 : -1]) & (labels[half:] != blank)
+                cut = half + int(
+                    np.argmax(np.convolve(np.exp(whole["log_probs"][half:, blank]), np.ones(5), "same") - 9 * inside)
+                )
+                yield {name: values[:cut] for name, values in whole.items()}
+                held, count = [{name: values[cut:] for name, values in whole.items()}], count - cut
+        yield joined()
+
+    def transcribe(self, path: Path) -> str:
+        vocabulary = self.side.vocabulary
+        assert vocabulary is not None
+        labels: list[int] = []
+        for piece in self._pieces(path):
+            if self.search == "greedy":
+                labels += [run.token for run in runs(piece["log_probs"].argmax(axis=-1), vocabulary.blank)]
+                continue
+            found = prefix_beam_search(piece["log_probs"], vocabulary.blank)
+            if self.search == "rescore" and self.side.rescoring:
+                labels += rescore(self.side.runner, piece["hidden"], found, *self.side.rescoring)
+            else:
+                labels += found[0][0]
+        return vocabulary.text(labels)
