@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from portamento import extras
+from portamento import extras, progress
 from portamento.api import models
 from portamento.api.gather import Opened, gather, open_source
 from portamento.api.probes import NoInputs, Probe, listed, probe_of
@@ -21,6 +21,7 @@ from portamento.formats.checksums import summed
 from portamento.formats.reading import open_checkpoint
 from portamento.formats.staging import check_output, staged
 from portamento.formats.text import json_text
+from portamento.measure.sensitivity import Choice
 from portamento.model import Model, Reading
 from portamento.model.facts import typed_choices
 from portamento.parity.verdict import Divergence, Verdict
@@ -39,6 +40,7 @@ RECORD_VERSION = 1
 @dataclass
 class Conversion(Verdict):
     target: str = ""
+    quantisation: Choice | None = None
     output: Path | None = None
     """None if the port failed, and so was not kept."""
     ledger: list[Entry] = field(default_factory=list)
@@ -92,6 +94,19 @@ def _outline(model: Model) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in FAMILIES[model.family].comparable(model).items()}
 
 
+def _check_flags(target: Target, sharded: bool, quantize: str | None, streamed: bool) -> None:
+    if quantize and quantize.lower() != "int8":
+        raise PortamentoError(f"--quantize {quantize} is not offered", "Use --quantize int8.")
+    for flag, given, ability in (
+        ("--shard-size", sharded, "shards"),
+        ("--quantize", quantize, "quantises"),
+        ("--chunk-size", streamed, "graph"),
+    ):
+        if given and not getattr(target, ability):
+            able = [name for name, other in TARGETS.items() if getattr(other, ability)]
+            raise PortamentoError(f"--to {target.name} doesn't take {flag}", f"These do: {', '.join(able)}.")
+
+
 def convert(
     source: Place | Sequence[Place],
     output: Place,
@@ -101,7 +116,10 @@ def convert(
     average: bool = False,
     options: Mapping[str, Any] | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
     shard_size: int | str | None = None,
+    chunk_size: int | None = None,
+    left_chunks: int | None = None,
     verify: bool = True,
     force: bool = False,
     audio: Place | Sequence[Place] | None = None,
@@ -131,9 +149,7 @@ def convert(
     target, plan = TARGETS.get(to.strip().lower()), gathered.plan
     if target is None:
         raise PortamentoError(f"--to {to} is not a target", suggest(to, TARGETS), _suitable(gathered, reading))
-    if shard_size is not None and not target.shards:
-        sharding = [name for name, other in TARGETS.items() if other.shards]
-        raise PortamentoError(f"--to {target.name} can't be sharded", f"--shard-size goes with: {', '.join(sharding)}.")
+    _check_flags(target, shard_size is not None, quantize, chunk_size is not None or left_chunks is not None)
     if rules:
         plan = plan.then(rules.apply(plan.tensors, Path(str(recipe)).name, strict=True))
     if not plan.tensors:
@@ -142,13 +158,17 @@ def convert(
     if reference and reference.front_end:
         probe.clips(reference.front_end)  # unreadable audio should stop us before the long work, not after
         reference = models.auditioned(reference, probe) if verify else reference
-    if dtype:
+    if dtype and not target.graph:
         plan = plan.then(cast_weights(plan.tensors, parse_dtype(dtype)))
     checkpoint = replace(gathered.whole, tensors=plan.tensors)
     if model:
         model = replace(reference or model, layout=model.layout, checkpoint=checkpoint)
     chosen = typed_choices(options or {}, target.options, "--option", f"--to {target.name}")
-    bundle = target.plan(Job(checkpoint, model, reference, chosen, parse_size(shard_size)))
+    job = Job(checkpoint, model, reference, chosen, parse_size(shard_size), parse_dtype(dtype).name if dtype else "")
+    job = replace(job, quantize=bool(quantize), budget=budget, chunk_size=chunk_size, left_chunks=left_chunks)
+    bundle = target.plan(
+        replace(job, clips=lambda: probe.clips(model.audio, model.audio.sample_rate // 4) if model else [])
+    )
     for file in bundle.weights:
         writing.check_writable(file.container, file.tensors)
 
@@ -156,10 +176,22 @@ def convert(
     result = Conversion(target=target.name, ledger=plan.ledger, notes=[*plan.notes, *(model.notes if model else ())])
     result.assumptions = list(model.assumptions if model else ())
     result.notes += [bundle.caveat.text] if bundle.caveat else []
+    result.quantisation = choice = bundle.choice
+    if choice and not choice.met:
+        reachable = f"With {choice.share:.0%} of the arithmetic in int8, the least cost found is {choice.cost:.2%}."
+        fix = f"Accept that with --budget {choice.cost * 1.1:.2g}, or leave --quantize out."
+        result.fail(
+            "task", Divergence("output", "cost over budget", fix, (reachable, f"The budget is {choice.budget:.2%}."))
+        )
+        result.conclude()
+        write_report(report, result, result.ledger)
+        return result
     with staged(output) as stage:
         _write(bundle, stage.path, result, verify)
         if verify:
-            if result.levels.weights == "passed":
+            if bundle.write and model:
+                _check_graphs(result, stage.path, model, reference, probe, budget)
+            elif result.levels.weights == "passed":
                 _check_outputs(result, stage.path, bundle, reference, probe, budget)
             result.conclude()
         if result.passed is not False:
@@ -181,11 +213,16 @@ def _write(bundle: Bundle, place: Path, result: Conversion, read_back: bool) -> 
             evidence = f"{some(wrong)} did not read back as written."
             result.fail("weights", Divergence(wrong[0], "damaged in writing", "Check the disk.", (evidence,)))
             return
+    if bundle.write:
+        place.mkdir()
     for name, text in bundle.texts.items():
         (place / name).write_text(text, encoding="utf-8")
     for name, path in bundle.copies.items():
         shutil.copyfile(path, place / name)
-    if read_back:
+    if bundle.write:
+        with progress.task("Building the graphs"):
+            result.notes += bundle.write(place)
+    elif read_back:
         result.levels.weights = "passed"
 
 
@@ -207,9 +244,37 @@ def _check_outputs(
         result.notes.append(f"Outputs were not run: {error.problem}. {' '.join(error.advice)}")
 
 
+def _check_graphs(
+    result: Conversion, place: Path, model: Model, reference: Model | None, probe: Probe, budget: float | None
+) -> None:
+    from portamento.api.exports import check_export, check_files
+    from portamento.targets.onnx.export import open_export
+
+    export = open_export(open_checkpoint(place), Reading())
+    if reference is None:
+        check_files(result, model, export)
+        result.notes.append("Outputs were not run: without the recipe, the source is not a model to compare with.")
+        return
+    try:
+        check_export(result, reference, export, probe, Checks(gradients=probe.gradients), budget)
+    except MissingExtra as error:
+        result.notes.append(f"Outputs were not run: {error.problem}. {' '.join(error.advice)}")
+
+
 def _record(result: Conversion, opened: list[Opened], rules: Recipe | None, plan: Plan) -> dict[str, Any]:
     data = as_data(result)
-    evidence = ("passed", "levels", "reference", "port", "cases", "padding", "transcripts", "cost", "notes")
+    evidence = (
+        "passed",
+        "levels",
+        "reference",
+        "port",
+        "cases",
+        "padding",
+        "transcripts",
+        "cost",
+        "quantisation",
+        "notes",
+    )
     return {
         "version": RECORD_VERSION,
         "target": result.target,

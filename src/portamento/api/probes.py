@@ -14,10 +14,13 @@ from portamento.formats.reading import open_checkpoint
 from portamento.model import Arrays, CannotRun, FrontEnd, Side
 from portamento.parity import cases, trace
 from portamento.parity.cases import Case
+from portamento.parity.streams import stream_cases
 from portamento.parity.takes import Replay
 from portamento.runtimes.live import as_numpy
 from portamento.runtimes.structure import leaves
 from portamento.speech.audio import Clip, bundled_clip, read_clip
+from portamento.speech.features import network_inputs
+from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
 
 
@@ -50,17 +53,41 @@ class Probe:
         """A clip whose words are known: the user's if there is one, which suits the model's language."""
         return self.clips(front_end)[0] if self.texts else bundled_clip(front_end.sample_rate)
 
+    def _utterances(self, front_end: FrontEnd, least_samples: int, inputs: Arrays) -> dict[str, Array]:
+        """(time, mels) features, by name."""
+        if not inputs:
+            clips = self.clips(front_end, least_samples)
+            names = [clip.name if len(clips) == 1 else f"{clip.name} ({n})" for n, clip in enumerate(clips, 1)]
+            return {
+                name: network_inputs(front_end, [clip.samples])["feats"][0]
+                for name, clip in zip(names, clips, strict=True)
+            }
+        feats = inputs.get("feats", np.zeros(0))
+        if feats.ndim != 3:
+            raise PortamentoError(
+                "the inputs need `feats`, of shape (batch, time, mels)", "`feats_lengths` is optional."
+            )
+        lengths = inputs.get("feats_lengths", [None] * len(feats))
+        return {
+            f"item {n}": item[:length].astype(np.float32)
+            for n, (item, length) in enumerate(zip(feats, lengths, strict=False))
+        }
+
     def cases(self, reference: Side, port: Side | None = None) -> list[Case]:
         sides = [reference, *([port] if port else [])]
         if self.traced:
             return self.traced
-        if self.inputs is not None:
-            inputs = self.inputs
-            for side in sides:
-                inputs = side.check_inputs(inputs)
+        inputs = self.inputs or {}
+        for side in sides if inputs else ():
+            inputs = side.check_inputs(inputs)
         replay = next((side.runner for side in sides if isinstance(side.runner, Replay)), None)
         if replay and not self.audio and (self.inputs is None or replay.find(inputs)):
             return [take.case for take in replay.takes]
+        exported = next((s for s in sides if s.streaming and s.runner.framework == "onnx"), None)
+        if exported and exported.streaming and exported.front_end:
+            return stream_cases(
+                self._utterances(exported.front_end, exported.least_samples, inputs), exported.streaming
+            )
         if self.inputs is not None:
             return cases.from_inputs(inputs, lambda tried: accepts(reference, tried))
         heard = next((side for side in sides if side.front_end), None)

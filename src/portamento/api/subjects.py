@@ -3,9 +3,8 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from portamento import extras
 from portamento.api import models
 from portamento.api.probes import Probe
 from portamento.api.sources import take_from, unknown_architecture
@@ -15,6 +14,10 @@ from portamento.model import Assumption, Model, Reading, Side
 from portamento.parity import trace as traces
 from portamento.runtimes.live import runner_for
 from portamento.runtimes.modules import Harness
+from portamento.targets.runtimes import require_onnx
+
+if TYPE_CHECKING:
+    from portamento.targets.onnx.export import Export
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,15 @@ class Subject:
     model: Model | None = None
     ready: Side | None = None
     files: tuple[Path, ...] = ()
+    export: "Export | None" = None
 
     @property
     def assumptions(self) -> tuple[Assumption, ...]:
-        return self.model.assumptions if self.model else self.side(None).assumptions
+        return self.model.assumptions if self.model else self.ready.assumptions if self.ready else ()
 
-    def side(self, device: str | None) -> Side:
+    def side(self, device: str | None, threads: int = 0) -> Side:
+        if self.export:
+            return self.export.side(device, threads)
         if self.model:
             return FAMILIES[self.model.family].side(self.model, device)
         assert self.ready is not None
@@ -47,11 +53,13 @@ def subject_of(given: Any, reading: Reading, probe: Probe, device: str | None) -
             probe.constants.update(constants)
         return Subject(ready=side, files=files)
     if whole.format == "onnx":
-        extras.require("onnx", "running an ONNX file")
-        extras.require("onnxruntime", "running an ONNX file")
-        from portamento.runtimes.onnx import OnnxRunner
+        require_onnx("running an ONNX file")
+        from portamento.targets.onnx.export import open_export
 
-        return Subject(ready=Side(OnnxRunner(whole, device)), files=files)
+        export = open_export(whole, reading)
+        return Subject(
+            export=export, files=tuple(path for one in export.files.values() for path in (one.path, *one.files))
+        )
     source = take_from(whole, reading)
     if family := source.family(reading):
         return Subject(models.auditioned(source.read(family, reading), probe), files=files)

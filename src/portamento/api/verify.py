@@ -18,6 +18,7 @@ from portamento.model import Assumption, CannotRun
 from portamento.parity import trace as traces
 from portamento.parity.gradients import gradient_case
 from portamento.parity.recording import Spool
+from portamento.parity.streams import streamed
 from portamento.parity.takes import Take, add_gradients, take_case
 from portamento.parity.verdict import Verdict
 from portamento.parity.verify import Checks
@@ -70,8 +71,16 @@ def verify(
         verdict.notes += ours.model.notes
         models.check_models(verdict, ours.model, theirs.model, probe, checks, budget)
         models.check_weights(verdict, ours.model, theirs.model)
+    elif theirs.export and not ours.export and theirs.export.quantised_elsewhere:
+        from portamento.api.exports import check_cost_alone
+
+        check_cost_alone(verdict, ours.side(probe.devices[0]), theirs.side(probe.devices[1]), probe, budget)
+    elif ours.model and theirs.export and theirs.export.record.get("family") == ours.model.family:
+        from portamento.api.exports import check_export
+
+        check_export(verdict, ours.model, theirs.export, probe, checks, budget)
     else:
-        sides = ours.side(probe.devices[0]), theirs.side(probe.devices[1])
+        sides = streamed(ours.side(probe.devices[0])), streamed(theirs.side(probe.devices[1]))
         check_sides(verdict, *sides, probe, checks, budget)
     verdict.conclude()
     verdict.assumptions = _assumptions(ours, theirs, bool(verdict))
@@ -116,7 +125,7 @@ def trace(
     output, probe = Path(output), probe_of(audio, text, inputs, device, gradients)
     subject = subject_of(model, reading_of(take, config, vocab, settings), probe, probe.devices[0])
     check_output(output, [*subject.files, *probe.audio], force)
-    side = evaluated(subject.side(probe.devices[0]))
+    side = streamed(evaluated(subject.side(probe.devices[0])))
     cases = probe.cases(side)
     takes: dict[str, Take] = {}
     with Spool() as spool, staged(output) as stage, progress.task("Tracing", len(cases)) as advance:

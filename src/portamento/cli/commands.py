@@ -1,7 +1,7 @@
 """The commands. Each imports what it needs when it runs, which keeps `--help` quick."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -50,7 +50,7 @@ def _conclude(verdict: Any, as_json: bool, last_line: str = "") -> None:
     if as_json:
         print_json(verdict)
     else:
-        print_verdict(terminal(), verdict, getattr(verdict, "ledger", ()))
+        print_verdict(terminal(), verdict, getattr(verdict, "ledger", ()), getattr(verdict, "quantisation", None))
         if last_line:
             terminal().print(plain(last_line), soft_wrap=True)
     if verdict.passed is False:
@@ -88,7 +88,7 @@ def convert(
             "--to",
             metavar="TARGET",
             help="A library: transformers, torchaudio, flax, wenet, paddle, diffusers, ace-step. "
-            "A container: safetensors, torch, npz, pdparams, msgpack.",
+            "A runtime: onnx, sherpa-onnx, bpu. A container: safetensors, torch, npz, pdparams, msgpack.",
         ),
     ],
     recipe: Annotated[Path | None, Option(metavar="FILE", help="Rules that rename and reshape tensors.")] = None,
@@ -96,6 +96,9 @@ def convert(
     option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of the target.")] = None,
     dtype: Annotated[str | None, Option("--dtype", metavar="DTYPE", help="float32, float16 or bfloat16.")] = None,
     shard_size: Annotated[str | None, Option(metavar="SIZE", help="Shard above this size, such as 2GB.")] = None,
+    quantize: Annotated[str | None, Option(metavar="int8", help="Quantise, within --budget.")] = None,
+    chunk_size: flags.ChunkSize = None,
+    left_chunks: flags.LeftChunks = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Write without checking.")] = False,
     force: flags.Force = False,
     audio: flags.Audio = None,
@@ -123,7 +126,10 @@ def convert(
             average=average,
             options=key_values(option, "--option"),
             dtype=dtype,
+            quantize=quantize,
             shard_size=shard_size,
+            chunk_size=chunk_size,
+            left_chunks=left_chunks,
             verify=not no_verify,
             force=force,
             audio=audio,
@@ -288,3 +294,24 @@ def transcribe(
         return
     for said in heard.results:
         print(*([plain(said.audio)] if len(audio) > 1 else []), plain(said.text), sep="\t")
+
+
+@app.command(epilog="Example: portamento lint encoder.onnx --for xj3")
+def lint(
+    model: Source,
+    device: Annotated[Literal["xj3"], Option("--for", help="Whose limits to hold it to.", case_sensitive=False)],
+    as_json: flags.Json = False,
+) -> None:
+    """List the nodes that break a device's limits, or fall back to its CPU."""
+    with working(as_json):
+        from portamento.api.lint import lint
+        from portamento.report.data import as_data
+        from portamento.report.lint import print_lint
+
+        found = lint(model)
+    if as_json:
+        print_json(found)
+    else:
+        print_lint(terminal(), as_data(found))
+    if not found.passed:
+        raise typer.Exit(DIFFERS)

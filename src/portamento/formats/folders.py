@@ -23,6 +23,7 @@ USUAL_NAMES = (
     "checkpoint_best.pt",
     "model.pdparams",
     "model.onnx",
+    "encoder.onnx",
 )
 
 

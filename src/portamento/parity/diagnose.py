@@ -31,7 +31,8 @@ def diagnose(comparison: Comparison, failure: Failure) -> tuple[Divergence, Pict
         with progress.task("Looking for the cause"), np.errstate(all="ignore"):
             suspect = Suspect(comparison, failure)
             finding = next(filter(None, (cause(suspect) for cause in CAUSES)), None)
-            name, port_name, view = suspect.culprit.reference, suspect.culprit.port, suspect.views[-1]
+            culprit = finding.at if finding and finding.at else suspect.culprit
+            name, port_name, view = culprit.reference, culprit.port, suspect.views[-1]
             evidence += suspect.evidence + ([] if finding else _describe(view))
             pictures = _pictures(view, suspect)
     if finding is None and failure.after_passes and case.derived and not case.items:

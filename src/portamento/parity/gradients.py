@@ -90,7 +90,7 @@ def check_gradients(verdict: Verdict, comparison: Comparison, mapped: Mapped) ->
         pair = Pair(GRADIENT + name, GRADIENT + other, "value", True)
         gain = float(np.vdot(a, b) / np.vdot(a, a)) if a.any() else np.nan
         row = judge(pair, case, a, b, ours.noise.get(GRADIENT + name, Size()))
-        rows.append((row, gain if size_of(b - gain * a).rms <= 1e-3 * size_of(b).rms else np.nan))
+        rows.append((row, gain if size_of(b - gain * a).rms <= 0.02 * size_of(b - a).rms else np.nan))
     if not rows:
         raise PortamentoError(
             "no parameter of the reference could be paired with one of the port", "Leave --gradients out."

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from portamento.model import CannotRun, Runner, Trial
+from portamento.model import CannotRun, Runner, Side, Trial
 from portamento.parity import task
-from portamento.parity.causes.precision import OVERFLOW_FIX
+from portamento.parity.causes.precision import FLOAT16_MAX, OVERFLOW_FIX
 from portamento.parity.compare import Comparison
 from portamento.parity.layout import aligned
 from portamento.parity.recording import OUTPUT, record
@@ -21,6 +21,10 @@ class Lossy:
     budget: float | None = None
     float16: tuple[Runner, Trial] | None = None
     """How to run the port as its users will, if that is in float16, which can overflow."""
+    port: Runner | None = None
+    """The port as it is, if what was compared had its rounding taken out."""
+    ranges: bool = False
+    """It will run in float16 on other hardware than this, so its activations have to fit."""
 
 
 def check_overflow(verdict: Verdict, comparison: Comparison, port: Runner, trial: Trial, main: Compared) -> None:
@@ -49,11 +53,30 @@ def check_overflow(verdict: Verdict, comparison: Comparison, port: Runner, trial
         verdict.fail("outputs", Divergence(ours, "float16 overflow", OVERFLOW_FIX, (evidence,), name, take.case.name))
 
 
-def check_cost(verdict: Verdict, lossy: Lossy, comparison: Comparison, main: Compared, labelled: bool) -> None:
+def check_ranges(verdict: Verdict, comparison: Comparison) -> None:
+    takes = (take for take in comparison.theirs.values() if not take.case.items)
+    peak, layer = max((size_of(tensor.read()).peak, name) for take in takes for name, tensor in take.values.items())
+    said = f"The largest activation is {peak:.5g}, in {layer}, and float16 ends at 65,504."
+    if peak > FLOAT16_MAX:
+        verdict.fail("outputs", Divergence(layer, "float16 overflow", "Leave --dtype float16 out.", (said,)))
+    else:
+        verdict.notes.append(said)
+
+
+def check_cost(verdict: Verdict, lossy: Lossy, comparison: Comparison, main: Compared, reference: Side) -> None:
     ours, theirs = [], []
     for take in (take for take in comparison.theirs.values() if not take.case.items):
-        ours.append(lossy.exact.run(take.case.inputs)[main.name.removeprefix(OUTPUT)])
-        found = aligned(take.values[main.port_name].read(), ours[-1])
+        inputs = take.case.inputs
+        ours.append(lossy.exact.run(inputs)[main.name.removeprefix(OUTPUT)])
+        scores = (
+            lossy.port.run(inputs)[main.port_name.removeprefix(OUTPUT)]
+            if lossy.port
+            else take.values[main.port_name].read()
+        )
+        found = aligned(scores, ours[-1])
         assert found is not None
         theirs.append(found)
-    task.settle_cost(verdict, task.cost(ours, theirs, labelled, lossy.budget), main.name)
+        for place, said in enumerate(verdict.transcripts):
+            if said.audio == take.case.name and (words := reference.vocabulary):  # show what its users will get
+                verdict.transcripts[place] = task.transcript(said.audio, ours[-1][0], found[0], (words, words), 0)
+    task.settle_cost(verdict, task.cost(ours, theirs, reference.labelled, lossy.budget), main.name)

@@ -31,10 +31,13 @@ def gradient_noise(runner: Runner, inputs: Arrays, values: Tensors) -> Noise:
             for name, array in arrays.items():
                 tap(prefix + name, array)
 
-    return _measure(rerun, inputs, values)
+    # A ReLU whose input is nearly zero switches a gradient on or off, which one run seldom shows.
+    return _measure(rerun, inputs, values, again_anyway=True)
 
 
-def _measure(rerun: Callable[[Arrays, Tap, Trial], None], inputs: Arrays, values: Tensors) -> Noise:
+def _measure(
+    rerun: Callable[[Arrays, Tap, Trial], None], inputs: Arrays, values: Tensors, again_anyway: bool = False
+) -> Noise:
     """Against float64. Where that can't run, or says too little, against inputs moved by one ulp."""
     noise: Noise = {}
     precise: set[str] = set()
@@ -50,7 +53,7 @@ def _measure(rerun: Callable[[Arrays, Tap, Trial], None], inputs: Arrays, values
     with suppress(CannotRun):
         rerun(inputs, tap, Trial(dtype=FLOAT64))
     floats = {name: tensor for name, tensor in values.items() if is_float(tensor.dtype)}
-    few = any(tensor.size < _FEW_VALUES for tensor in floats.values())
+    few = again_anyway or any(tensor.size < _FEW_VALUES and tensor.shape for tensor in floats.values())
     random = np.random.default_rng(0)
     for _ in range(_EXTRA_RUNS if few else 0 if precise >= set(floats) else 2):
         with suppress(CannotRun):

@@ -25,6 +25,8 @@ class Finding:
     cause: str
     fix: str
     evidence: str
+    at: Pair | None = None
+    """The layer at fault, if it is an earlier one than the suspect."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from portamento.parity.compare import Comparison
 from portamento.parity.diagnose import diagnose
 from portamento.parity.gradients import check_gradients
 from portamento.parity.layout import aligned
-from portamento.parity.lossy import Lossy, check_cost, check_overflow
+from portamento.parity.lossy import Lossy, check_cost, check_overflow, check_ranges
 from portamento.parity.matching.links import Mapped
 from portamento.parity.recording import OUTPUT, Spool
 from portamento.parity.verdict import Compared, Divergence, Implementation, Verdict, status
@@ -58,7 +58,9 @@ def check_outputs(verdict: Verdict, reference: Side, port: Side, cases: list[Cas
             if checks.lossy and not comparison.failure:
                 if checks.lossy.float16:
                     check_overflow(verdict, comparison, *checks.lossy.float16, main)
-                check_cost(verdict, checks.lossy, comparison, main, reference.labelled)
+                if checks.lossy.ranges:
+                    check_ranges(verdict, comparison)
+                check_cost(verdict, checks.lossy, comparison, main, reference)
 
 
 def _front_end_fault(verdict: Verdict, ours: FrontEnd, theirs: FrontEnd) -> Divergence | None:

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from portamento.errors import some
+from portamento.measure.sensitivity import Choice
 from portamento.parity.tolerance import MULTIPLE
 from portamento.parity.verdict import Compared, Cost, Verdict
 from portamento.recipes.ledger import Entry
@@ -19,6 +20,7 @@ _MOST_ROWS = 40
 
 
 def _block(name: str) -> str:
+    name = name.partition("/")[2] if name.startswith("chunk ") else name
     found = re.match(r".*?(^|\.)\d+(?=\.|$)", name)
     return found[0] if found else name.partition("#")[0]
 
@@ -56,15 +58,31 @@ def describe_cost(cost: Cost) -> str:
     return f"{cost.fraction:.2%} {what} (SNR {cost.snr_db:.1f} dB; budget {cost.budget:.2%})"
 
 
+def describe_choice(choice: Choice) -> list[str]:
+    lines = [f"{choice.share:.0%} of the arithmetic, at a cost of {choice.cost:.2%} on the calibration audio"]
+    for scheme in dict.fromkeys(layer.scheme for layer in choice.layers):
+        layers = sorted((layer for layer in choice.layers if layer.scheme == scheme), key=lambda layer: -layer.cost)
+        lines.append(f"{count(len(layers), 'layer')} {scheme}: {some((one.layer for one in layers), 2)}")
+    return lines
+
+
 def headline(verdict: Verdict) -> str:
     if verdict.passed is None:
         return "NOT VERIFIED"
     if verdict.first_divergence:
         return f"FAILED at {verdict.first_divergence.layer}: {verdict.first_divergence.cause}"
-    return "PASSED" if verdict.levels.outputs == "passed" else "PASSED on weights only: outputs were not run"
+    return (
+        "PASSED"
+        if verdict.levels.outputs == "passed"
+        else "PASSED on its cost only: layers were not compared"
+        if verdict.cost
+        else "PASSED on weights only: outputs were not run"
+    )
 
 
-def print_verdict(console: Console, verdict: Verdict, ledger: Sequence[Entry] = ()) -> None:
+def print_verdict(
+    console: Console, verdict: Verdict, ledger: Sequence[Entry] = (), choice: Choice | None = None
+) -> None:
     for title, rows in (("Layer", verdict.layers), ("Loss or gradient", verdict.gradients)):
         if rows:
             _print_rows(console, title, rows)
@@ -87,6 +105,7 @@ def print_verdict(console: Console, verdict: Verdict, ledger: Sequence[Entry] = 
             "Transcript",
             [said.audio, f"reference: {said.reference[:200]}", f"port:      {said.port[:200]}"],
         )
+    section(console, "Quantised", describe_choice(choice) if choice else [])
     section(console, "Cost", [describe_cost(verdict.cost)] if verdict.cost else [])
     section(console, "Assumed", assumed(verdict.assumptions))
     section(console, "Notes", verdict.notes)

@@ -8,6 +8,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def _guarded() -> Iterator[None]:
         raise CannotRun(first_line(error)) from error
 
 
-def _widened(node: Any) -> Any:
+def widened(node: Any) -> Any:
     """The node, making float32 wherever it made float16."""
     node = copy.deepcopy(node)
     for attribute in node.attribute:
@@ -74,18 +75,28 @@ def _widened(node: Any) -> Any:
 class OnnxRunner(Runner):
     framework = "onnx"
 
-    def __init__(self, checkpoint: Checkpoint, device: str | None = None, threads: int = 0) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: str | None = None,
+        threads: int = 0,
+        by_role: bool = False,
+        session: Any = None,
+    ) -> None:
+        """`by_role`: the graph is ours, and its scopes are its family's canonical layers."""
         self.description = f"onnxruntime {onnxruntime.__version__} {checkpoint.path.name}"
         self._checkpoint, self._device = checkpoint, device
         try:
             with _guarded():
-                self.session = open_session(checkpoint.path, device, threads=threads)
+                self.session = session or open_session(checkpoint.path, device, threads=threads)
                 self._model = onnx.load(checkpoint.path, "protobuf", load_external_data=False)
         except CannotRun as error:
             raise PortamentoError(f"onnxruntime can't load {checkpoint.path} ({error})", "Export it again.") from error
         graph = self._model.graph
         self._initialisers = {tensor.name for tensor in graph.initializer}
         graph.ClearField("initializer")  # they are read from the file, a stretch at a time
+        self._model = onnx.load_from_string(self._model.SerializeToString())  # only a copy gives their memory back
+        graph = self._model.graph
         self._inputs = {
             value.name: value.type.tensor_type for value in graph.input if value.name not in self._initialisers
         }
@@ -94,6 +105,13 @@ class OnnxRunner(Runner):
         live, self._carried = carrying(self.nodes, set(self._inputs))
         self.spans = {span.name: span for span in spans(self.nodes, live)}
         self.layers = {name: span.layer for name, span in self.spans.items()}
+        if by_role:
+            self.spans = {
+                name: span for name, span in self.spans.items() if name != self.nodes[span.nodes[0]].output[0]
+            }
+            self.layers = {name: replace(span.layer, role=name) for name, span in self.spans.items()}
+        self.inputs = {name: tuple(dim.dim_value for dim in kind.shape.dim) for name, kind in self._inputs.items()}
+        """Their shapes, with 0 for a length that is free."""
         self._last_use = {name: index for index, node in enumerate(self.nodes) for name in reads(node)}
         self._stretches: dict[tuple[int, int, bool], Any] = {}
 
@@ -113,13 +131,17 @@ class OnnxRunner(Runner):
         except CannotRun as error:
             return str(error)
         for name, values in bound.items():
-            fixed = [dim.dim_value for dim in self._inputs[name].shape.dim]
+            fixed = self.inputs[name]
             if any(0 < want != have for want, have in zip(fixed, values.shape, strict=False)):
                 return f"its input {name} is fixed to the shape {tuple(length or 'any' for length in fixed)}"
         return ""
 
     def weights(self) -> Tensors:
-        return {name: t for name, t in self._checkpoint.items() if name in self._initialisers and is_float(t.dtype)}
+        return {
+            name: t
+            for name, t in self._checkpoint.items()
+            if name in self._initialisers and is_float(t.dtype) and t.size
+        }
 
     def weights_of(self, layer: str) -> list[str]:
         span, known = self.spans.get(layer), self.weights()
@@ -188,7 +210,7 @@ class OnnxRunner(Runner):
         edited, key = changes or not used.keys().isdisjoint(trial.weights), (start, stop, bool(trial.dtype))
         if not edited and key in self._stretches:
             return self._stretches[key]
-        nodes = [_widened(node) if trial.dtype else copy.deepcopy(node) for node in self.nodes[start:stop]]
+        nodes = [widened(node) if trial.dtype else copy.deepcopy(node) for node in self.nodes[start:stop]]
         for index, new in changes.items():
             for attribute in (one for one in nodes[index - start].attribute if one.name in new):
                 attribute.f = new[attribute.name]

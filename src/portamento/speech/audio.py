@@ -10,6 +10,7 @@ import numpy as np
 from portamento.errors import PortamentoError
 from portamento.tensors import Array
 
+BUNDLED = "bundled speech"
 PROBE_FILE = Path(__file__).with_name("probe.flac")
 PROBE_TEXT = "The young singer glides from one note to the next without a break."
 
@@ -64,4 +65,4 @@ def read_clip(path: Path, sample_rate: int, least_samples: int, text: str | None
 
 
 def bundled_clip(sample_rate: int) -> Clip:
-    return Clip("bundled speech", read_audio(PROBE_FILE, sample_rate), PROBE_TEXT)
+    return Clip(BUNDLED, read_audio(PROBE_FILE, sample_rate), PROBE_TEXT)

@@ -1,6 +1,6 @@
 """One module a target: how a model is written for it."""
 
-from portamento.targets import ace_step, containers, flax, library, torchaudio, transformers, wenet
+from portamento.targets import ace_step, containers, flax, library, runtimes, torchaudio, transformers, wenet
 from portamento.targets.target import Target
 
 TARGETS: dict[str, Target] = {
@@ -14,5 +14,6 @@ TARGETS: dict[str, Target] = {
         wenet.WENET,
         wenet.PADDLE,
         ace_step.TARGET,
+        *runtimes.TARGETS,
     )
 }

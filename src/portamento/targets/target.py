@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from portamento.measure.sensitivity import Choice
 from portamento.model import Model
 from portamento.recipes.ledger import Plan
+from portamento.speech.audio import Clip
 from portamento.tensors import Checkpoint, Tensors
 
 SHARD_BYTES = 10 * 10**9
@@ -23,6 +25,14 @@ class Job:
     """The source as it was, before the cast."""
     options: Mapping[str, Any]
     shard_bytes: int | None = None
+    dtype: str = ""
+    """For a graph, which does its own casting."""
+    quantize: bool = False
+    budget: float | None = None
+    chunk_size: int | None = None
+    left_chunks: int | None = None
+    clips: Callable[[], list[Clip]] = list
+    """The user's audio, or the bundled speech."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,9 @@ class Bundle:
     copies: dict[str, Path] = field(default_factory=dict)
     check: tuple[str, Model] | None = None
     """A folder inside the output and its reference, if it is not the whole output that can be run."""
+    write: Callable[[Path], list[str]] | None = None
+    """Builds graphs in the output folder, and returns its notes."""
+    choice: Choice | None = None
     caveat: Caveat | None = None
     unchecked: str = ""
     """Why outputs can't be run, if they can't."""
@@ -67,3 +80,5 @@ class Target:
     options: Mapping[str, Any] = field(default_factory=dict)
     """The keys of --option, and their types."""
     shards: bool = False
+    graph: bool = False
+    quantises: bool = False

@@ -1,5 +1,6 @@
 """The config, preprocessor and tokenizer files of transformers, which the Flax layout shares."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -96,13 +97,20 @@ def read(checkpoint: Checkpoint, reading: Reading, labels: int) -> Stored:
             "the length of id2label",
         )
     folders = [checkpoint.path.parent, *([path.parent] if path else [])]
+    beside = read_beside(folders, reading, labels, settings.get("pad_token_id", 0))
+    return replace(stored, values=stored.values | beside.values, vocabulary=beside.vocabulary)
+
+
+def read_beside(folders: list[Path], reading: Reading, labels: int, loss_blank: Any) -> Stored:
+    """The preprocessor and the tokenizer, from the first folder that has each."""
+    stored = Stored()
     for folder in reversed(folders):
         nested = _optional(folder / "processor_config.json").get("feature_extractor")
         if audio := nested if isinstance(nested, dict) else _optional(folder / "preprocessor_config.json"):
             audio = {"do_normalize": True, "sampling_rate": 16_000} | audio
             stored.take(audio, {"normalize": "do_normalize", "sample_rate": "sampling_rate"})
         if labels and (folder / "vocab.json").is_file() and (not reading.vocab or reading.gaps_only):
-            stored.vocabulary = _read_tokenizer(folder, labels, settings.get("pad_token_id", 0))
+            stored.vocabulary = _read_tokenizer(folder, labels, loss_blank)
     return stored
 
 

@@ -22,6 +22,18 @@ CMVN = "encoder.global_cmvn"
 IGNORE = -1  # pads targets
 
 
+def frequencies(width: int) -> Array:
+    """(width / 2,) in radians a frame, rounded to float32 at the steps where WeNet rounds."""
+    exponents = np.arange(0, width, 2, dtype=np.float32) * np.float32(-math.log(10_000) / width)
+    return np.exp(exponents, dtype=np.float64).astype(np.float32)
+
+
+def sinusoids(width: int, start: int, count: int) -> Array:
+    """(1, count, width). Worked out when asked for: WeNet's table ends after 200 s."""
+    angles = (np.arange(start, start + count, dtype=np.float32)[:, None] * frequencies(width)).astype(np.float64)
+    return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(1, count, width).astype(np.float32)
+
+
 @dataclass(frozen=True)
 class Stack:
     """What the encoder and a decoder each have."""
@@ -113,15 +125,8 @@ class Config:
             return {"decoder": self.decoder.layers}
         return {"decoder.left_decoder": self.decoder.layers, "decoder.right_decoder": self.reverse_layers}
 
-    def frequencies(self) -> Array:
-        """(width / 2,) in radians a frame, rounded to float32 at the steps where WeNet rounds."""
-        exponents = np.arange(0, self.width, 2, dtype=np.float32) * np.float32(-math.log(10_000) / self.width)
-        return np.exp(exponents, dtype=np.float64).astype(np.float32)
-
     def sinusoids(self, start: int, count: int) -> Array:
-        """(1, count, width). Worked out when asked for: WeNet's table ends after 200 s."""
-        angles = (np.arange(start, start + count, dtype=np.float32)[:, None] * self.frequencies()).astype(np.float64)
-        return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(1, count, self.width).astype(np.float32)
+        return sinusoids(self.width, start, count)
 
     def chunk_mask(self, frames: int, chunk_size: int | None, left_chunks: int, training: bool) -> Array | None:
         """(frames, frames), true where a query may see a key. None if every query sees every key."""

@@ -97,12 +97,13 @@ class Ctc(nn.Layer):
         self.ctc_lo = nn.Linear(config.width, config.units)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return log_softmax(self.ctc_lo(hidden))
+        return log_softmax(self.ctc_lo(hidden)).astype(hidden.dtype)
 
 
 def log_softmax(logits: Tensor) -> Tensor:
-    """Paddle's own clips log-probabilities at -64 on a CPU."""
-    return logits - paddle.logsumexp(logits, axis=-1, keepdim=True)
+    """In float64. On a CPU, Paddle's own clips at -64, and its float32 sums over thousands of units drift."""
+    wide = logits.astype("float64")
+    return wide - paddle.logsumexp(wide, axis=-1, keepdim=True)
 
 
 class AsrModel(nn.Layer):
@@ -128,12 +129,13 @@ class AsrModel(nn.Layer):
         """The Kullback-Leibler divergence from the smoothed answers, without building them."""
         right, other = 1 - self.config.smoothing, self.config.smoothing / (self.config.units - 1)
         entropy = -sum(total * math.log(each) for total, each in ((right, right), (1 - right, other)) if each)
-        log_probs, counted = log_softmax(logits), (answers != IGNORE).astype(logits.dtype)
+        log_probs, counted = log_softmax(logits), (answers != IGNORE).astype("float64")
         chosen = paddle.take_along_axis(log_probs, answers.clip(min=0).unsqueeze(-1), axis=-1, broadcast=False).squeeze(
             -1
         )
         each_step = -(right - other) * chosen - other * log_probs.sum(axis=-1) - entropy
-        return (each_step * counted).sum() / (counted.sum() if self.config.normalise_length else len(logits))
+        total = (each_step * counted).sum() / (counted.sum() if self.config.normalise_length else len(logits))
+        return total.astype(logits.dtype)
 
     def forward(
         self,

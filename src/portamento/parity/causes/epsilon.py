@@ -1,5 +1,7 @@
 """A norm has another epsilon."""
 
+import math
+
 from portamento.model import Runner, Trial
 from portamento.parity.suspect import Finding, Suspect
 
@@ -12,16 +14,37 @@ def _epsilon(runner: Runner, layer: str) -> tuple[str, float] | None:
 
 
 def norm_epsilon(suspect: Suspect) -> Finding | None:
+    return _everywhere(suspect) or _here(suspect)
+
+
+def _everywhere(suspect: Suspect) -> Finding | None:
+    """One epsilon is usually wrong in every norm, each by too little to fail, until the errors add up."""
+    wrong = {}
+    for pair in [*suspect.earlier[::-1], suspect.victim]:
+        ours, theirs = _epsilon(suspect.reference, pair.reference), _epsilon(suspect.port, pair.port)
+        if ours and theirs and not math.isclose(ours[1], theirs[1], rel_tol=1e-6):
+            wrong[pair] = theirs[0], ours[1], theirs[1]
+    if not wrong or not suspect.mends(
+        Trial(settings={pair.port: {key: right} for pair, (key, right, _) in wrong.items()})
+    ):
+        return None
+    first, (_, right, used) = next(iter(wrong.items()))
+    evidence = f"The port uses {used:.3g}. With {right:.3g}, in {len(wrong)} of its norms, the error goes."
+    return Finding("norm epsilon", f"Set the epsilon to {right:.3g}: frameworks' defaults differ.", evidence, first)
+
+
+def _here(suspect: Suspect) -> Finding | None:
+    """Where only one side shows its epsilon."""
     pair = suspect.culprit
     ours, theirs = _epsilon(suspect.reference, pair.reference), _epsilon(suspect.port, pair.port)
-    if theirs:
-        for value in [ours[1]] if ours else _USUAL:
+    if theirs and not ours:
+        for value in _USUAL:
             if value != theirs[1] and suspect.mends(Trial(settings={pair.port: {theirs[0]: value}})):
                 evidence = f"The port uses {theirs[1]:.3g}. With {value:.3g} the error goes."
                 return Finding(
                     "norm epsilon", f"Set the epsilon to {value:.3g}: frameworks' defaults differ.", evidence
                 )
-    elif ours:
+    elif ours and not theirs:
         for value in _USUAL:
             if value != ours[1] and suspect.reproduces(Trial(settings={pair.reference: {ours[0]: value}})):
                 evidence = f"With an epsilon of {value:.3g}, the reference gives what the port does."

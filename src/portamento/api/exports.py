@@ -1,0 +1,141 @@
+"""Verify an ONNX export against the model that it came from."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from portamento import progress
+from portamento.api.probes import Probe
+from portamento.errors import PortamentoError, some
+from portamento.families import FAMILIES
+from portamento.formats.reading import read_file
+from portamento.model import PLAIN, Arrays, CannotRun, Model, Side, Tap, Trial
+from portamento.parity import task
+from portamento.parity.cases import Case
+from portamento.parity.lossy import Lossy
+from portamento.parity.streams import streamed
+from portamento.parity.verdict import Divergence, Implementation, Verdict
+from portamento.parity.verify import Checks, check_outputs
+from portamento.runtimes.altered import Altered
+from portamento.speech.ctc import log_softmax
+from portamento.speech.features import normalize, pad
+from portamento.targets.onnx import build, restore
+from portamento.targets.onnx.export import Export
+from portamento.targets.onnx.layers import Precision
+from portamento.tensors import Checkpoint
+
+
+def check_files(verdict: Verdict, model: Model, export: Export, scratch: Path | None = None) -> dict[str, Checkpoint]:
+    """Level 1. With a `scratch` folder, also gives a lossy export's files with their rounding taken out."""
+    with progress.task("Reading the graphs back"):
+        wanted, files = build.graphs_of(model, export.record, Precision()), dict(export.files)
+        verdict.levels.weights = "passed"
+        for name, file in export.files.items():
+            if name not in wanted:
+                raise PortamentoError(f"the reference has nothing that {name} could stand for", "Is it the same model?")
+            constants, wrong = restore.unrounded(file, wanted[name].constants)
+            if wrong:
+                evidence = f"{some(wrong)} in {name} should have the reference's values."
+                verdict.fail(
+                    "weights", Divergence(wrong[0].rpartition(".")[0], "different weights", evidence=(evidence,))
+                )
+            if faults := export.interface_faults(name, wanted[name]):
+                verdict.fail("weights", Divergence(name, "another interface", "Export it again.", tuple(faults[:3])))
+            if scratch and export.record["lossy"]:
+                restore.save_unrounded(file, constants, scratch / name)
+                files[name] = read_file(scratch / name)
+    return files
+
+
+class _Scores(Altered):
+    """The decoders' results as log-probabilities, on real steps only: the runtime pads with other tokens."""
+
+    def run(self, inputs: Arrays, tap: Tap | None = None, trial: Trial = PLAIN) -> Arrays:
+        real = (np.arange(inputs["targets"].shape[1] + 1) <= inputs["target_lengths"][:, None])[..., None]
+        return {name: log_softmax(values) * real for name, values in super().run(inputs, None, trial).items()}
+
+
+def _decoder_case(model: Model) -> Case:
+    random = np.random.default_rng(0)
+    targets, lengths = pad([random.integers(model.config.units, size=count) for count in (7, 3, 0)], -1)
+    hidden = random.standard_normal((1, 40, model.config.width), np.float32)
+    return Case("three hypotheses", {"encoder_out": hidden, "targets": targets, "target_lengths": lengths})
+
+
+def _hearing_raw_audio(side: Side, eps: float) -> Side:
+    """The reference with its normalisation inside, as the graph has it."""
+
+    def normalised(inputs: Arrays) -> Arrays:
+        audio = np.zeros_like(inputs["audio"])
+        for row, clip, length in zip(audio, inputs["audio"], inputs.get("lengths", [None] * len(audio)), strict=True):
+            row[:length] = normalize(clip[:length], eps)
+        return inputs | {"audio": audio}
+
+    assert side.front_end is not None
+    runner = Altered(side.runner, inputs=normalised) if side.front_end.normalize else side.runner
+    return replace(side, runner=runner, front_end=replace(side.front_end, normalize=False))
+
+
+def check_export(
+    verdict: Verdict, model: Model, export: Export, probe: Probe, checks: Checks, budget: float | None
+) -> None:
+    record, files = export.record, Verdict()
+    with tempfile.TemporaryDirectory(prefix="portamento-") as scratch:
+        exact = check_files(files, model, export, Path(scratch))
+        verdict.levels.weights, verdict.first_divergence = files.levels.weights, files.first_divergence
+        with progress.task("Loading both models"):
+            ours, theirs = (
+                FAMILIES[model.family].side(model, probe.devices[0]),
+                export.side(probe.devices[1], files=exact),
+            )
+        if record["options"].get("normalize"):
+            ours = _hearing_raw_audio(ours, record["front_end"]["normalize_eps"])
+        parts = [(streamed(ours), streamed(theirs), probe.cases(ours, theirs))]
+        if record["target"] == "sherpa-onnx":
+            kept = ("feats", "feats_lengths")
+            cases = [replace(case, inputs={name: case.inputs[name] for name in kept}) for case in probe.cases(ours)]
+            parts = [*parts[: len(export.files) - 1], (ours, theirs, cases)]
+        if "decoder.onnx" in export.files:
+            parts.append((Side(_Scores(ours.runner)), Side(_Scores(theirs.runner)), [_decoder_case(model)]))
+        lossy = None
+        if record["lossy"]:
+            native = streamed(export.side(probe.devices[1])).runner
+            lossy = Lossy(parts[0][0].runner, budget, port=native, ranges=record["lossy"] == "float16")
+            verdict.notes.append(
+                f"The port is {record['lossy']}: layers were compared without its rounding, and its cost with it."
+            )
+        verdict.first_divergence = None  # a wrong layer says more than a wrong tensor
+        check_outputs(verdict, *parts[0], replace(checks, lossy=lossy))
+        for part in parts[1:] if verdict.first_divergence is None else ():
+            check_outputs(more := Verdict(), *part, Checks())
+            verdict.layers, verdict.cases, verdict.padding = (
+                verdict.layers + more.layers,
+                verdict.cases + more.cases,
+                more.padding,
+            )
+            if more.first_divergence:
+                verdict.fail("outputs", more.first_divergence)
+    verdict.first_divergence = verdict.first_divergence or files.first_divergence
+
+
+def check_cost_alone(verdict: Verdict, ours: Side, theirs: Side, probe: Probe, budget: float | None) -> None:
+    """For a graph that another tool has quantised: its rounding can't be told from a fault."""
+    verdict.reference, verdict.port = (
+        Implementation(side.runner.description, side.runner.stand_in) for side in (ours, theirs)
+    )
+    cases = [case for case in probe.cases(ours, theirs) if not case.items and not theirs.runner.declines(case.inputs)]
+    try:
+        outputs = [[next(iter(side.runner.run(case.inputs).values())) for case in cases] for side in (ours, theirs)]
+        if not cases or [a.shape for a in outputs[0]] != [b.shape for b in outputs[1]]:
+            raise CannotRun("they take other inputs, or give outputs of other shapes")
+    except CannotRun as error:
+        raise PortamentoError(f"the two models can't be compared: {error}", "Check the inputs.") from error
+    verdict.cases = [case.name for case in cases]
+    verdict.notes.append(
+        "Layers were not compared: another tool quantised this graph, so only its cost can be measured."
+    )
+    if ours.vocabulary and theirs.vocabulary and (fault := task.vocabulary_fault(ours.vocabulary, theirs.vocabulary)):
+        verdict.fail("task", fault)
+    task.settle_cost(verdict, task.cost(outputs[0], outputs[1], ours.labelled, budget), "output")

@@ -1,0 +1,31 @@
+"""`lint`, for the terminal."""
+
+from collections import defaultdict
+from typing import Any
+
+from rich.console import Console
+
+from portamento.errors import some
+from portamento.report.text import count, section
+
+_LABELS = {"refused": "Refused", "limit": "Too large", "cpu": "On the CPU"}
+
+
+def print_lint(console: Console, found: dict[str, Any]) -> None:
+    for kind, label in _LABELS.items():
+        groups = defaultdict(list)
+        for finding in (finding for finding in found["findings"] if finding["kind"] == kind):
+            groups[f"{finding['operator']} {finding['reason']}".strip()].append(finding["node"])
+        section(
+            console, label, [f"{why}. {count(len(nodes), 'node')}: {some(nodes, 3)}" for why, nodes in groups.items()]
+        )
+    share = found["bpu_share"]
+    section(
+        console, "On the BPU", ["unknown: no shape is fixed" if share is None else f"{share:.1%} of the arithmetic"]
+    )
+    section(console, "Source", [found["source"], "The graph was not compiled. --json lists every node."])
+    console.print()
+    console.print(
+        "WITHIN THE LIMITS" if found["passed"] else "BREAKS LIMITS",
+        style="bold green" if found["passed"] else "bold red",
+    )

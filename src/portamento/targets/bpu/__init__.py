@@ -1,0 +1,1 @@
+"""The Horizon XJ3 BPU: its graph, the files for its compiler, and its limits."""

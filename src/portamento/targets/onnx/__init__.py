@@ -1,0 +1,1 @@
+"""What the ONNX targets share: building graphs, quantising them, and reading them back."""
