@@ -124,6 +124,7 @@ def convert(
     force: bool = False,
     audio: Place | Sequence[Place] | None = None,
     text: str | Sequence[str] | None = None,
+    manifest: Place | None = None,
     inputs: Any = None,
     gradients: bool = False,
     device: str | Sequence[str] | None = None,
@@ -137,7 +138,7 @@ def convert(
     """Write `source` for the target `to`, and verify it. A port that fails is a result, and nothing is written."""
     reading, probe = (
         reading_of(take, config, vocab, settings),
-        probe_of(audio, text, inputs, device, gradients),
+        probe_of(audio, text, inputs, device, gradients, manifest),
     )
     rules, output = load_recipe(Path(recipe)) if recipe else None, Path(output)
     opened = [open_source(given) for given in listed(source)]

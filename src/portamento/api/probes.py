@@ -18,10 +18,14 @@ from portamento.parity.streams import stream_cases
 from portamento.parity.takes import Replay
 from portamento.runtimes.live import as_numpy
 from portamento.runtimes.structure import leaves
-from portamento.speech.audio import Clip, bundled_clip, read_clip
+from portamento.speech.audio import WHOLE, Clip, Span, bundled_clip, read_clip
 from portamento.speech.features import network_inputs
+from portamento.speech.manifests import read_manifest
 from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
+
+MANIFEST_CLIPS = 8
+"""Spread evenly through the list. Running a whole corpus is `evaluate`'s job."""
 
 
 class NoInputs(PortamentoError):
@@ -36,6 +40,7 @@ def listed(value: Any) -> list[Any]:
 class Probe:
     audio: list[Path] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
     inputs: Arrays | None = None
     constants: dict[str, Any] = field(default_factory=dict)
     """Arguments of a live model that aren't arrays."""
@@ -46,7 +51,8 @@ class Probe:
 
     def clips(self, front_end: FrontEnd, least_samples: int = 1) -> list[Clip]:
         texts: Sequence[str | None] = self.texts or [None] * len(self.audio)
-        read = [read_clip(p, front_end.sample_rate, least_samples, t) for p, t in zip(self.audio, texts, strict=True)]
+        given = zip(self.audio, texts, self.spans or [WHOLE] * len(texts), strict=True)
+        read = [read_clip(path, front_end.sample_rate, least_samples, text, span) for path, text, span in given]
         return read or [bundled_clip(front_end.sample_rate)]
 
     def known_speech(self, front_end: FrontEnd) -> Clip:
@@ -102,9 +108,10 @@ class Probe:
         least = max(side.least_samples for side in sides)
         clips = self.clips(heard.front_end, least)
         made = cases.from_clips(clips, heard.front_end, least)
+        made[: len(clips)] = [replace(case, text=clip.text) for case, clip in zip(made, clips, strict=False)]
         if heard.complete is None:
             return made
-        texts = {case.name: clip.text for case, clip in zip(made, clips, strict=False)}
+        texts = {case.name: case.text for case in made}
         complete = heard.complete
         return [replace(c, inputs=complete(c.inputs, [texts.get(name) for name in c.items or [c.name]])) for c in made]
 
@@ -125,6 +132,7 @@ def probe_of(
     inputs: Any,
     device: str | Sequence[str] | None,
     gradients: bool,
+    manifest: Place | None = None,
 ) -> Probe:
     probe = Probe([Path(path) for path in listed(audio)], listed(text), gradients=gradients)
     if probe.texts and len(probe.texts) != len(probe.audio):
@@ -132,6 +140,12 @@ def probe_of(
             f"{len(probe.texts)} --text for {len(probe.audio)} --audio",
             "Give one text for each recording, or none.",
         )
+    if manifest is not None:
+        rows = read_manifest(Path(manifest))
+        rows = rows[:: -(-len(rows) // MANIFEST_CLIPS)]
+        if probe.audio:
+            raise PortamentoError("both --audio and --manifest were given", "Give one.")
+        probe.audio, probe.texts, probe.spans = [r.audio for r in rows], [r.text for r in rows], [r.span for r in rows]
     if inputs is not None and probe.audio:
         raise PortamentoError("both --audio and --inputs were given", "Give one: --inputs skips the front end.")
     devices = [name.strip().lower() for name in (device.split(",") if isinstance(device, str) else device or ())]

@@ -44,6 +44,7 @@ def verify(
     *,
     audio: Place | Sequence[Place] | None = None,
     text: str | Sequence[str] | None = None,
+    manifest: Place | None = None,
     gradients: bool = False,
     device: str | Sequence[str] | None = None,
     budget: float | None = None,
@@ -61,7 +62,7 @@ def verify(
     """
     reading, probe = (
         reading_of(take, config, vocab, settings),
-        probe_of(audio, text, inputs, device, gradients),
+        probe_of(audio, text, inputs, device, gradients, manifest),
     )
     ours = subject_of(reference, reading, probe, probe.devices[0])
     theirs = subject_of(port, reading.for_port(), probe, probe.devices[1])
@@ -113,6 +114,7 @@ def trace(
     *,
     audio: Place | Sequence[Place] | None = None,
     text: str | Sequence[str] | None = None,
+    manifest: Place | None = None,
     gradients: bool = False,
     device: str | None = None,
     force: bool = False,
@@ -122,7 +124,7 @@ def trace(
     settings: Mapping[str, Any] | None = None,
 ) -> Traced:
     """Save a model's inputs, every layer's output and its noise, for `verify` to use in the model's place."""
-    output, probe = Path(output), probe_of(audio, text, inputs, device, gradients)
+    output, probe = Path(output), probe_of(audio, text, inputs, device, gradients, manifest)
     subject = subject_of(model, reading_of(take, config, vocab, settings), probe, probe.devices[0])
     check_output(output, [*subject.files, *probe.audio], force)
     side = streamed(evaluated(subject.side(probe.devices[0])))

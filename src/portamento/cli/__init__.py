@@ -1,8 +1,11 @@
-"""The command line: parse, call the API, print."""
+"""The command line: parse, call the API, print. Each command imports what it needs, which keeps `--help` quick."""
 
 import gc
 
-from portamento.cli.commands import app
+from portamento.cli import looking, porting, speech
+from portamento.cli.app import app
+
+__all__ = ["app", "looking", "main", "porting", "speech"]
 
 
 def main() -> None:

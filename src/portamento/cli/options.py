@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 from portamento.errors import PortamentoError
 
@@ -14,6 +14,7 @@ def _flag(name: str, metavar: str, text: str, panel: str, **more: Any) -> Any:
 
 _READ, _CHECK = "Reading a model", "Running and checking"
 
+Source = Annotated[str, Argument(help="A file, a folder or a Hugging Face id.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; messages go to stderr.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 
@@ -26,6 +27,7 @@ Audio = Annotated[
     list[Path] | None, _flag("--audio", "FILE", "Speech to run on, in place of the bundled clip.", _CHECK)
 ]
 Texts = Annotated[list[str] | None, _flag("--text", "TEXT", "What each --audio says.", _CHECK)]
+Manifest = Annotated[Path | None, _flag("--manifest", "FILE", "Take the audio and texts from a list.", _CHECK)]
 Inputs = Annotated[Path | None, _flag("--inputs", "FILE", "Arrays to feed as they are: safetensors or npz.", _CHECK)]
 Gradients = Annotated[bool, Option("--gradients", help="Losses and gradients too.", rich_help_panel=_CHECK)]
 Device = Annotated[str | None, _flag("--device", "REF[,PORT]", "cpu or cuda, for each side.", _CHECK)]
@@ -44,3 +46,7 @@ def key_values(pairs: list[str] | None, flag: str) -> dict[str, str]:
         if "=" not in pair:
             raise PortamentoError(f"{flag} {pair} has no value", f"Write it as {flag} KEY=VALUE")
     return {key.strip(): value.strip() for key, _, value in (pair.partition("=") for pair in pairs or ())}
+
+
+def reading(take: str | None, config: Path | None, vocab: Path | None, settings: list[str] | None) -> dict[str, Any]:
+    return {"take": take, "config": config, "vocab": vocab, "settings": key_values(settings, "--set")}

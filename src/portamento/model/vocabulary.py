@@ -1,8 +1,9 @@
 """What a model's output columns mean."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 WORD_START = "▁"  # sentencepiece's mark
 
@@ -35,13 +36,24 @@ class Vocabulary:
     def text(self, indices: Iterable[int]) -> str:
         return " ".join("".join(map(self.spelling, indices)).split())
 
-    def encode(self, text: str) -> list[int]:
-        """The longest tokens that spell the text, in the vocabulary's own case. What none spells is left out."""
+    @cached_property
+    def _speller(self) -> tuple[dict[str, int], Callable[[str], str], str, int]:
+        """Each spelling's token, the case that they are in, what a text starts with, and the longest's length."""
         ids = {spelling: index for index in range(len(self.tokens)) if (spelling := self.spelling(index))}
         letters = "".join(ids)
-        text = text.lower() if letters.islower() else text.upper() if letters.isupper() else text
-        text = " " * any(key.startswith(" ") and len(key) > 1 for key in ids) + " ".join(text.split())
-        longest, found, start = max(map(len, ids), default=1), [], 0
+        recase = str.lower if letters.islower() else str.upper if letters.isupper() else str
+        return (
+            ids,
+            recase,
+            " " * any(key.startswith(" ") and len(key) > 1 for key in ids),
+            max(map(len, ids), default=1),
+        )
+
+    def encode(self, text: str) -> list[int]:
+        """The longest tokens that spell the text, in the vocabulary's own case. What none spells is left out."""
+        ids, recase, lead, longest = self._speller
+        text, start = lead + " ".join(recase(text).split()), 0
+        found: list[int] = []
         while start < len(text):
             size = next((n for n in range(longest, 0, -1) if text[start : start + n] in ids), 0)
             found += [ids[text[start : start + size]]] if size else []

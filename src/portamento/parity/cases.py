@@ -25,6 +25,8 @@ class Case:
     """For a padded batch: the case that holds each of its items alone."""
     derived: bool = False
     """Made by us from what the user gave, so a model may rightly not take it."""
+    text: str | None = None
+    """What is said in it, if that is known."""
 
 
 def _shorter(length: int) -> int:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
+from portamento.errors import PortamentoError
 from portamento.model import Vocabulary
 from portamento.parity.tolerance import numeric, size_of
 from portamento.parity.verdict import Cost, Divergence, Transcript, Verdict
-from portamento.speech.ctc import greedy_text, greedy_words
+from portamento.speech.align import align_words, spell
+from portamento.speech.ctc import greedy_text, greedy_words, log_softmax
 from portamento.tensors import Array
 
 LABEL_BUDGET = 0.02
@@ -51,6 +54,21 @@ def transcript(name: str, ours: Array, theirs: Array, words: tuple[Vocabulary, V
         their_labels = np.where(_lead(numeric(ours), their_labels) <= tie, our_labels, their_labels)
     equal = greedy_words(our_labels, words[0]) == greedy_words(their_labels, words[1])
     return Transcript(name, greedy_text(our_labels, words[0]), greedy_text(their_labels, words[1]), equal)
+
+
+def aligned_within(text: str, ours: Array, theirs: Array, words: tuple[Vocabulary, Vocabulary]) -> int | None:
+    """The most frames by which a word's start or end differs. None if the text can't be aligned at all."""
+    try:
+        times = [
+            [
+                (word.start, word.end)
+                for word in align_words(partial(iter, [log_softmax(scores)]), spell(text, known), known.blank, 1)
+            ]
+            for scores, known in zip((ours, theirs), words, strict=True)
+        ]
+    except PortamentoError:
+        return None
+    return int(np.abs(np.subtract(*times)).max()) if len(times[0]) == len(times[1]) else len(ours)
 
 
 def cost(ours: Sequence[Array], theirs: Sequence[Array], labelled: bool, budget: float | None) -> Cost:

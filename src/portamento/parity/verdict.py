@@ -60,6 +60,8 @@ class Transcript:
     port: str
     equal: bool
     """In words and in word times."""
+    aligned_within: int | None = None
+    """Where the text is known: the most frames by which its forced word times differ."""
 
 
 @dataclass(frozen=True)

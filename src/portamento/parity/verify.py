@@ -15,6 +15,7 @@ from portamento.parity.matching.links import Mapped
 from portamento.parity.recording import OUTPUT, Spool
 from portamento.parity.verdict import Compared, Divergence, Implementation, Verdict, status
 from portamento.parity.weights import check_weights, link_weights
+from portamento.speech import error_rates
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,13 @@ def _check_task(verdict: Verdict, reference: Side, port: Side, comparison: Compa
             assert found is not None
             label = name if len(ours) == 1 else f"{name}, item {item}"
             words = reference.vocabulary, port.vocabulary
-            verdict.transcripts.append(task.transcript(label, scores, found[item], words, 2 * main.tolerance))
+            said = task.transcript(label, scores, found[item], words, 2 * main.tolerance)
+            # Forcing a text on a model that hears another is a choice among near-ties, and is only reported.
+            if text := theirs.case.text:
+                frames, wanted = task.aligned_within(text, scores, found[item], words), error_rates.words(text)
+                hears_it = 2 * error_rates.errors(wanted, error_rates.words(said.reference)) <= len(wanted)
+                said = replace(said, aligned_within=frames, equal=said.equal and not (hears_it and (frames or 0) > 1))
+            verdict.transcripts.append(said)
     if fault := task.vocabulary_fault(reference.vocabulary, port.vocabulary):
         verdict.fail("task", fault)
     elif wrong := [said.audio for said in verdict.transcripts if not said.equal]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from portamento.errors import PortamentoError
 from portamento.model import Arrays, CannotRun, Side
-from portamento.speech.audio import audio_blocks, too_short
+from portamento.speech.audio import WHOLE, Span, audio_blocks, too_short
 from portamento.speech.beam import prefix_beam_search, rescore
 from portamento.speech.ctc import log_softmax, runs
 from portamento.speech.fbank import fbank_blocks
@@ -58,10 +58,10 @@ class Listener:
         assert self.side.front_end is not None
         return self.side.hop_samples / self.side.front_end.sample_rate
 
-    def frames(self, path: Path) -> Iterator[Arrays]:
+    def frames(self, path: Path, span: Span = WHOLE) -> Iterator[Arrays]:
         """Successive stretches of `log_probs`, (frames, labels), and for rescoring of `hidden`."""
         assert self.side.front_end is not None
-        blocks, heard = audio_blocks(path, self.side.front_end.sample_rate), False
+        blocks, heard = audio_blocks(path, self.side.front_end.sample_rate, span), False
         try:
             for outputs, kept in self._streamed(blocks) if self._chunks else self._windowed(blocks):
                 scores, heard = next(iter(outputs.values()))[0, kept].astype(np.float32), True
@@ -100,7 +100,7 @@ class Listener:
         if len(pending) >= side.least_samples:
             yield side.runner.run(network_inputs(side.front_end, [pending])), slice(skip, None)
 
-    def _pieces(self, path: Path) -> Iterator[Arrays]:
+    def _pieces(self, path: Path, span: Span = WHOLE) -> Iterator[Arrays]:
         """The frames again, cut at pauses into pieces that a search can take whole."""
         assert self.side.vocabulary is not None
         longest, blank, held, count = round(WHOLE_SECONDS / self.frame_seconds), self.side.vocabulary.blank, [], 0
@@ -108,7 +108,7 @@ class Listener:
         def joined() -> Arrays:
             return {name: np.concatenate([part[name] for part in held]) for name in held[0]}
 
-        for part in self.frames(path):
+        for part in self.frames(path, span):
             held.append(part)
             count += len(part["log_probs"])
             if count > longest:
@@ -123,11 +123,11 @@ class Listener:
                 held, count = [{name: values[cut:] for name, values in whole.items()}], count - cut
         yield joined()
 
-    def transcribe(self, path: Path) -> str:
+    def transcribe(self, path: Path, span: Span = WHOLE) -> str:
         vocabulary = self.side.vocabulary
         assert vocabulary is not None
         labels: list[int] = []
-        for piece in self._pieces(path):
+        for piece in self._pieces(path, span):
             if self.search == "greedy":
                 labels += [run.token for run in runs(piece["log_probs"].argmax(axis=-1), vocabulary.blank)]
                 continue

@@ -16,7 +16,7 @@ _MOST_THREADS = 16  # past this the disk is the limit, and each thread's blocks 
 _SMALL_BYTES = 4 * 2**20
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -43,7 +43,7 @@ def for_each(
             advance(tensor.nbytes)
             return result
 
-        pool = ThreadPoolExecutor(min(_cores(), _MOST_THREADS))
+        pool = ThreadPoolExecutor(min(cores(), _MOST_THREADS))
         try:
             futures = {name: pool.submit(run, name) for name in tensors}
             for future in as_completed(futures.values()):

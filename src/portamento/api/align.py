@@ -1,0 +1,41 @@
+"""`align`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from portamento import progress
+from portamento.api.probes import Probe
+from portamento.api.sources import Place
+from portamento.api.subjects import subject_of
+from portamento.errors import some
+from portamento.model import Assumption, Reading
+from portamento.parity.recording import Spool
+from portamento.speech.align import Word, align_words, spell
+from portamento.speech.audio import duration
+from portamento.speech.listen import Listener
+
+
+@dataclass(frozen=True)
+class Alignment:
+    audio: str
+    seconds: float
+    words: list[Word]
+    assumptions: list[Assumption]
+    notes: list[str]
+
+
+def align(source: Place, audio: Place, text: str, reading: Reading) -> Alignment:
+    seconds = duration(Path(audio))
+    side = subject_of(source, reading, Probe(), None).side(None)
+    listener = Listener(side)
+    assert side.vocabulary is not None
+    spelled, stretches = spell(text, side.vocabulary), []
+    with Spool() as spool, progress.task("Aligning", seconds) as advance:
+        for part in listener.frames(Path(audio)):
+            stretches.append(spool.keep(part["log_probs"]))
+            advance(len(part["log_probs"]) * listener.frame_seconds)
+        words = align_words(
+            lambda: (one.read() for one in stretches), spelled, side.vocabulary.blank, listener.frame_seconds
+        )
+    notes = [f"The model's labels can't spell {some(spelled.skipped)}, which got no times."] * bool(spelled.skipped)
+    return Alignment(str(audio), seconds, words, list(side.assumptions), notes)

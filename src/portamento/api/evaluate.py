@@ -1,0 +1,117 @@
+"""`evaluate`."""
+
+import os
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from portamento import extras
+from portamento.api.probes import Probe
+from portamento.api.sources import Place
+from portamento.api.subjects import subject_of
+from portamento.formats.hub import locate
+from portamento.formats.reading import open_checkpoint
+from portamento.measure.corpus import Heard, digest, run_corpus, stamp
+from portamento.measure.executors import executor
+from portamento.measure.scores import Evaluation, score
+from portamento.model import Reading
+from portamento.speech.audio import BadAudio, duration
+from portamento.speech.listen import Listener, Search
+from portamento.speech.manifests import Utterance, read_manifest
+from portamento.tensors.parallel import cores
+
+_MOST_WORKERS = 4  # by default, since each holds a model
+
+_turn = threading.Lock()
+_loaded: dict[str, Listener] = {}
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """What a worker needs to load a model. It must see the same paths."""
+
+    identity: str
+    source: Path
+    reading: Reading
+    search: Search
+    chunks: tuple[int | None, int | None]
+    threads: int
+
+
+def _listener(setup: _Setup) -> Listener:
+    if setup.identity not in _loaded:
+        _loaded.clear()
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+            side = subject_of(setup.source, setup.reading, Probe(), None).side(None, setup.threads)
+        if setup.threads and side.runner.framework == "torch":
+            sys.modules["torch"].set_num_threads(setup.threads)
+        _loaded[setup.identity] = Listener(side, setup.search, *setup.chunks)
+    return _loaded[setup.identity]
+
+
+def _hear(setup: _Setup, utterance: Utterance) -> Heard:
+    with _turn:  # a Dask worker has several threads, and a runner takes one run at a time
+        listener, start = _listener(setup), time.perf_counter()
+        try:
+            text = listener.transcribe(utterance.audio, utterance.span)
+        except BadAudio as error:
+            return Heard(error=error.problem)
+        seconds = time.perf_counter() - start
+    return Heard(text, (utterance.span[1] or duration(utterance.audio)) - utterance.span[0], seconds)
+
+
+def journal_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "portamento", "evaluate")
+
+
+def evaluate(
+    sources: Sequence[Place],
+    manifest: Place,
+    reading: Reading,
+    search: Search = "greedy",
+    chunks: tuple[int | None, int | None] = (None, None),
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Evaluation:
+    utterances, setups, models = read_manifest(Path(manifest)), [], []
+    workers = min(workers or min(cores(), _MOST_WORKERS), len(utterances))
+    reading = replace(
+        reading, config=reading.config and reading.config.absolute(), vocab=reading.vocab and reading.vocab.absolute()
+    )
+    for number, source in enumerate(sources):
+        path = locate(source).absolute()
+        checkpoint = open_checkpoint(path)
+        beside = sorted(
+            file for file in checkpoint.path.parent.iterdir() if file.suffix in (".json", ".yaml", ".txt", ".onnx")
+        )
+        weights = {checkpoint.path, *checkpoint.files}
+        weights |= {file for file in beside if file.suffix == ".onnx" and checkpoint.path.name == "encoder.onnx"}
+        given = [file for file in (reading.config, reading.vocab) if file]
+        identity = digest(
+            list(map(stamp, [*sorted(weights), *beside, *given])),
+            reading,
+            search,
+            chunks,
+            extras.versions()["portamento"],
+        )
+        threads = 0 if workers == 1 and not scheduler else 1
+        setups.append(_Setup(identity, path, reading.for_port() if number else reading, search, chunks, threads))
+        models.append((str(source), sum(file.stat().st_size for file in weights)))
+    journals = [journal_folder() / f"{setup.identity}-{number}.jsonl" for number, setup in enumerate(setups)]
+    try:
+        with executor(workers, scheduler) as pool:
+            runs = [
+                run_corpus(partial(_hear, setup), utterances, pool, journal, f"Evaluating {name}")
+                for setup, journal, (name, _) in zip(setups, journals, models, strict=True)
+            ]
+    finally:
+        _loaded.clear()
+    for journal in journals:  # a run that finished has nothing to resume, and its timings should be taken afresh
+        journal.unlink(missing_ok=True)
+    return score(models, utterances, [heard for heard, _ in runs], sum(resumed for _, resumed in runs))

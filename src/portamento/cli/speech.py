@@ -1,0 +1,108 @@
+"""The commands that run a model on speech for its own sake: transcribe, align and evaluate."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from portamento.cli import options as flags
+from portamento.cli.app import app
+from portamento.cli.options import Source, reading
+from portamento.cli.session import print_json, terminal, working
+from portamento.errors import PortamentoError
+
+
+@app.command(epilog="Example: portamento transcribe facebook/wav2vec2-base-960h speech.flac")
+def transcribe(
+    model: Source,
+    audio: Annotated[list[str], Argument(help="WAV, FLAC, MP3 or OGG.", show_default=False)],
+    search: flags.Search = "greedy",
+    chunk_size: flags.ChunkSize = None,
+    left_chunks: flags.LeftChunks = None,
+    take: flags.Take = None,
+    config: flags.Config = None,
+    vocab: flags.Vocab = None,
+    settings: flags.Set = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Turn speech into text, with a model of any layout."""
+    with working(as_json):
+        from portamento.api.sources import reading_of
+        from portamento.api.transcribe import transcribe
+        from portamento.report.text import assumed, plain, section
+
+        heard = transcribe(
+            model, audio, reading_of(**reading(take, config, vocab, settings)), search, chunk_size, left_chunks
+        )
+        section(terminal(), "Assumed", assumed(heard.assumptions))
+    if as_json:
+        print_json(heard)
+        return
+    for said in heard.results:
+        print(*([plain(said.audio)] if len(audio) > 1 else []), plain(said.text), sep="\t")
+
+
+@app.command(epilog='Example: portamento align mms speech.wav --text "hello there" --format ctm')
+def align(
+    model: Source,
+    audio: Annotated[Path, Argument(help="WAV, FLAC, MP3 or OGG.", show_default=False)],
+    text: Annotated[str | None, Option("--text", metavar="TEXT", help="What is said.")] = None,
+    text_file: Annotated[Path | None, Option(metavar="FILE", help="The same, from a file.")] = None,
+    form: Annotated[Literal["json", "ctm", "srt", "textgrid"], Option("--format", case_sensitive=False)] = "json",
+    take: flags.Take = None,
+    config: flags.Config = None,
+    vocab: flags.Vocab = None,
+    settings: flags.Set = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Find when each word of a known text is said."""
+    with working(as_json):
+        from portamento.api.align import align
+        from portamento.api.sources import reading_of
+        from portamento.formats.text import read_text
+        from portamento.report.text import assumed, plain, section
+        from portamento.report.timings import FORMATS
+
+        if (text is None) == (text_file is None):
+            raise PortamentoError("align needs the words, once", "Give --text TEXT, or --text-file FILE.")
+        found = align(
+            model,
+            audio,
+            read_text(text_file) if text_file else text or "",
+            reading_of(**reading(take, config, vocab, settings)),
+        )
+        section(terminal(), "Assumed", assumed(found.assumptions))
+        section(terminal(), "Notes", found.notes)
+    if as_json or form == "json":
+        print_json(found)
+    else:
+        print(plain(FORMATS[form](audio.stem, found.words, found.seconds)), end="")
+
+
+@app.command(epilog="Example: portamento evaluate float int8 --manifest data.list")
+def evaluate(
+    models: Annotated[list[str], Argument(help="The others are compared with the first.", show_default=False)],
+    manifest: Annotated[Path, Option(metavar="FILE", help="JSON lines, format.data, wav.scp, CSV or TSV.")],
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    workers: Annotated[int | None, Option(metavar="N", min=1, help="Local processes; by default up to 4.")] = None,
+    search: flags.Search = "greedy",
+    chunk_size: flags.ChunkSize = None,
+    left_chunks: flags.LeftChunks = None,
+    take: flags.Take = None,
+    config: flags.Config = None,
+    vocab: flags.Vocab = None,
+    settings: flags.Set = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure error rates, speed and size over a corpus. An interrupted run resumes."""
+    with working(as_json):
+        from portamento.api.evaluate import evaluate
+        from portamento.api.sources import reading_of
+        from portamento.report.evaluation import print_evaluation
+
+        given = reading_of(**reading(take, config, vocab, settings))
+        found = evaluate(models, manifest, given, search, (chunk_size, left_chunks), workers, scheduler)
+    if as_json:
+        print_json(found)
+    else:
+        print_evaluation(terminal(), found)
