@@ -71,9 +71,7 @@ def time_chunks(folder: str) -> None:
                 times[name].append(time.perf_counter() - start)
     median = {name: statistics.median(found) for name, found in times.items()}
     for name, seconds in median.items():
-        print(
-            f"  {name:<32}{seconds * 1000:6.2f} ms a chunk, {seconds / median['plain export']:.2f} of the plain export's"
-        )
+        print(f"  {name:<32}{seconds * 1000:6.2f} ms a chunk, {seconds / median['plain export']:.2f} of plain")
     goal("float, speed over the plain export's", median["plain export"] / median["ours, float"], at_least=1)
     goal("int8, speed over MatMul only", median["quantize_dynamic, MatMul only"] / median["ours, int8"], at_least=1.1)
 
@@ -103,10 +101,8 @@ if __name__ == "__main__":
     with scratch() as place:
         call(make, place / "u2pp", "u2pp")
         call(export_plainly, place / "u2pp", place)
-        print(f"float, verified {portamento('convert', place / 'u2pp', place / 'float', '--to', 'onnx', *CHUNKS)}")
-        print(
-            f"int8, verified  {portamento('convert', place / 'u2pp', place / 'int8', '--to', 'onnx', '--quantize', 'int8', *CHUNKS)}"
-        )
+        for name, flags in {"float": (), "int8": ("--quantize", "int8")}.items():
+            print(name, portamento("convert", place / "u2pp", place / name, "--to", "onnx", *flags, *CHUNKS))
         print(call(time_chunks, place).output)
         call(long_speech, place / "speech.wav", 10)
         print(call(long_stream, place / "int8", place / "speech.wav").output)

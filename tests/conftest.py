@@ -40,3 +40,10 @@ def short_speech(tmp_path_factory):
     path = tmp_path_factory.mktemp("audio") / "short.wav"
     soundfile.write(path, bundled_clip(16_000).samples[4000:12_000], 16_000)
     return path
+
+
+@pytest.fixture(scope="session")
+def learned(tmp_path_factory):
+    from pupil import train
+
+    return train(tmp_path_factory.mktemp("learned"))

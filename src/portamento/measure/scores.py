@@ -71,7 +71,7 @@ def score(
     lengths, letters = np.array(list(map(len, wanted))), sum(len("".join(said)) for said in wanted)
     if not letters:
         raise PortamentoError(
-            f"nothing could be scored: {len(unreadable)} of {len(utterances)} clips are unreadable, and no other has words",
+            f"nothing could be scored: {len(unreadable)} of {len(utterances)} clips are unreadable, the rest wordless",
             unreadable[0].reason if unreadable else "Give each clip its transcript.",
         )
     found = [[words(run[n].text) for n in kept] for run in heard]

@@ -68,7 +68,7 @@ def aligned_within(text: str, ours: Array, theirs: Array, words: tuple[Vocabular
         ]
     except PortamentoError:
         return None
-    return int(np.abs(np.subtract(*times)).max()) if len(times[0]) == len(times[1]) else len(ours)
+    return int(np.abs(np.subtract(times[0], times[1])).max()) if len(times[0]) == len(times[1]) else len(ours)
 
 
 def cost(ours: Sequence[Array], theirs: Sequence[Array], labelled: bool, budget: float | None) -> Cost:

@@ -39,7 +39,7 @@ class Spelled:
 def _romaniser() -> Callable[[str], str]:
     import uroman
 
-    return uroman.Uroman().romanize_string  # type: ignore[no-any-return]
+    return uroman.Uroman().romanize_string
 
 
 def spell(text: str, vocabulary: Vocabulary) -> Spelled:

@@ -103,7 +103,8 @@ class Listener:
     def _pieces(self, path: Path, span: Span = WHOLE) -> Iterator[Arrays]:
         """The frames again, cut at pauses into pieces that a search can take whole."""
         assert self.side.vocabulary is not None
-        longest, blank, held, count = round(WHOLE_SECONDS / self.frame_seconds), self.side.vocabulary.blank, [], 0
+        longest, blank, count = round(WHOLE_SECONDS / self.frame_seconds), self.side.vocabulary.blank, 0
+        held: list[Array] = []
 
         def joined() -> Arrays:
             return {name: np.concatenate([part[name] for part in held]) for name in held[0]}

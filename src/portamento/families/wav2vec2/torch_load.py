@@ -142,5 +142,5 @@ def runner(model: Model, naming: Naming, device: str | None) -> Runner:
         layers = {path: (path, role) for role, path in tapped(fresh, config).items()}
         description = f"{naming.layout} {extras.versions()[naming.layout]} {type(network).__name__}"
     caveat = f"{naming.layout}'s group norm counts the padding" if config.extractor_norm == "group" else ""
-    harness = Harness(description, ours, caveat, device, forward, layers=layers)
+    harness = Harness(description, ours, caveat, device, owned=True, forward=forward, layers=layers)
     return (_Unpadded if unpadded else TorchRunner)(network, harness)

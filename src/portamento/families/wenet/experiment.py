@@ -43,7 +43,7 @@ def find_file(stated: Any, usual: Iterable[str], folders: Iterable[Path]) -> Pat
     """A path in the YAML is from the machine that trained the model, so look for its ending here first."""
     parts = PureWindowsPath(stated).parts if isinstance(stated, str) else ()  # which splits on both kinds of slash
     tails = [Path(*parts[-count:]) for count in range(1, len(parts) + 1) if not PureWindowsPath(*parts[-count:]).anchor]
-    places = [folder / name for name in (*tails, *usual) for folder in folders]
+    places = [folder / name for name in (*tails, *map(Path, usual)) for folder in folders]
     places += [Path(stated)] if parts else []
     return next((place for place in places if place.is_file()), None)
 

@@ -92,9 +92,11 @@ class Attention(nn.Module):
         if self.relative:
             # Despite the name there is no shift: the position term goes by the key's absolute index.
             places = self._by_head(self.linear_pos(positions))
-            scores = (query + self.pos_bias_u[:, None]) @ key.mT + (query + self.pos_bias_v[:, None]) @ places.mT
+            scores = (query + self.pos_bias_u[:, None]) @ key.transpose(-1, -2) + (
+                query + self.pos_bias_v[:, None]
+            ) @ places.transpose(-1, -2)
         else:
-            scores = query @ key.mT
+            scores = query @ key.transpose(-1, -2)
         scores = scores / math.sqrt(query.shape[-1])
         if mask is None:
             weights = scores.softmax(-1)
@@ -117,11 +119,13 @@ class Convolution(nn.Module):
 
     def forward(self, x: Tensor, valid: Tensor | None, cache: Tensor | None) -> tuple[Tensor, Tensor]:
         """x: (batch, frames, width). valid: (batch, 1, frames). cache: (batch, width, history)."""
-        x = x.mT if valid is None else x.mT * valid
+        x = x.transpose(-1, -2) if valid is None else x.transpose(-1, -2) * valid
         x = functional.pad(x, (self.history, 0)) if cache is None else torch.cat([cache, x], 2)
         y = self.depthwise_conv(functional.glu(self.pointwise_conv1(x), 1))
-        y = self.pointwise_conv2(self.activation(self.norm(y) if self.over_batch else self.norm(y.mT).mT))
-        return (y if valid is None else y * valid).mT, x[..., x.shape[2] - self.history :]
+        y = self.pointwise_conv2(
+            self.activation(self.norm(y) if self.over_batch else self.norm(y.transpose(-1, -2)).transpose(-1, -2))
+        )
+        return (y if valid is None else y * valid).transpose(-1, -2), x[..., x.shape[2] - self.history :]
 
 
 class Residual(nn.Module):
@@ -177,7 +181,7 @@ class EncoderLayer(Residual):
             y, cnn_cache = self.conv_module(self.before(self.norm_conv, x), valid, cnn_cache)
             x = self.after(self.norm_conv, x, y)
         else:
-            cnn_cache = x.mT[..., :0]
+            cnn_cache = x.transpose(-1, -2)[..., :0]
         x = self.after(last_norm, x, self.feed_forward(self.before(last_norm, x)), 0.5 if self.config.macaron else 1.0)
         return self.norm_final(x) if self.config.kernel else x, att_cache, cnn_cache
 

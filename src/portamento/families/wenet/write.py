@@ -68,7 +68,7 @@ def _network(model: Model) -> dict[str, Any]:
         encoder |= {"macaron_style": config.macaron, "use_cnn_module": bool(config.kernel), "causal": config.causal}
         encoder |= {"cnn_module_kernel": config.kernel or 15, "cnn_module_norm": config.conv_norm}
     # PaddleSpeech's Transformer takes none of these keys. Written only when needed, they make it refuse such a model.
-    unusual = {
+    unusual: dict[str, tuple[Any, Any]] = {
         "conv_norm_eps": (config.conv_eps, 1e-5),
         "activation_type": (config.encoder.activation, None if config.conformer else "relu"),
     }
@@ -150,7 +150,7 @@ def wenet_texts(model: Model, plan: Plan) -> dict[str, str]:
 
 def paddle_texts(model: Model, plan: Plan) -> dict[str, str]:
     config: Config = model.config
-    settings = _network(model) | {
+    settings: dict[str, Any] = _network(model) | {
         "cmvn_file": CMVN_FILE if config.cmvn else None,
         "cmvn_file_type": "json",
         "vocab_filepath": "vocab.txt",

@@ -18,7 +18,7 @@ def record_of(
     model: Model, target: str, chunks: tuple[int, int] | None, options: dict[str, Any], lossy: str
 ) -> dict[str, Any]:
     config = model.config
-    record = {
+    record: dict[str, Any] = {
         "target": target,
         "family": model.family,
         "options": options,

@@ -61,10 +61,8 @@ class Export:
         record, files = self.record, files or self.files
         if record.get("family") == "wenet":
             graphs = {name: OnnxRunner(file, device, threads, by_role=True) for name, file in files.items()}
-            runner = {"onnx": RuntimeRunner, "sherpa-onnx": SherpaRunner, "bpu": BpuRunner}[record["target"]](
-                graphs, record
-            )
-            return self._wenet_side(runner)
+            drivers: dict[str, Any] = {"onnx": RuntimeRunner, "sherpa-onnx": SherpaRunner, "bpu": BpuRunner}
+            return self._wenet_side(drivers[record["target"]](graphs, record))
         (file,) = files.values()
         runner = OnnxRunner(file, device, threads)
         shapes = list(runner.inputs.values())

@@ -36,7 +36,7 @@ class Wav2Vec2Graph(Layers):
         with graph.layer("encoder"):
             x = self._encoder(x)
         x = self.linear("head", x) if config.head else x
-        shape = ["batch", "frames", config.labels or config.width]
+        shape: list[int | str] = ["batch", "frames", config.labels or config.width]
         graph.output("logits" if config.head else "hidden", x if dtype == FLOAT32 else x.cast(FLOAT32), shape)
         if padded:
             graph.output("frame_lengths", self._frames(len(config.kernels)), ["batch"], np.int64)

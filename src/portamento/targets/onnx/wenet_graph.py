@@ -251,7 +251,11 @@ class WenetGraph(EncoderPlan):
             x = x + self.sinusoids(0, tokens.length(1))
             for path in (f"{root}.decoders.{index}" for index in range(depth)):
                 with graph.layer(path):
-                    parts = {"self_attn": own, "src_attn": source, "feed_forward": partial(self.feed_forward, stack)}
+                    parts: dict[str, Callable[[str, Value], Value]] = {
+                        "self_attn": own,
+                        "src_attn": source,
+                        "feed_forward": partial(self.feed_forward, stack),
+                    }
                     for number, (name, sublayer) in enumerate(parts.items(), 1):
                         x = self.residual(stack, f"{path}.norm{number}", f"{path}.{name}", sublayer, x)
             x = self.linear(
