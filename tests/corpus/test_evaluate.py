@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import signal
 import threading
 import time
 
@@ -91,8 +93,8 @@ def test_a_cluster_finishes_when_a_worker_is_killed(corpus):
         def kill_a_busy_worker():
             for _ in range(6000):
                 if busy := [address for address, tasks in client.processing().items() if tasks]:
-                    process = next(w for w in cluster.workers.values() if w.worker_address == busy[0]).process.process
-                    killed.append(process.kill())
+                    killed.extend(w.pid for w in cluster.workers.values() if w.worker_address == busy[0])
+                    os.kill(killed[0], signal.SIGKILL)
                     return
                 time.sleep(0.01)
 

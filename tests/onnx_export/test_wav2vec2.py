@@ -10,6 +10,7 @@ from support import cli, cli_json, close
 from tiny import transformers_model
 
 import portamento
+from benchmarks.onnx_wav2vec2 import export_plainly
 from portamento.measure.sensitivity import Scheme, choose
 
 LAYER_NORM = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
@@ -64,12 +65,11 @@ def test_int8_keeps_to_its_budget_or_says_what_is_reachable(tmp_path):
     assert 0 < found["cost"]["fraction"] <= found["cost"]["budget"] and any("VNNI" in note for note in found["notes"])
     assert "MatMulInteger" in {node.op_type for node in onnx.load(tmp_path / "port/model.onnx").graph.node}
     failed = cli("convert", tmp_path / "source", tmp_path / "tight", *flags, "--budget", 1e-5, status=1)
-    assert "reachable" in failed.output and not (tmp_path / "tight").exists()
+    assert "Accept that with --budget" in failed.output and not (tmp_path / "tight").exists()
 
 
 def test_the_default_quantisation_of_onnxruntime_fails(real_960h, tmp_path):
     portamento.convert(real_960h, tmp_path / "port", "onnx", verify=False)
-    from benchmarks.onnx_wav2vec2 import export_plainly
 
     export_plainly(real_960h, tmp_path / "plain.onnx")
     quantize_dynamic(tmp_path / "plain.onnx", tmp_path / "port/model.onnx", weight_type=QuantType.QUInt8)

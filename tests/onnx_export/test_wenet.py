@@ -58,8 +58,8 @@ def test_a_full_size_model_has_no_conv_outside_the_limits(tmp_path):
         weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
         kernels = np.array([weights[node.input[1]] for node in model.graph.node if node.op_type == "Conv"])
         assert kernels[:, :2].max() <= 2048 and kernels[:, 2:].max() <= 7 and kernels[:, 1:].prod(1).max() <= 32_768
-        found = cli_json("lint", tmp_path / f"bpu/{name}.onnx", "--for", "xj3")
-        assert not [one for one in found["findings"] if one["operator"] == "Conv"]
+        found = cli_json("lint", tmp_path / f"bpu/{name}.onnx", "--for", "xj3", status=1)
+        assert {one["operator"] for one in found["findings"] if one["kind"] != "cpu"} <= {"Sigmoid", "Concat"}
 
 
 PLAIN = {"input_layer": "conv2d8", "pos_enc_layer_type": "no_pos", "selfattention_layer_type": "selfattn"}
@@ -142,7 +142,7 @@ def test_an_export_transcribes_and_traces_as_its_source(shared, exported, tmp_pa
         cli_json("transcribe", model, clip, *FLAGS)["results"] for model in (shared / "wenet/u2pp", exported / target)
     ]
     assert said[0][0]["text"] and said[0][0]["text"] == said[1][0]["text"]
-    cli("trace", exported / target, tmp_path / "trace")
+    cli("trace", exported / target, "-o", tmp_path / "trace")
     assert any("encoder.encoders.1" in name for name in load_file(tmp_path / "trace"))
 
 

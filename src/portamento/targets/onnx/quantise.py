@@ -18,7 +18,7 @@ CPU_NOTES = {
     "any": "Weights have 7 bits, so int8 can't saturate on any CPU.",
 }
 
-_AIM = 0.25  # of the budget: calibration audio is short, and other voices are harder
+_AIM = 0.75  # of the budget: calibration audio is short, and other voices are harder
 
 
 def quantise(

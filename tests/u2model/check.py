@@ -1,0 +1,39 @@
+"""Load a port in PaddleSpeech's own U2Model, and hold it to what WeNet computed. Run by `make u2model`."""
+
+import os
+import sys
+from unittest.mock import MagicMock
+
+import numpy as np
+import paddle
+import yaml
+from safetensors.numpy import load_file
+
+
+def main(port, answers):
+    sys.modules["paddlespeech_ctcdecoders"] = MagicMock()  # or importing PaddleSpeech runs pip
+    from paddlespeech.s2t.models.u2 import U2Model
+    from yacs.config import CfgNode
+
+    expected = load_file(answers)
+    os.chdir(port)  # the config names its files from there
+    with open("config.yaml") as file:  # noqa: PTH123
+        model = U2Model.from_config(CfgNode(yaml.safe_load(file)))
+    missing, unexpected = model.set_state_dict(paddle.load("model.pdparams"))
+    assert not missing and not unexpected, (missing, unexpected)
+    model.eval()
+    batch = [paddle.to_tensor(expected[name]) for name in ("feats", "feats_lengths", "targets", "target_lengths")]
+    hidden, valid = model.encoder(*batch[:2])[0], expected["encoder_mask"][:, 0]
+    pairs = {
+        "encoder_out": (hidden.numpy()[valid], expected["encoder_out"][valid]),
+        "ctc_log_probs": (model.ctc.log_softmax(hidden).numpy()[valid], expected["ctc_log_probs"][valid]),
+    }
+    for name, loss in zip(("loss", "loss_att", "loss_ctc"), model(*batch), strict=True):
+        pairs[name] = loss.numpy().item(), expected[name].item()
+    for name, (found, wanted) in pairs.items():
+        print(f"{name:<16}{np.abs(found - wanted).max():.1e}")
+        np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=0, equal_nan=False)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
