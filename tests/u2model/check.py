@@ -20,6 +20,7 @@ def main(port, answers):
     with open("config.yaml") as file:  # noqa: PTH123
         model = U2Model.from_config(CfgNode(yaml.safe_load(file)))
     missing, unexpected = model.set_state_dict(paddle.load("model.pdparams"))
+    missing = [name for name in missing if ".concat_linear" not in name]  # built always, used only by concat_after
     assert not missing and not unexpected, (missing, unexpected)
     model.eval()
     batch = [paddle.to_tensor(expected[name]) for name in ("feats", "feats_lengths", "targets", "target_lengths")]
