@@ -11,7 +11,7 @@ from tiny import transformers_model
 
 import portamento
 from benchmarks.onnx_wav2vec2 import export_plainly
-from portamento.measure.sensitivity import Scheme, choose
+from portamento.measure.sensitivity import Damage, Scheme, choose
 
 LAYER_NORM = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
 
@@ -82,8 +82,8 @@ def test_the_search_spares_the_layers_that_cost_most():
     schemes = [Scheme("fast", 0.3), Scheme("careful", 0.4), Scheme("exact", 1)]
 
     def damage(levels):
-        return sum((*harm[layer], 0)[level] ** 2 for layer, level in levels.items()) ** 0.5
+        return Damage(*2 * [sum((*harm[layer], 0)[level] ** 2 for layer, level in levels.items()) ** 0.5])
 
-    choice = choose(dict.fromkeys(harm, 1.0), schemes, damage, 0.02, 0.01)
+    choice = choose(dict.fromkeys(harm, 1.0), schemes, damage, 0.02)
     assert choice.met and choice.schemes == {"a": "fast", "b": "careful", "c": "exact", "d": "fast"}
-    assert not choose(dict.fromkeys(harm, 1.0), schemes, damage, 1e-4, 1e-4).met
+    assert not choose(dict.fromkeys(harm, 1.0), schemes, damage, 1e-4).met

@@ -182,7 +182,8 @@ def convert(
         reachable = f"With {choice.share:.0%} of the arithmetic in int8, the least cost found is {choice.cost:.2%}."
         fix = f"Accept that with --budget {choice.cost * 1.1:.2g}, or leave --quantize out."
         result.fail(
-            "task", Divergence("output", "cost over budget", fix, (reachable, f"The budget is {100 * choice.budget:.3g}%."))
+            "task",
+            Divergence("output", "cost over budget", fix, (reachable, f"The budget is {100 * choice.budget:.3g}%.")),
         )
         result.conclude()
         write_report(report, result, result.ledger)

@@ -12,6 +12,18 @@ from portamento.tensors import Array
 
 LEAST_SHARE = 0.5
 """A result with less of its arithmetic quantised than this isn't what was asked for."""
+SPARE_TIME = 1.25
+"""Time that is spent on accuracy even within the budget, over the fastest choice's: other voices are harder."""
+
+_ENOUGH = 0.25  # of the budget
+
+
+@dataclass(frozen=True)
+class Damage:
+    smooth: float
+    """Never zero, so it can rank layers."""
+    cost: float
+    """As `verify` counts it."""
 
 
 @dataclass(frozen=True)
@@ -46,42 +58,43 @@ class Choice:
 
 def damage_measure(
     exact: Sequence[Array], labelled: bool, budget: float | None
-) -> tuple[Callable[[Sequence[Array]], float], float]:
-    """A smooth form of the cost that `verify` holds to the budget, and that budget.
+) -> tuple[Callable[[Sequence[Array]], Damage], float]:
+    """A measure of outputs against the exact ones, and the budget that it is held to.
 
     Counting changed labels on a few seconds of speech gives zero for nearly every layer. The probability that
     moves between labels is the share of them that is expected to change, and is never zero.
     """
     held = task.cost(exact, exact, labelled, budget)
-    if held.measure == "signal":
-        return lambda found: task.cost(exact, found, labelled, budget).fraction, held.budget
 
     def chances(outputs: Sequence[Array]) -> Array:
         return np.exp(log_softmax(np.concatenate([scores.reshape(-1, scores.shape[-1]) for scores in outputs])))
 
-    wanted = chances(exact)
-    return lambda found: float(
-        np.nan_to_num(np.abs(chances(found) - wanted), nan=1.0).sum(axis=1).mean() / 2
-    ), held.budget
+    wanted = chances(exact) if held.measure == "labels" else None
+
+    def measure(found: Sequence[Array]) -> Damage:
+        cost = task.cost(exact, found, labelled, budget).fraction
+        if wanted is None:
+            return Damage(cost, cost)
+        return Damage(float(np.nan_to_num(np.abs(chances(found) - wanted), nan=1.0).sum(axis=1).mean() / 2), cost)
+
+    return measure, held.budget
 
 
 def choose(
     work: Mapping[str, float],
     schemes: Sequence[Scheme],
-    damage: Callable[[Mapping[str, int]], float],
+    damage: Callable[[Mapping[str, int]], Damage],
     budget: float,
-    aim: float,
 ) -> Choice:
     """`work` is each layer's arithmetic. `schemes` run from the fastest to the exact one.
 
-    `damage` runs the model with some layers at these schemes, by index, and the rest exact. The search stops
-    at `aim`, which is below `budget` to leave room for other voices.
+    `damage` runs the model with some layers at these schemes, by index, and the rest exact.
     """
     exact, known = len(schemes) - 1, {}
 
     def alone(layer: str, level: int) -> float:
         if level < exact and (layer, level) not in known:
-            known[layer, level] = damage({layer: level})
+            known[layer, level] = damage({layer: level}).smooth
         return known.get((layer, level), 0.0)
 
     def share(levels: Mapping[str, int]) -> float:
@@ -93,30 +106,38 @@ def choose(
         gain = alone(layer, now) ** 2 - known.get((layer, level), 0.0) ** 2
         return gain / (work[layer] * (schemes[level].time - schemes[now].time))
 
+    def time(levels: Mapping[str, int]) -> float:
+        return sum(work[layer] * schemes[level].time for layer, level in levels.items())
+
+    def improve(by: float, most_time: float) -> bool:
+        """Take the best steps until damage should be `by` times what it is. Independent errors add in squares."""
+        total = sum(alone(layer, level) ** 2 for layer, level in levels.items())
+        wanted, before = total * by**2, dict(levels)
+        while total > wanted:
+            tried = {(name, n): levels | {name: n} for name in work for n in range(levels[name] + 1, exact + 1)}
+            steps = [
+                s for s, to in tried.items() if share(to) >= LEAST_SHARE and time(to) <= most_time and worth(*s) > 0
+            ]
+            if not steps:
+                break
+            layer, level = max(steps, key=lambda step: worth(*step))
+            if level < exact and (layer, level) not in known:
+                alone(layer, level)
+                continue
+            total -= alone(layer, levels[layer]) ** 2 - alone(layer, level) ** 2
+            levels[layer] = level
+        return levels != before
+
     levels = dict.fromkeys(work, 0)
     with progress.task("Measuring what each layer costs", len(work)) as advance:
         for layer in work:
             alone(layer, 0)
             advance(1)
     with progress.task("Choosing each layer's precision"):
-        while (cost := damage(levels)) > aim:
-            # Independent errors add in squares. Improve until that predicts success, then measure again.
-            total = sum(alone(layer, level) ** 2 for layer, level in levels.items())
-            wanted, before = total * min((aim / cost) ** 2, 0.9), dict(levels)
-            while total > wanted:
-                steps = [(layer, level) for layer in work for level in range(levels[layer] + 1, exact + 1)]
-                steps = [
-                    step for step in steps if share(levels | {step[0]: step[1]}) >= LEAST_SHARE and worth(*step) > 0
-                ]
-                if not steps:
-                    break
-                layer, level = max(steps, key=lambda step: worth(*step))
-                if level < exact and (layer, level) not in known:
-                    alone(layer, level)
-                    continue
-                total -= alone(layer, levels[layer]) ** 2 - alone(layer, level) ** 2
-                levels[layer] = level
-            if levels == before:
-                break
+        found, spare = damage(levels), SPARE_TIME * time(levels)
+        while found.smooth > budget * _ENOUGH and improve(min(budget * _ENOUGH / found.smooth, 0.9), spare):
+            found = damage(levels)
+        while found.cost > budget and improve(min(budget / found.cost, 0.9), np.inf):
+            found = damage(levels)
     chosen = [LayerChoice(layer, schemes[level].name, alone(layer, 0)) for layer, level in levels.items()]
-    return Choice(chosen, cost, budget, share(levels), cost <= budget)
+    return Choice(chosen, found.cost, budget, share(levels), found.cost <= budget)

@@ -14,7 +14,8 @@ from portamento.speech.align import align_words, spell
 from portamento.speech.ctc import greedy_text, greedy_words, log_softmax
 from portamento.tensors import Array
 
-LABEL_BUDGET = 0.02
+LABEL_BUDGET = 0.05
+"""Most changed labels only move a letter by a frame. About this many go with one point of word error rate."""
 SIGNAL_BUDGET = 0.1
 NEAR_TIE = 0.1
 """In log-probability: a label that the reference itself rates this close to its best is no real change."""

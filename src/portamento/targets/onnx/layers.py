@@ -40,6 +40,10 @@ class Layers:
     def has(self, name: str) -> bool:
         return name in self._tensors
 
+    def stays_float(self, name: str) -> bool:
+        precision = self._precision
+        return not (precision.listening or precision.switched) and precision.schemes.get(name, FLOAT) == FLOAT
+
     def weight(self, name: str) -> Value:
         return self.graph.constant(name, self.read(name))
 
@@ -53,7 +57,10 @@ class Layers:
         if kind in ("swish", "silu"):
             return x * x.apply("Sigmoid")
         if kind.startswith("gelu") and self.graph.opset >= 20:
-            return x.apply("Gelu", approximate="tanh" if kind == "gelu_tanh" else "none")
+            # The reshape keeps onnxruntime from fusing the bias in, which makes GELU three times slower.
+            return x.apply("Reshape", x.apply("Shape")).apply(
+                "Gelu", approximate="tanh" if kind == "gelu_tanh" else "none"
+            )
         if kind == "gelu":
             return x * ((x * 0.5**0.5).apply("Erf") + 1.0) * 0.5
         return x.apply("Clip", -1.0, 1.0) if kind == "hardtanh" else x.apply(kind.capitalize())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from portamento.measure.sensitivity import Choice, Scheme, choose, damage_measure
+from portamento.measure.sensitivity import Choice, Damage, Scheme, choose, damage_measure
 from portamento.model import Arrays
 from portamento.runtimes.onnx import open_session
 from portamento.targets.onnx.layers import FLOAT, INT8, INT8_FRAMES, Layers, Precision
@@ -17,8 +17,6 @@ CPU_NOTES = {
     "for those, export with --option cpu=any.",
     "any": "Weights have 7 bits, so int8 can't saturate on any CPU.",
 }
-
-_AIM = 0.75  # of the budget: calibration audio is short, and other voices are harder
 
 
 def quantise(
@@ -41,9 +39,9 @@ def quantise(
         build(precision).graph.save(Path(folder, "switched.onnx"))
         switched = open_session(Path(folder, "switched.onnx"))
 
-        def damage(levels: Mapping[str, int]) -> float:
+        def damage(levels: Mapping[str, int]) -> Damage:
             schemes = np.array([levels.get(name, len(SCHEMES) - 1) for name in products])
             return measure([switched.run([main], feed | {"schemes": schemes})[0] for feed in feeds])
 
-        choice = choose(work, SCHEMES, damage, limit, limit * _AIM)
+        choice = choose(work, SCHEMES, damage, limit)
     return Precision(choice.schemes, loudness, precision.levels), choice

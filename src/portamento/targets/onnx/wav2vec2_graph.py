@@ -96,12 +96,24 @@ class Wav2Vec2Graph(Layers):
     def _conv(self, index: int, x: Value) -> Value:
         config, path = self._config, f"feature_extractor.conv_layers.{index}"
         with self.graph.layer(path):
-            windows = x.apply("Gather", self.windows(x.length(1), config.kernels[index], config.strides[index]), axis=1)
-            weight = self.read(f"{path}.conv.weight")
-            x = self.linear(f"{path}.conv", windows.reshape(0, 0, weight[0].size), weight.T.reshape(-1, len(weight)))
+            if self.stays_float(f"{path}.conv"):
+                with self.graph.layer(f"{path}.conv"):
+                    x = self._convolved(f"{path}.conv", x, config.strides[index])
+            else:
+                starts = self.windows(x.length(1), config.kernels[index], config.strides[index])
+                weight, windows = self.read(f"{path}.conv.weight"), x.apply("Gather", starts, axis=1)
+                windows = windows.reshape(0, 0, weight[0].size)
+                x = self.linear(f"{path}.conv", windows, weight.T.reshape(-1, len(weight)))
             if config.extractor_norm == "layer":
                 x = self.norm(f"{path}.layer_norm", x, EXTRACTOR_EPS)
             return self.activation(x, config.conv_activation)
+
+    def _convolved(self, path: str, x: Value, stride: int = 1, groups: int = 1) -> Value:
+        """As a 2-D conv on channels-last values, for which onnxruntime has its fastest float kernel."""
+        given = [self.graph.constant(f"{path}.weight", self.read(f"{path}.weight")[:, :, None])]
+        given += [self.weight(f"{path}.bias")] if self.has(f"{path}.bias") else []
+        x = x.apply("Unsqueeze", [1]).transpose(0, 3, 1, 2).apply("Conv", *given, strides=[1, stride], group=groups)
+        return x.transpose(0, 2, 3, 1).apply("Squeeze", [1])
 
     def _encoder(self, x: Value) -> Value:
         config, graph, mask, relative = self._config, self.graph, None, None
@@ -114,14 +126,9 @@ class Wav2Vec2Graph(Layers):
             offsets = (steps - steps.reshape(-1, 1)).apply("Clip", -reach, reach) + reach
             relative = graph.constant("encoder.relative_bias", table).apply("Gather", offsets, axis=1)
         with graph.layer("encoder.pos_conv_embed"):
-            weights, kernel = (
-                (self.weight(f"{POSITIONS}.{part}") for part in ("weight", "bias")),
-                config.position_kernel,
-            )
-            places = x.transpose(0, 2, 1).apply(
-                "Conv", *weights, group=config.position_groups, pads=[kernel // 2, (kernel - 1) // 2]
-            )
-            places = self.activation(places.transpose(0, 2, 1), config.conv_activation)
+            padded = x.apply("Pad", [0, config.position_kernel // 2, 0, 0, (config.position_kernel - 1) // 2, 0])
+            places = self._convolved(POSITIONS, padded, groups=config.position_groups)
+            places = self.activation(places, config.conv_activation)
         x = x + places
         if not config.norm_first:
             x = self.norm("encoder.layer_norm", x, config.layer_norm_eps)
