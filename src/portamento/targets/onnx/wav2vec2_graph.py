@@ -110,7 +110,10 @@ class Wav2Vec2Graph(Layers):
 
     def _convolved(self, path: str, x: Value, stride: int = 1, groups: int = 1) -> Value:
         """As a 2-D conv on channels-last values, for which onnxruntime has its fastest float kernel."""
-        given = [self.graph.constant(f"{path}.weight", self.read(f"{path}.weight")[:, :, None])]
+        weight = self.read(f"{path}.weight").T
+        # Stored as the matrix that int8 would round, so that every export has the same weights to check.
+        matrix = self.graph.constant(f"{path}.matrix", weight.reshape(-1, weight.shape[2]))
+        given = [matrix.reshape(1, *weight.shape).transpose(3, 2, 0, 1)]
         given += [self.weight(f"{path}.bias")] if self.has(f"{path}.bias") else []
         x = x.apply("Unsqueeze", [1]).transpose(0, 3, 1, 2).apply("Conv", *given, strides=[1, stride], group=groups)
         return x.transpose(0, 2, 3, 1).apply("Squeeze", [1])
