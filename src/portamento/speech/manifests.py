@@ -31,6 +31,7 @@ _COLUMNS = {
     "key": ("key", "id", "utt", "utt_id", "utterance_id", "uttid"),
 }
 _AUDIO = re.compile(r".*\.(wav|flac|mp3|ogg|opus)", re.IGNORECASE)
+_REMARKS = ("#", "//", "```")
 _SEPARATORS = "\t;,|"
 
 
@@ -47,7 +48,9 @@ Rows = Iterator[tuple[int, Mapping[str, Any]]]
 
 def _lines(text: str) -> list[tuple[int, str]]:
     numbered = enumerate(re.split(r"\r\n|\r|\n", text), 1)
-    return [(number, line.strip()) for number, line in numbered if line.strip() and not line.lstrip().startswith("#")]
+    return [
+        (number, line.strip()) for number, line in numbered if line.strip() and not line.lstrip().startswith(_REMARKS)
+    ]
 
 
 def _column(name: object) -> str:
@@ -120,7 +123,7 @@ def _table_rows(path: Path, text: str) -> Rows | None:
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row))]
         except csv.Error:
             continue
-        tables.append([(number, cells) for number, cells in rows if not cells[0].startswith("#")])
+        tables.append([(number, cells) for number, cells in rows if not cells[0].startswith(("#", "```"))])
     for rows in tables:
         for place, (_, cells) in enumerate(rows[:20]):
             header = list(map(_column, cells))
