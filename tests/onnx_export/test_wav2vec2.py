@@ -87,3 +87,10 @@ def test_the_search_spares_the_layers_that_cost_most():
     choice = choose(dict.fromkeys(harm, 1.0), schemes, damage, 0.02)
     assert choice.met and choice.schemes == {"a": "fast", "b": "careful", "c": "exact", "d": "fast"}
     assert not choose(dict.fromkeys(harm, 1.0), schemes, damage, 1e-4).met
+
+
+def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("portamento.targets.onnx.graph.EMBEDDED_BYTES", 1000)
+    saved(tmp_path / "source")
+    assert portamento.convert(tmp_path / "source", tmp_path / "port", "onnx", dtype="float16")
+    assert (tmp_path / "port/model.onnx.data").stat().st_size > 10_000

@@ -12,7 +12,7 @@ from portamento.tensors import Array
 
 LEAST_SHARE = 0.5
 """A result with less of its arithmetic quantised than this isn't what was asked for."""
-SPARE_TIME = 1.25
+SPARE_TIME = 1.2
 """Time that is spent on accuracy even within the budget, over the fastest choice's: other voices are harder."""
 
 _ENOUGH = 0.25  # of the budget

@@ -87,11 +87,18 @@ class Wav2Vec2Graph(Layers):
                     (centred, count), wide = self._centred(windows, 1), matrix.cast(FLOAT64)
                     variance = ((centred.transpose(0, 2, 1) @ centred / count @ wide) * wide).apply("ReduceSum", [1])
                     scaled = (wide / (variance + np.float64(EXTRACTOR_EPS)).apply("Sqrt")).cast(FLOAT32)
-                    x = centred.cast(FLOAT32) @ (scaled * self.weight(f"{path}.layer_norm.weight"))
-                    x = x + self.weight(f"{path}.layer_norm.bias")
+                    x = self._affine(centred.cast(FLOAT32), scaled * self.weight(f"{path}.layer_norm.weight"), path)
             x = self.activation(x, config.conv_activation)
             graph.dtype = dtype
             return x if dtype == FLOAT32 else x.cast(dtype)
+
+    def _affine(self, windows: Value, matrix: Value, path: str) -> Value:
+        """One product that adds the norm's bias too, laid out as the next conv will want it."""
+        bias = self.weight(f"{path}.layer_norm.bias").reshape(1, 1, -1) + matrix.cut(1, 0, 1) * 0.0
+        matrix, windows = self.graph.op("Concat", matrix, bias, axis=1), windows.apply("Pad", [0, 0, 0, 0, 0, 1], 1.0)
+        if self.stays_float("feature_extractor.conv_layers.1.conv"):
+            return (matrix.transpose(0, 2, 1) @ windows.transpose(0, 2, 1)).transpose(0, 2, 1)
+        return windows @ matrix
 
     def _conv(self, index: int, x: Value) -> Value:
         config, path = self._config, f"feature_extractor.conv_layers.{index}"
@@ -109,14 +116,17 @@ class Wav2Vec2Graph(Layers):
             return self.activation(x, config.conv_activation)
 
     def _convolved(self, path: str, x: Value, stride: int = 1, groups: int = 1) -> Value:
-        """As a 2-D conv on channels-last values, for which onnxruntime has its fastest float kernel."""
+        """A float conv on channels-last values. onnxruntime cancels the transposes between two of them."""
         weight = self.read(f"{path}.weight").T
         # Stored as the matrix that int8 would round, so that every export has the same weights to check.
         matrix = self.graph.constant(f"{path}.matrix", weight.reshape(-1, weight.shape[2]))
-        given = [matrix.reshape(1, *weight.shape).transpose(3, 2, 0, 1)]
+        given = [matrix.reshape(*weight.shape).transpose(2, 1, 0)]
         given += [self.weight(f"{path}.bias")] if self.has(f"{path}.bias") else []
-        x = x.apply("Unsqueeze", [1]).transpose(0, 3, 1, 2).apply("Conv", *given, strides=[1, stride], group=groups)
-        return x.transpose(0, 2, 3, 1).apply("Squeeze", [1])
+        if groups == 1:
+            return x.transpose(0, 2, 1).apply("Conv", *given, strides=[stride]).transpose(0, 2, 1)
+        # The 2-D kernel is the faster with groups, but on the extractor's long rows it outgrows the cache.
+        given[0], x = given[0].apply("Unsqueeze", [2]), x.apply("Unsqueeze", [1]).transpose(0, 3, 1, 2)
+        return x.apply("Conv", *given, strides=[1, stride], group=groups).transpose(0, 2, 3, 1).apply("Squeeze", [1])
 
     def _encoder(self, x: Value) -> Value:
         config, graph, mask, relative = self._config, self.graph, None, None
