@@ -104,7 +104,7 @@ class Listener:
         """The frames again, cut at pauses into pieces that a search can take whole."""
         assert self.side.vocabulary is not None
         longest, blank, count = round(WHOLE_SECONDS / self.frame_seconds), self.side.vocabulary.blank, 0
-        held: list[Array] = []
+        held: list[Arrays] = []
 
         def joined() -> Arrays:
             return {name: np.concatenate([part[name] for part in held]) for name in held[0]}
