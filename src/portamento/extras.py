@@ -16,6 +16,7 @@ EXTRA_OF = {
     "paddle": "paddle",
     "onnx": "onnx",
     "onnxruntime": "onnx",
+    "coremltools": "coreml",
     "distributed": "cluster",
 }
 

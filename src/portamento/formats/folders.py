@@ -47,6 +47,11 @@ def sibling(owner: Path, name: str) -> Path:
     return path
 
 
+def is_coreml(folder: Path) -> bool:
+    marks = ("model.mil", "coremldata.bin", "model.espresso.net")
+    return any((folder / name).exists() for name in marks) or (folder / "Data" / "com.apple.CoreML").is_dir()
+
+
 def refuse_training_shards(path: Path) -> None:
     names = [child.name for child in path.iterdir()] if path.is_dir() else [path.name]
     if "zero_to_fp32.py" in names or any(
@@ -85,6 +90,7 @@ def checkpoint_in(folder: Path) -> Path:
             "Give the file that you mean. If they are shards, their index file is missing.",
         )
     inner = sorted({path.parent.name for name in USUAL_NAMES for path in folder.glob(f"*/{name}")})
+    inner += sorted(path.name for path in folder.iterdir() if is_coreml(path))
     raise PortamentoError(
         f"{folder} holds no checkpoint",
         f"Give one of the folders in it: {some(inner)}" if inner else "Give the folder or the file with the weights.",

@@ -2,30 +2,45 @@
 
 import os
 import struct
+from collections.abc import Callable
 from pathlib import Path
 
 from portamento.errors import DamagedFile, PortamentoError, first_line, some
 from portamento.formats import folders, hub, limits, msgpack, npz, paddle, safetensors, torch
+from portamento.formats.coreml.blobs import missing_weights
+from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.formats.sniff import sniff
 from portamento.formats.storage import members
 from portamento.formats.text import read_settings
 from portamento.tensors import Checkpoint, Tensors
 
 
-def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
-    """Read names, shapes and settings from a file, a folder or a Hub id. No weight is read yet."""
-    path = hub.locate(source)
-    if path.is_dir():
+def open_checkpoint(source: str | os.PathLike[str], weightless: bool = False) -> Checkpoint:
+    """Read names, shapes and settings from a file, a folder or a Hub id. No weight is read yet.
+
+    With `weightless`, a Core ML program opens even if its weight file is missing.
+    """
+    path, kind = hub.locate(source), None
+    if path.is_dir() and folders.is_coreml(path):
+        from portamento.formats.coreml.bundle import program_file
+
+        path = program_file(path)
+        kind = "mil" if path.name == "model.mil" else "mlmodel"
+    elif path.is_dir():
         path = folders.checkpoint_in(path)
     elif path.suffix == ".distcp":
         folders.refuse_training_shards(path)
     if not path.is_file():
         raise PortamentoError(f"{path} is not a regular file", "Save it to a file first: checkpoints need seeking.")
-    return _read_index(path) if sniff(path) == "index" else read_file(path)
+    kind = kind or sniff(path)
+    checkpoint = _read_index(path) if kind == "index" else read_file(path, kind)
+    if isinstance(checkpoint, CoreMLCheckpoint) and checkpoint.missing and not weightless:
+        raise missing_weights(checkpoint.missing, checkpoint.path)
+    return checkpoint
 
 
-def read_file(path: Path) -> Checkpoint:
-    kind = sniff(path)
+def read_file(path: Path, kind: str | None = None) -> Checkpoint:
+    kind = kind or sniff(path)
     try:
         checkpoint = _READERS[kind](path)
     except (PortamentoError, PermissionError):
@@ -39,7 +54,7 @@ def read_file(path: Path) -> Checkpoint:
     limits.check(path, "the number of tensors", len(checkpoint), limits.TENSORS)
     stored = sum(file.stat().st_size for file in (path, *checkpoint.files))
     described = sum(tensor.nbytes for tensor in checkpoint.values())
-    if described > limits.FREE_EXPANSION_BYTES:
+    if described > limits.FREE_EXPANSION_BYTES and not getattr(checkpoint, "missing", ""):
         limits.check(path, "expansion", described // stored, limits.EXPANSION)
     return checkpoint
 
@@ -62,6 +77,12 @@ def _read_onnx(path: Path) -> Checkpoint:
     return onnx.read(path)
 
 
+def _read_coreml(path: Path, compiled: bool) -> Checkpoint:
+    from portamento.formats.coreml import bundle
+
+    return bundle.read(path, compiled)
+
+
 def _read_index(path: Path) -> Checkpoint:
     shard_of = read_settings(path).get("weight_map")
     if not isinstance(shard_of, dict) or not shard_of or not all(isinstance(s, str) for s in shard_of.values()):
@@ -81,7 +102,7 @@ def _read_index(path: Path) -> Checkpoint:
     return Checkpoint(tensors, first.format, path, first.settings, files=tuple(s.path for s in shards.values()))
 
 
-_READERS = {
+_READERS: dict[str, Callable[[Path], Checkpoint]] = {
     "zip": _read_zip,
     "npy": npz.read_single,
     "safetensors": safetensors.read,
@@ -89,4 +110,6 @@ _READERS = {
     "pdparams": paddle.read,
     "msgpack": msgpack.read,
     "onnx": _read_onnx,
+    "mil": lambda path: _read_coreml(path, compiled=True),
+    "mlmodel": lambda path: _read_coreml(path, compiled=False),
 }

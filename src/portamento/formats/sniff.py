@@ -40,6 +40,9 @@ _FORMATS = (
     (rb"(?s)\x80[\x02-\x05].{0,12}" + re.escape(LEGACY_MAGIC), "torch-legacy"),
     (rb"\x80[\x02-\x05]", "pdparams"),
     (rb"[\x81-\x8f\xde\xdf]|\x80\Z", "msgpack"),
+    (rb"(\xef\xbb\xbf)?\s*program\(", "mil"),
+    # Both start with a version. Core ML's second field is a message, where ONNX's is its producer's name.
+    (rb"\x08[\x01-\x20]\x12([\x80-\xff]*[\x01-\x7f][\x0a\xa2]|\x00[\x80-\xff])", "mlmodel"),
     (rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", "onnx"),
     (rb"(\xef\xbb\xbf)?\s*\{", "index"),
 )
@@ -56,5 +59,5 @@ def sniff(path: Path) -> str:
             raise PortamentoError(f"{path} {problem}", advice)
     raise PortamentoError(
         f"{path} is not a checkpoint of any known format (it starts with {head[:16]!r})",
-        "Portamento reads torch, safetensors, npz, Paddle, Flax msgpack and ONNX files.",
+        "Portamento reads torch, safetensors, npz, Paddle, Flax msgpack, ONNX and Core ML.",
     )

@@ -103,6 +103,18 @@ class Computed(Tensor):
         return np.asarray(self._compute(), order="C")
 
 
+class Rounded(Computed):
+    """Values that were stored in few bits, and so stand for others that are near them."""
+
+    def __init__(
+        self, shape: Shape, dtype: DType, compute: Callable[[], Array], scheme: str, fits: Callable[[Array], bool]
+    ) -> None:
+        super().__init__(shape, dtype, compute)
+        self.scheme = scheme
+        self.fits = fits
+        """Whether these values, stored in the same way, would give this tensor."""
+
+
 class Streamed(Tensor):
     """Values worked out a block at a time from other tensors, such as a cast."""
 

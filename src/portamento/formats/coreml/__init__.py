@@ -1,0 +1,1 @@
+"""Core ML programs: `.mlpackage` and compiled `.mlmodelc` folders."""

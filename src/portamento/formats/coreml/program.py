@@ -1,0 +1,97 @@
+"""An ML program, the same whether it came from a package's protobuf or a compiled model's text."""
+
+from dataclasses import dataclass, field
+
+from portamento.tensors import Checkpoint, Shape, Tensor
+from portamento.tensors.dtypes import DTYPES, DType
+
+Argument = str | Tensor | tuple[str | Tensor, ...]
+"""A variable's name, a value written in place, or a list of either."""
+
+OPSETS = {"CoreML5": 15, "CoreML6": 16, "CoreML7": 17, "CoreML8": 18, "CoreML9": 26}
+"""The iOS version that each operator set came with."""
+
+NARROW_BITS = {"int4": 4, "uint1": 1, "uint2": 2, "uint3": 3, "uint4": 4, "uint6": 6}
+_FLOATS = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
+_FLOATS |= {"fp8e4m3fn": "float8_e4m3fn", "fp8e5m2": "float8_e5m2"}
+
+
+def numpy_type(dtype: str) -> DType:
+    """For a type as MIL names it. Integers of less than a byte are widened."""
+    return DTYPES[f"{dtype[:-1]}8" if dtype in NARROW_BITS else _FLOATS.get(dtype, dtype)]
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    dtype: str
+    """As MIL names it, such as `fp16`."""
+    shape: tuple[int | None, ...]
+    """None for a length that depends on the input."""
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    kind: str
+    arguments: dict[str, Argument]
+    """Its attributes too, since iOS 16 keeps there what iOS 18 passes as arguments."""
+    outputs: tuple[Variable, ...]
+
+    @property
+    def name(self) -> str:
+        return self.outputs[0].name if self.outputs else self.kind
+
+    @property
+    def is_constant(self) -> bool:
+        return self.kind == "const" or self.kind.startswith("constexpr_")
+
+    def reads(self) -> list[str]:
+        listed = (value if isinstance(value, tuple) else (value,) for value in self.arguments.values())
+        return [item for items in listed for item in items if isinstance(item, str)]
+
+
+@dataclass(frozen=True)
+class Input:
+    variable: Variable
+    default: Shape
+    ranges: tuple[tuple[int, int | None], ...] = ()
+    """Each axis's least and most length, if they are given so. None is no bound."""
+    choices: tuple[Shape, ...] = ()
+    """The only shapes that it takes, if they are listed."""
+
+    def refuses(self, shape: Shape) -> str:
+        if self.choices:
+            return "" if shape in self.choices else f"takes only the shapes {', '.join(map(str, self.choices[:8]))}"
+        ranges = self.ranges or tuple((length or 1, length) for length in self.variable.shape)
+        if len(shape) == len(ranges) and all(a <= n <= (b or n) for n, (a, b) in zip(shape, ranges, strict=True)):
+            return ""
+        lengths = (str(least) if least == most else f"{least}..{most or ''}" for least, most in ranges)
+        return f"has the shape ({', '.join(lengths)})"
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    ios: int
+    inputs: dict[str, Input]
+    operations: list[Operation]
+    outputs: tuple[str, ...]
+    metadata: dict[str, str] = field(default_factory=dict)
+
+    def carried(self, *inputs: str) -> set[str]:
+        """The variables that depend on these inputs' values, and not only on their shapes."""
+        found = set(inputs)
+        for operation in self.operations:
+            if operation.kind not in ("shape", "fill_like") and not found.isdisjoint(operation.reads()):
+                found.update(output.name for output in operation.outputs)
+        return found
+
+
+@dataclass(eq=False, repr=False)
+class CoreMLCheckpoint(Checkpoint):
+    """A program's weights, decompressed and under its own names, and the program."""
+
+    program: Program = field(kw_only=True)
+    constants: dict[str, Tensor] = field(kw_only=True)
+    """All of them, with the small ones that only set an operator's behaviour."""
+    missing: str = field(default="", kw_only=True)
+    """The weight file that isn't there, if one isn't."""

@@ -1,0 +1,119 @@
+"""Step through a program. Floats are held in float32, and rounded to float16 wherever the program says so."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from portamento.errors import PortamentoError, first_line, some
+from portamento.formats.coreml.constants import EXPANDERS
+from portamento.formats.coreml.program import Argument, Operation, Program, Variable, numpy_type
+from portamento.model import Arrays, CannotRun, Trial
+from portamento.runtimes.mil import activations, layers, shapes, windows
+from portamento.tensors import Array, Tensor
+from portamento.tensors.dtypes import FLOAT16, FLOAT32, DType, is_float
+
+OPERATORS: dict[str, Callable[..., Any]] = activations.OPERATORS | layers.OPERATORS | shapes.OPERATORS | windows.OPERATORS
+
+Changes = Mapping[int, Mapping[str, Any]]
+"""Arguments to replace, by the operation's place in the program."""
+
+
+@cache
+def meant(value: float) -> float:
+    """The number that a float16 scalar was most likely rounded from: 1e-5, say, or a head's width to the -0.5."""
+    size, half = abs(value), np.float16(abs(value))
+    if not 0 < size < np.inf or not half.view(np.uint16) & 0x1F and size > 1e-4:  # so few bits were not rounded
+        return value
+    inverses = (1 / max(round(size**-power), 1) ** (1 / power) for power in (1, 2, 4) if 0.02 < size < 1)
+    guesses = (float(f"{size:.0e}"), *inverses, float(f"{size:.1e}"), float(f"{size:.2e}"))
+    return float(np.copysign(next((guess for guess in guesses if np.float16(guess) == half), size), value))
+
+
+def _unknown(program: Program) -> Iterator[str]:
+    for name, given in program.inputs.items():
+        if given.variable.dtype in ("state", "list"):
+            yield f"a {given.variable.dtype} input ({name})"
+    for operation in (one for one in program.operations if one.kind != "const"):
+        function = OPERATORS.get(operation.kind) or EXPANDERS.get(operation.kind)
+        if function is None:
+            yield f"the operator {operation.kind}"
+        else:
+            yield from (f"{operation.kind} with {key}" for key in operation.arguments if key not in _takes(function))
+
+
+@cache
+def _takes(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+class Machine:
+    """With a trial's dtype, every float has that type and nothing is rounded."""
+
+    def __init__(self, program: Program, constants: Mapping[str, Tensor], name: str) -> None:
+        if unknown := dict.fromkeys(_unknown(program)):
+            raise PortamentoError(
+                f"{name} uses {some(unknown)}, which Portamento's Core ML interpreter doesn't have",
+                "Nothing was run. Its weights can still be inspected, compared and converted.",
+            )
+        self.program, self._constants = program, constants
+        self.steps = [operation for operation in program.operations if not operation.is_constant]
+        self._last_use = {name: index for index, operation in enumerate(self.steps) for name in operation.reads()}
+        self._last_use |= dict.fromkeys(program.outputs, len(self.steps))
+        self._loaded: Arrays = {}
+
+    def constant(self, name: str, trial: Trial) -> Array:
+        if name in trial.weights:
+            return np.asarray(trial.weights[name], trial.dtype or FLOAT32)
+        if name not in self._loaded:
+            self._loaded[name] = _held(self._constants[name].read())
+        return _widened(self._loaded[name], self._constants[name].dtype, trial.dtype)
+
+    def stored(self, values: Array, variable: Variable, dtype: DType | None) -> Array:
+        declared, values = numpy_type(variable.dtype), np.asarray(values)
+        if len(variable.shape) != values.ndim or any(
+            length not in (None, found) for length, found in zip(variable.shape, values.shape, strict=True)
+        ):
+            raise ValueError(f"it has the shape {values.shape}, and the program says {variable.shape}")
+        if not is_float(declared):
+            return values.astype(declared, copy=False)
+        return values.astype(dtype, copy=False) if dtype else _held(values.astype(declared, copy=False))
+
+    def _argument(self, given: Argument, values: Arrays, trial: Trial) -> Any:
+        if isinstance(given, tuple):
+            return [self._argument(item, values, trial) for item in given]
+        if isinstance(given, Tensor):
+            found = _widened(_held(given.read()), given.dtype, trial.dtype)
+        else:
+            found = values[given] if given in values else self.constant(given, trial)
+        return found.item() if found.dtype.kind == "U" else found
+
+    def run(self, values: Arrays, trial: Trial, changes: Changes, start: int = 0) -> Iterator[tuple[int, Operation]]:
+        """Works on `values` in place, pausing after each operation. Whatever is no longer needed is then dropped."""
+        for index, operation in enumerate(self.steps[start:], start):
+            try:
+                arguments = {key: self._argument(given, values, trial) for key, given in operation.arguments.items()}
+                with np.errstate(all="ignore"):
+                    results = OPERATORS[operation.kind](**arguments | dict(changes.get(index, {})))
+                    results = results if isinstance(results, list) else [results]
+                    for variable, result in zip(operation.outputs, results, strict=True):
+                        values[variable.name] = self.stored(result, variable, trial.dtype)
+            except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+                raise CannotRun(f"{operation.kind} failed at {operation.name} ({first_line(error)})") from error
+            del arguments, results, result
+            yield index, operation
+            for name in (*operation.reads(), *(variable.name for variable in operation.outputs)):
+                if self._last_use.get(name, index) <= index:
+                    values.pop(name, None)
+
+
+def _held(values: Array) -> Array:
+    return values.astype(FLOAT32, copy=False) if is_float(values.dtype) else values
+
+
+def _widened(values: Array, declared: DType, dtype: DType | None) -> Array:
+    if dtype is None or not is_float(declared):
+        return values
+    return np.asarray(meant(float(values)) if declared == FLOAT16 and not values.shape else values, dtype)
