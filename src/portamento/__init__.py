@@ -8,8 +8,8 @@ from portamento.errors import PortamentoError
 if TYPE_CHECKING:
     from portamento.api.convert import convert
     from portamento.api.inspect import open
+    from portamento.api.load import load_model
     from portamento.api.match import match
-    from portamento.api.sources import load_model
     from portamento.api.verify import assert_same, trace, verify
 
 __all__ = ["PortamentoError", "assert_same", "convert", "load_model", "match", "open", "trace", "verify"]
@@ -19,7 +19,7 @@ _HOMES = {
     "assert_same": "verify",
     "match": "match",
     "convert": "convert",
-    "load_model": "sources",
+    "load_model": "load",
     "open": "inspect",
     "trace": "verify",
     "verify": "verify",

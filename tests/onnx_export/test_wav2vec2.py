@@ -7,26 +7,17 @@ import pytest
 import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from support import cli, cli_json, close
-from tiny import transformers_model
+from tiny import LAYER_NORM, saved_transformers
 
 import portamento
 from benchmarks.onnx_wav2vec2 import export_plainly
 from portamento.measure.sensitivity import Damage, Scheme, choose
 
-LAYER_NORM = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
-
-
-def saved(folder, kind="Wav2Vec2ForCTC", **settings):
-    model = transformers_model(kind, **settings)
-    model.save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text(json.dumps({"do_normalize": True, "sampling_rate": 16_000}))
-    return model
-
 
 @pytest.mark.parametrize("settings", [{}, LAYER_NORM], ids=["group", "layer"])
 @pytest.mark.parametrize("kind", ["Wav2Vec2ForCTC", "HubertModel", "WavLMForCTC"])
 def test_any_batch_and_length_gives_what_transformers_gives(tmp_path, kind, settings):
-    model = saved(tmp_path / "source", kind, **settings)
+    model = saved_transformers(tmp_path / "source", kind, **settings)
     result = portamento.convert(tmp_path / "source", tmp_path / "port", "onnx")
     assert result and len(result.layers) > 10
     session = onnxruntime.InferenceSession(tmp_path / "port/model.onnx")
@@ -37,7 +28,7 @@ def test_any_batch_and_length_gives_what_transformers_gives(tmp_path, kind, sett
 
 @pytest.mark.parametrize("settings", [{}, LAYER_NORM], ids=["group", "layer"])
 def test_a_padded_batch_with_normalisation_built_in(tmp_path, settings):
-    model = saved(tmp_path / "source", **settings)
+    model = saved_transformers(tmp_path / "source", **settings)
     assert portamento.convert(
         tmp_path / "source", tmp_path / "port", "onnx", options={"lengths": True, "normalize": True}
     )
@@ -50,7 +41,7 @@ def test_a_padded_batch_with_normalisation_built_in(tmp_path, settings):
 
 
 def test_float16_is_checked_for_overflow_on_activations(tmp_path):
-    model = saved(tmp_path / "source", **LAYER_NORM)
+    model = saved_transformers(tmp_path / "source", **LAYER_NORM)
     assert portamento.convert(tmp_path / "source", tmp_path / "fine", "onnx", dtype="float16")
     model.wav2vec2.encoder.layers[1].feed_forward.intermediate_dense.weight.data *= 4e4
     model.save_pretrained(tmp_path / "source")
@@ -59,7 +50,7 @@ def test_float16_is_checked_for_overflow_on_activations(tmp_path):
 
 
 def test_int8_keeps_to_its_budget_or_says_what_is_reachable(tmp_path):
-    saved(tmp_path / "source", "HubertModel", **LAYER_NORM)
+    saved_transformers(tmp_path / "source", "HubertModel", **LAYER_NORM)
     flags = ("--to", "onnx", "--quantize", "int8")
     found = cli_json("convert", tmp_path / "source", tmp_path / "port", *flags)
     assert 0 < found["cost"]["fraction"] <= found["cost"]["budget"] and any("VNNI" in note for note in found["notes"])
@@ -91,6 +82,6 @@ def test_the_search_spares_the_layers_that_cost_most():
 
 def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):
     monkeypatch.setattr("portamento.targets.onnx.graph.EMBEDDED_BYTES", 1000)
-    saved(tmp_path / "source")
+    saved_transformers(tmp_path / "source")
     assert portamento.convert(tmp_path / "source", tmp_path / "port", "onnx", dtype="float16")
     assert (tmp_path / "port/model.onnx.data").stat().st_size > 10_000

@@ -11,7 +11,6 @@ from torchaudio.models.wav2vec2.utils import import_huggingface_model
 
 from portamento.api.models import auditioned
 from portamento.api.probes import Probe
-from portamento.api.sources import read_model
 from portamento.families.wav2vec2 import read
 from portamento.model import Reading
 

@@ -11,21 +11,20 @@ from typing import Any
 from portamento import extras, progress
 from portamento.api import models
 from portamento.api.gather import Opened, gather, open_source
-from portamento.api.probes import NoInputs, Probe, listed, probe_of
+from portamento.api.probes import listed, probe_of
 from portamento.api.reports import check_report, write_report
 from portamento.api.sources import Place, Source, reading_of, unknown_architecture
-from portamento.errors import MissingExtra, PortamentoError, some, suggest
+from portamento.api.written import check_written
+from portamento.errors import PortamentoError, some, suggest
 from portamento.families import FAMILIES, LIBRARY, recognise
 from portamento.formats import writing
 from portamento.formats.checksums import summed
-from portamento.formats.reading import open_checkpoint
 from portamento.formats.staging import check_output, staged
 from portamento.formats.text import json_text
 from portamento.measure.sensitivity import Choice
 from portamento.model import Model, Reading
 from portamento.model.facts import typed_choices
 from portamento.parity.verdict import Divergence, Verdict
-from portamento.parity.verify import Checks
 from portamento.recipes.ledger import Entry, Plan
 from portamento.recipes.precision import cast_weights, parse_dtype
 from portamento.recipes.recipe import Recipe, load_recipe
@@ -100,7 +99,7 @@ def _check_flags(target: Target, sharded: bool, quantize: str | None, streamed: 
     for flag, given, ability in (
         ("--shard-size", sharded, "shards"),
         ("--quantize", quantize, "quantises"),
-        ("--chunk-size", streamed, "graph"),
+        ("--chunk-size", streamed, "streams"),
     ):
         if given and not getattr(target, ability):
             able = [name for name, other in TARGETS.items() if getattr(other, ability)]
@@ -159,6 +158,8 @@ def convert(
     if reference and reference.front_end:
         probe.clips(reference.front_end)  # unreadable audio should stop us before the long work, not after
         reference = models.auditioned(reference, probe) if verify else reference
+    if model and model.layout == "coreml" and not target.graph:
+        dtype = dtype or "float32"  # the rounding is done, and half precision would only add to it
     if dtype and not target.graph:
         plan = plan.then(cast_weights(plan.tensors, parse_dtype(dtype)))
     checkpoint = replace(gathered.whole, tensors=plan.tensors)
@@ -179,7 +180,7 @@ def convert(
     result.notes += [bundle.caveat.text] if bundle.caveat else []
     result.quantisation = choice = bundle.choice
     if choice and not choice.met:
-        reachable = f"With {choice.share:.0%} of the arithmetic in int8, the least cost found is {choice.cost:.2%}."
+        reachable = f"With {choice.share:.0%} of the {choice.of} in int8, the least cost found is {choice.cost:.2%}."
         fix = f"Accept that with --budget {choice.cost * 1.1:.2g}, or leave --quantize out."
         result.fail(
             "task",
@@ -191,10 +192,7 @@ def convert(
     with staged(output) as stage:
         _write(bundle, stage.path, result, verify)
         if verify:
-            if bundle.write and model:
-                _check_graphs(result, stage.path, model, reference, probe, budget)
-            elif result.levels.weights == "passed":
-                _check_outputs(result, stage.path, bundle, reference, probe, budget)
+            check_written(result, stage.path, bundle, model, reference, probe, budget)
             result.conclude()
         if result.passed is not False:
             if stage.path.is_dir():
@@ -226,41 +224,6 @@ def _write(bundle: Bundle, place: Path, result: Conversion, read_back: bool) -> 
             result.notes += bundle.write(place)
     elif read_back:
         result.levels.weights = "passed"
-
-
-def _check_outputs(
-    result: Conversion, place: Path, bundle: Bundle, reference: Model | None, probe: Probe, budget: float | None
-) -> None:
-    folder, reference = bundle.check or ("", reference)
-    if bundle.unchecked or reference is None:
-        why = bundle.unchecked or "without the recipe, the source is not a model to compare with"
-        result.notes.append(f"Outputs were not run: {why}.")
-        return
-    port = FAMILIES[reference.family].read(open_checkpoint(place / folder), Reading())
-    try:
-        models.check_models(result, reference, port, probe, Checks(gradients=probe.gradients), budget)
-        if bundle.caveat:
-            moved = models.movement(port, replace(port, config=bundle.caveat.config), probe)
-            result.notes[result.notes.index(bundle.caveat.text)] += f" On the probe that moves {moved}."
-    except (MissingExtra, NoInputs) as error:
-        result.notes.append(f"Outputs were not run: {error.problem}. {' '.join(error.advice)}")
-
-
-def _check_graphs(
-    result: Conversion, place: Path, model: Model, reference: Model | None, probe: Probe, budget: float | None
-) -> None:
-    from portamento.api.exports import check_export, check_files
-    from portamento.targets.onnx.export import open_export
-
-    export = open_export(open_checkpoint(place), Reading())
-    if reference is None:
-        check_files(result, model, export)
-        result.notes.append("Outputs were not run: without the recipe, the source is not a model to compare with.")
-        return
-    try:
-        check_export(result, reference, export, probe, Checks(gradients=probe.gradients), budget)
-    except MissingExtra as error:
-        result.notes.append(f"Outputs were not run: {error.problem}. {' '.join(error.advice)}")
 
 
 def _record(result: Conversion, opened: list[Opened], rules: Recipe | None, plan: Plan) -> dict[str, Any]:

@@ -102,7 +102,7 @@ def evaluate(
         )
         threads = 0 if workers == 1 and not scheduler else 1
         setups.append(_Setup(identity, path, reading.for_port() if number else reading, search, chunks, threads))
-        models.append((str(source), sum(file.stat().st_size for file in weights)))
+        models.append((str(source), sum(file.stat().st_size for file in weights if file.is_file())))
     journals = [journal_folder() / f"{setup.identity}-{number}.jsonl" for number, setup in enumerate(setups)]
     try:
         with executor(workers, scheduler) as pool:

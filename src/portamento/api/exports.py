@@ -7,20 +7,20 @@ from pathlib import Path
 import numpy as np
 
 from portamento import progress
+from portamento.api.foreign import hearing_raw_audio
 from portamento.api.probes import Probe
 from portamento.errors import PortamentoError, some
 from portamento.families import FAMILIES
 from portamento.formats.reading import read_file
-from portamento.model import PLAIN, Arrays, CannotRun, Model, Side, Tap, Trial
-from portamento.parity import task
+from portamento.model import PLAIN, Arrays, Model, Side, Tap, Trial
 from portamento.parity.cases import Case
 from portamento.parity.lossy import Lossy
 from portamento.parity.streams import streamed
-from portamento.parity.verdict import Divergence, Implementation, Verdict
+from portamento.parity.verdict import Divergence, Verdict
 from portamento.parity.verify import Checks, check_outputs
 from portamento.runtimes.altered import Altered
 from portamento.speech.ctc import log_softmax
-from portamento.speech.features import normalize, pad
+from portamento.speech.features import pad
 from portamento.targets.onnx import build, restore
 from portamento.targets.onnx.export import Export
 from portamento.targets.onnx.layers import Precision
@@ -64,20 +64,6 @@ def _decoder_case(model: Model) -> Case:
     return Case("three hypotheses", {"encoder_out": hidden, "targets": targets, "target_lengths": lengths})
 
 
-def _hearing_raw_audio(side: Side, eps: float) -> Side:
-    """The reference with its normalisation inside, as the graph has it."""
-
-    def normalised(inputs: Arrays) -> Arrays:
-        audio = np.zeros_like(inputs["audio"])
-        for row, clip, length in zip(audio, inputs["audio"], inputs.get("lengths", [None] * len(audio)), strict=True):
-            row[:length] = normalize(clip[:length], eps)
-        return inputs | {"audio": audio}
-
-    assert side.front_end is not None
-    runner = Altered(side.runner, inputs=normalised) if side.front_end.normalize else side.runner
-    return replace(side, runner=runner, front_end=replace(side.front_end, normalize=False))
-
-
 def check_export(
     verdict: Verdict, model: Model, export: Export, probe: Probe, checks: Checks, budget: float | None
 ) -> None:
@@ -91,7 +77,7 @@ def check_export(
                 export.side(probe.devices[1], files=exact),
             )
         if record["options"].get("normalize"):
-            ours = _hearing_raw_audio(ours, record["front_end"]["normalize_eps"])
+            ours = hearing_raw_audio(ours, record["front_end"]["normalize_eps"])
         parts = [(streamed(ours), streamed(theirs), probe.cases(ours, theirs))]
         if record["target"] == "sherpa-onnx":
             kept = ("feats", "feats_lengths")
@@ -118,24 +104,3 @@ def check_export(
             if more.first_divergence:
                 verdict.fail("outputs", more.first_divergence)
     verdict.first_divergence = verdict.first_divergence or files.first_divergence
-
-
-def check_cost_alone(verdict: Verdict, ours: Side, theirs: Side, probe: Probe, budget: float | None) -> None:
-    """For a graph that another tool has quantised: its rounding can't be told from a fault."""
-    verdict.reference, verdict.port = (
-        Implementation(side.runner.description, side.runner.stand_in) for side in (ours, theirs)
-    )
-    cases = [case for case in probe.cases(ours, theirs) if not case.items and not theirs.runner.declines(case.inputs)]
-    try:
-        outputs = [[next(iter(side.runner.run(case.inputs).values())) for case in cases] for side in (ours, theirs)]
-        if not cases or [a.shape for a in outputs[0]] != [b.shape for b in outputs[1]]:
-            raise CannotRun("they take other inputs, or give outputs of other shapes")
-    except CannotRun as error:
-        raise PortamentoError(f"the two models can't be compared: {error}", "Check the inputs.") from error
-    verdict.cases = [case.name for case in cases]
-    verdict.notes.append(
-        "Layers were not compared: another tool quantised this graph, so only its cost can be measured."
-    )
-    if ours.vocabulary and theirs.vocabulary and (fault := task.vocabulary_fault(ours.vocabulary, theirs.vocabulary)):
-        verdict.fail("task", fault)
-    task.settle_cost(verdict, task.cost(outputs[0], outputs[1], ours.labelled, budget), "output")

@@ -5,12 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from portamento.api.probes import Probe, accepts
-from portamento.model import PLAIN, Arrays, Runner, Side, Trial
+from portamento.errors import PortamentoError
+from portamento.model import PLAIN, Arrays, CannotRun, Runner, Side, Trial
+from portamento.parity import task
 from portamento.parity.lossy import Lossy
 from portamento.parity.takes import Replay
-from portamento.parity.verdict import Verdict
+from portamento.parity.verdict import Implementation, Verdict
 from portamento.parity.verify import Checks, check_outputs
 from portamento.runtimes.altered import Altered
+from portamento.speech.features import normalize
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT16, FLOAT32, DType, is_float, is_half
 
@@ -75,3 +78,36 @@ def check_sides(verdict: Verdict, ours: Side, theirs: Side, probe: Probe, checks
             theirs = turned
             verdict.notes.append("The port doesn't take the inputs as given, so their channel axis was moved for it.")
     check_outputs(verdict, ours, theirs, cases, replace(checks, weights=True))
+
+
+def hearing_raw_audio(side: Side, eps: float) -> Side:
+    """With its normalisation inside, as the other side has it."""
+
+    def normalised(inputs: Arrays) -> Arrays:
+        audio = np.zeros_like(inputs["audio"])
+        for row, clip, length in zip(audio, inputs["audio"], inputs.get("lengths", [None] * len(audio)), strict=True):
+            row[:length] = normalize(clip[:length], eps)
+        return inputs | {"audio": audio}
+
+    assert side.front_end is not None
+    runner = Altered(side.runner, inputs=normalised) if side.front_end.normalize else side.runner
+    return replace(side, runner=runner, front_end=replace(side.front_end, normalize=False))
+
+
+def check_cost_alone(verdict: Verdict, ours: Side, theirs: Side, probe: Probe, budget: float | None, why: str) -> None:
+    """For a port whose rounding can't be taken out, and so can't be told from a fault."""
+    verdict.reference, verdict.port = (
+        Implementation(side.runner.description, side.runner.stand_in) for side in (ours, theirs)
+    )
+    cases = [case for case in probe.cases(ours, theirs) if not case.items and not theirs.runner.declines(case.inputs)]
+    try:
+        outputs = [[next(iter(side.runner.run(case.inputs).values())) for case in cases] for side in (ours, theirs)]
+        if not cases or [a.shape for a in outputs[0]] != [b.shape for b in outputs[1]]:
+            raise CannotRun("they take other inputs, or give outputs of other shapes")
+    except CannotRun as error:
+        raise PortamentoError(f"the two models can't be compared: {error}", "Check the inputs.") from error
+    verdict.cases = [case.name for case in cases]
+    verdict.notes.append(f"Layers were not compared: {why}, so only its cost can be measured.")
+    if ours.vocabulary and theirs.vocabulary and (fault := task.vocabulary_fault(ours.vocabulary, theirs.vocabulary)):
+        verdict.fail("task", fault)
+    task.settle_cost(verdict, task.cost(outputs[0], outputs[1], ours.labelled, budget), "output")

@@ -1,7 +1,8 @@
 """`inspect` and `diff`: look at weights without running anything."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from portamento.errors import PortamentoError
 from portamento.families import recognise
 from portamento.formats.reading import open_checkpoint
 from portamento.model import Assumption, Reading
+from portamento.parity.rounding import plain_name
 from portamento.recipes.roles import Role, roles
 from portamento.recipes.select import Undecided
 from portamento.report.tree import Component, components
-from portamento.tensors import Array, Checkpoint, Shape
+from portamento.tensors import Array, Checkpoint, Shape, Tensors
 from portamento.tensors.distance import distances
 
 
@@ -66,11 +68,13 @@ def open(
     settings: Mapping[str, Any] | None = None,
 ) -> Inspection:
     """Describe a checkpoint of any format. No weight is read until it is asked for, and no pickle is run."""
-    reading, whole = reading_of(take, config, vocab, settings), open_checkpoint(source)
+    reading, whole = reading_of(take, config, vocab, settings), open_checkpoint(source, weightless=True)
     shown = take_from(whole, reading).checkpoint if take else whole
     role_of: Mapping[str, Role] = dict.fromkeys(shown, "model") if take else roles(whole)
     tensors = [Listed(name, tensor.shape, tensor.dtype.name, role_of[name]) for name, tensor in shown.items()]
     found = Inspection(shown, whole.path, whole.format, tensors, components(shown, role_of), whole.settings)
+    if missing := getattr(whole, "missing", ""):
+        found.notes.append(f"{missing} is missing, so the weights can't be read and the program can't be run.")
     if whole:
         _recognise(found, whole, reading)
     return found
@@ -117,6 +121,24 @@ class Difference:
     notes: list[str]
 
 
+def _renamed_like(left: Checkpoint, right: Checkpoint) -> Tensors:
+    """Core ML changes a name's dots, and adds a prefix for the wrapper and a suffix for the compression."""
+    known = {plain_name(name): name for name in left if name not in right}
+    prefixes = Counter(
+        longer.removesuffix(shorter)
+        for name in map(plain_name, right)
+        for longer, shorter in ((max(name, own, key=len), min(own, name, key=len)) for own in known)
+        if longer.endswith(f"_{shorter}")
+    )
+    prefix = next(iter(prefixes.most_common(1)), ("",))[0]
+    renamed: Tensors = {}
+    for name, tensor in right.items():
+        plain = plain_name(name)
+        twins = (known.pop(key) for key in (plain, prefix + plain, plain.removeprefix(prefix)) if key in known)
+        renamed[name if name in left else next(twins, name)] = tensor
+    return renamed
+
+
 def diff(a: Place, b: Place, *, take: str | None = None) -> Difference:
     """Compare two checkpoints' model weights by name, shape, dtype and value."""
     wholes = open_checkpoint(a), open_checkpoint(b)
@@ -132,6 +154,8 @@ def diff(a: Place, b: Place, *, take: str | None = None) -> Difference:
         for name, whole, kept in zip("AB", wholes, (left, right), strict=True)
         if len(kept) < len(whole)
     ]
+    if "coreml" in (left.format, right.format):
+        right = replace(right, tensors=_renamed_like(left, right))
     moved, changed = distances(left, right), []
     for name in (name for name in left if name in right):
         x, y, gap = left[name], right[name], moved.get(name)

@@ -1,22 +1,25 @@
 """`lint`."""
 
-from typing import TYPE_CHECKING
-
 from portamento import extras
 from portamento.api.sources import Place
 from portamento.errors import PortamentoError, first_line
+from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.formats.reading import open_checkpoint
+from portamento.targets.findings import Linted
 
-if TYPE_CHECKING:
-    from portamento.targets.bpu.lint import Linted
+_TAKES = {"xj3": ("onnx", "an ONNX file", "bpu"), "ane": ("coreml", "a Core ML program", "coreml")}
 
 
-def lint(source: Place) -> "Linted":
-    checkpoint = open_checkpoint(source)
-    if checkpoint.format != "onnx":
+def lint(source: Place, device: str) -> Linted:
+    checkpoint, (wanted, what, target) = open_checkpoint(source, weightless=True), _TAKES[device]
+    if checkpoint.format != wanted:
         raise PortamentoError(
-            f"--for xj3 takes an ONNX file, and this is {checkpoint.format}", "Export it with --to bpu."
+            f"--for {device} takes {what}, and this is {checkpoint.format}", f"Export it with --to {target}."
         )
+    if isinstance(checkpoint, CoreMLCheckpoint):
+        from portamento.targets.coreml.lint import lint as lint_program
+
+        return lint_program(checkpoint)
     onnx = extras.require("onnx", "lint --for xj3")
     from portamento.targets.bpu import lint
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from portamento import progress
 from portamento.api.probes import Probe
+from portamento.api.programs import as_reference
 from portamento.families import FAMILIES
 from portamento.model import Arrays, Model, Trial
 from portamento.parity.cases import valid_part
@@ -63,10 +64,12 @@ def check_models(
             family.side(rounded, probe.devices[0]),
             FAMILIES[port.family].side(port, probe.devices[1]),
         )
+        ours, theirs = as_reference(verdict, ours, theirs)
         if dtype is not None:
             # Our Flax model computes in float32 whatever is stored. torch computes in the stored dtype.
             narrow = (theirs.runner, Trial(dtype=dtype)) if dtype == FLOAT16 and port.layout != "flax" else None
-            checks = replace(checks, lossy=Lossy(family.side(reference, probe.devices[0]).runner, budget, narrow))
+            exact = as_reference(Verdict(), family.side(reference, probe.devices[0]), theirs)[0]
+            checks = replace(checks, lossy=Lossy(exact.runner, budget, narrow))
             verdict.notes.append(
                 f"The port is {dtype}: its layers are held to the reference with the same rounded weights."
             )

@@ -98,8 +98,9 @@ class Probe:
             return cases.from_inputs(inputs, lambda tried: accepts(reference, tried))
         heard = next((side for side in sides if side.front_end), None)
         if heard is None or heard.front_end is None:
-            example = next((tried for tried in reference.examples if accepts(reference, tried)), None)
-            if example and not self.audio:
+            examples = [example for side in sides for example in side.examples]
+            example = next((tried for tried in examples if accepts(reference, tried)), None)
+            if example and (not self.audio or any(side.runner.framework == "mil" for side in sides)):
                 return cases.from_inputs(example, lambda tried: accepts(reference, tried))
             raise NoInputs(
                 f"it isn't known what to feed {reference.runner.description}",
@@ -107,6 +108,8 @@ class Probe:
             )
         least = max(side.least_samples for side in sides)
         clips = self.clips(heard.front_end, least)
+        if lengths := next((side.lengths for side in reversed(sides) if side.lengths), None):
+            return cases.at_lengths(clips, heard.front_end, lengths)
         made = cases.from_clips(clips, heard.front_end, least)
         made[: len(clips)] = [replace(case, text=clip.text) for case, clip in zip(made, clips, strict=False)]
         if heard.complete is None:

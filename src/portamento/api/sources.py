@@ -9,7 +9,6 @@ from typing import Any
 from portamento.errors import PortamentoError
 from portamento.families import FAMILIES, LIBRARY, recognise
 from portamento.families.family import Family
-from portamento.formats.reading import open_checkpoint
 from portamento.model import Model, Reading
 from portamento.recipes.conform import look_inside
 from portamento.recipes.ledger import Plan
@@ -74,26 +73,3 @@ def unknown_architecture(checkpoint: Checkpoint, *advice: str) -> PortamentoErro
         *advice,
         look_inside(checkpoint.path),
     )
-
-
-def read_model(place: Place, reading: Reading) -> Model:
-    source = take_from(open_checkpoint(place), reading)
-    if family := source.family(reading):
-        return source.read(family, reading)
-    raise unknown_architecture(source.checkpoint)
-
-
-def load_model(
-    source: Place,
-    *,
-    take: str | None = None,
-    config: Place | None = None,
-    vocab: Place | None = None,
-    settings: Mapping[str, Any] | None = None,
-) -> Any:
-    """A runnable model of the source's own framework, in float32 and in evaluation mode."""
-    from portamento.speech.audio import bundled_clip
-
-    model = read_model(source, reading_of(take, config, vocab, settings))
-    family = FAMILIES[model.family]
-    return family.load(family.audition(model, bundled_clip(model.audio.sample_rate)) if model.front_end else model)

@@ -1,20 +1,26 @@
 """Anything that can be named as a model to run: a checkpoint, a folder, a graph, a trace or a live object."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from portamento.api import models
 from portamento.api.probes import Probe
 from portamento.api.sources import take_from, unknown_architecture
 from portamento.families import FAMILIES
+from portamento.formats.coreml.program import CoreMLCheckpoint, Program, numpy_type
 from portamento.formats.reading import open_checkpoint
-from portamento.model import Assumption, Model, Reading, Side
+from portamento.model import Arrays, Assumption, FrontEnd, Model, Reading, Side
 from portamento.parity import trace as traces
 from portamento.runtimes.live import runner_for
+from portamento.runtimes.mil.runner import MilRunner
 from portamento.runtimes.modules import Harness
 from portamento.targets.runtimes import require_onnx
+from portamento.tensors.dtypes import is_float
 
 if TYPE_CHECKING:
     from portamento.targets.onnx.export import Export
@@ -28,6 +34,7 @@ class Subject:
     ready: Side | None = None
     files: tuple[Path, ...] = ()
     export: "Export | None" = None
+    program: bool = False
 
     @property
     def assumptions(self) -> tuple[Assumption, ...]:
@@ -40,6 +47,17 @@ class Subject:
             return FAMILIES[self.model.family].side(self.model, device)
         assert self.ready is not None
         return self.ready
+
+
+def _example(program: Program, probe: Probe) -> Arrays:
+    """Inputs of the default shapes: speech in the likeliest one, ones in a mask, and zeros in the rest."""
+    inputs = {name: np.zeros(one.default, numpy_type(one.variable.dtype)) for name, one in program.inputs.items()}
+    floats = [name for name, values in inputs.items() if is_float(values.dtype)] or list(inputs)
+    speech = probe.clips(FrontEnd())[0].samples
+    for name in [name for name in floats if re.search("audio|wav|speech", name)][:1] or floats[:1]:
+        start = max(int(np.abs(speech).argmax()) - inputs[name].size // 2, 0)
+        inputs[name][...] = np.resize(np.roll(speech, -start), inputs[name].shape)
+    return {name: np.ones_like(values) if "mask" in name else values for name, values in inputs.items()}
 
 
 def subject_of(given: Any, reading: Reading, probe: Probe, device: str | None) -> Subject:
@@ -62,7 +80,11 @@ def subject_of(given: Any, reading: Reading, probe: Probe, device: str | None) -
         )
     source = take_from(whole, reading)
     if family := source.family(reading):
-        return Subject(models.auditioned(source.read(family, reading), probe), files=files)
+        model = models.auditioned(source.read(family, reading), probe)
+        return Subject(model, files=files, program=model.layout == "coreml")
+    if isinstance(whole, CoreMLCheckpoint):
+        side = Side(MilRunner(whole, device), examples=(_example(whole.program, probe),))
+        return Subject(ready=side, files=files, program=True)
     raise unknown_architecture(
         source.checkpoint, "So it can't be run. To compare the weights alone: portamento diff A B"
     )

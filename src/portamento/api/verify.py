@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from portamento import progress
-from portamento.api import models
-from portamento.api.foreign import check_sides, evaluated
+from portamento.api import models, programs
+from portamento.api.foreign import check_cost_alone, check_sides, evaluated
 from portamento.api.probes import probe_of
 from portamento.api.reports import check_report, read_pairs, write_report
 from portamento.api.sources import Place, reading_of
@@ -68,21 +68,24 @@ def verify(
     theirs = subject_of(port, reading.for_port(), probe, probe.devices[1])
     check_report(report, [*ours.files, *theirs.files, *probe.audio])
     verdict, checks = Verdict(), Checks(read_pairs(pairs), gradients)
-    if ours.model and theirs.model and ours.model.family == theirs.model.family:
+    if theirs.program:
+        with progress.task("Loading both models"):
+            sides = ours.side(probe.devices[0]), theirs.side(probe.devices[1])
+        programs.check_program(verdict, sides, (ours.model, theirs.model), probe, checks, budget)
+    elif ours.model and theirs.model and ours.model.family == theirs.model.family:
         verdict.notes += ours.model.notes
         models.check_models(verdict, ours.model, theirs.model, probe, checks, budget)
         models.check_weights(verdict, ours.model, theirs.model)
     elif theirs.export and not ours.export and theirs.export.quantised_elsewhere:
-        from portamento.api.exports import check_cost_alone
-
-        check_cost_alone(verdict, ours.side(probe.devices[0]), theirs.side(probe.devices[1]), probe, budget)
+        sides = ours.side(probe.devices[0]), theirs.side(probe.devices[1])
+        check_cost_alone(verdict, *sides, probe, budget, "another tool quantised this graph")
     elif ours.model and theirs.export and theirs.export.record.get("family") == ours.model.family:
         from portamento.api.exports import check_export
 
         check_export(verdict, ours.model, theirs.export, probe, checks, budget)
     else:
         sides = streamed(ours.side(probe.devices[0])), streamed(theirs.side(probe.devices[1]))
-        check_sides(verdict, *sides, probe, checks, budget)
+        check_sides(verdict, *programs.as_reference(verdict, *sides), probe, checks, budget)
     verdict.conclude()
     verdict.assumptions = _assumptions(ours, theirs, bool(verdict))
     write_report(report, verdict)

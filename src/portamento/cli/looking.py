@@ -83,7 +83,7 @@ def match(
 @app.command(epilog="Example: portamento lint encoder.onnx --for xj3")
 def lint(
     model: Source,
-    device: Annotated[Literal["xj3"], Option("--for", help="Whose limits to hold it to.", case_sensitive=False)],
+    device: Annotated[Literal["xj3", "ane"], Option("--for", help="Whose limits to hold it to.", case_sensitive=False)],
     as_json: flags.Json = False,
 ) -> None:
     """List the nodes that break a device's limits, or fall back to its CPU."""
@@ -92,7 +92,7 @@ def lint(
         from portamento.report.data import as_data
         from portamento.report.lint import print_lint
 
-        found = lint(model)
+        found = lint(model, device)
     if as_json:
         print_json(found)
     else:

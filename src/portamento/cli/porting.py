@@ -37,7 +37,7 @@ def convert(
             "--to",
             metavar="TARGET",
             help="A library: transformers, torchaudio, flax, wenet, paddle, diffusers, ace-step. "
-            "A runtime: onnx, sherpa-onnx, bpu. A container: safetensors, torch, npz, pdparams, msgpack.",
+            "A runtime: onnx, sherpa-onnx, bpu, coreml. A container: safetensors, torch, npz, pdparams, msgpack.",
         ),
     ],
     recipe: Annotated[Path | None, Option(metavar="FILE", help="Rules that rename and reshape tensors.")] = None,

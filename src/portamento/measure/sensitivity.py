@@ -48,8 +48,10 @@ class Choice:
     """Measured, with every layer at its chosen scheme."""
     budget: float
     share: float
-    """Of the arithmetic, that which isn't left exact."""
+    """That which isn't left exact."""
     met: bool
+    of: str = "arithmetic"
+    """What the share is of."""
 
     @property
     def schemes(self) -> dict[str, str]:

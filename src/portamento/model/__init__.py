@@ -2,7 +2,7 @@
 
 from portamento.model.model import Assumption, FrontEnd, Model, Reading
 from portamento.model.runner import PLAIN, Arrays, CannotRun, Layer, Runner, Tap, Trial
-from portamento.model.side import Side, Streaming
+from portamento.model.side import Lengths, Side, Streaming
 from portamento.model.vocabulary import Vocabulary
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "CannotRun",
     "FrontEnd",
     "Layer",
+    "Lengths",
     "Model",
     "Reading",
     "Runner",

@@ -15,6 +15,8 @@ def typed(value: Any, kind: Any, source: str) -> Any:
         value = value.strip().lower()
         if get_origin(kind) is tuple:
             value = value.strip("[]()").replace(",", " ").split()
+    elif isinstance(value, int) and (kind is str or get_origin(kind) is tuple):
+        value = str(value) if kind is str else (value,)
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:

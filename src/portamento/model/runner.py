@@ -66,6 +66,8 @@ class Runner(ABC):
     """The model's own library is not what runs."""
     padding_caveat = ""
     """Why this library, whatever the weights, can't give a padded clip the result that it has alone."""
+    log_probabilities = False
+    """Its main output has been through a log-softmax, which another library's may leave out."""
     training = False
     layers: Mapping[str, Layer]
     """By path; later calls of a layer share its entry."""

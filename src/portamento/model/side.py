@@ -31,6 +31,22 @@ class Streaming:
 
 
 @dataclass(frozen=True)
+class Lengths:
+    """The only numbers of samples that a model takes."""
+
+    least: int
+    most: int | None
+    default: int
+    choices: tuple[int, ...] = ()
+    """In rising order, if it takes none between them."""
+
+    def nearest(self, samples: int) -> int:
+        """The shortest that holds so many, or else the longest."""
+        within = min(max(samples, self.least), self.most or max(samples, self.least))
+        return next((choice for choice in self.choices if choice >= within), within)
+
+
+@dataclass(frozen=True)
 class Side:
     runner: Runner
     front_end: FrontEnd | None = None
@@ -51,3 +67,6 @@ class Side:
     streaming: Streaming | None = None
     rescoring: tuple[int, float] | None = None
     """eos and the right-to-left decoder's weight, if the runner decodes `targets` against `encoder_out`."""
+    lengths: Lengths | None = None
+    normalises: float | None = None
+    """The epsilon with which the network itself normalises its audio, if it does."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from portamento.model import Arrays, FrontEnd
+from portamento.model import Arrays, FrontEnd, Lengths
 from portamento.speech.audio import Clip
-from portamento.speech.features import network_inputs
+from portamento.speech.features import fitted, network_inputs
 from portamento.tensors import Array, Shape
 from portamento.tensors.dtypes import is_float
 
@@ -15,6 +15,8 @@ PADDED = "padded batch"
 
 # One value for every model, so that traces made apart have the same inputs.
 PROBE_EPS = 1e-7
+LONGEST_SECONDS = 30
+"""Of a case that we make up. Attention's cost grows with the square of it."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,25 @@ def from_clips(clips: Sequence[Clip], front_end: FrontEnd, least_samples: int) -
     by_length = {samples.size: name for name, samples in named.items()}
     items = tuple(by_length[size] for size in sorted(by_length)[1::-1])
     return [*cases, Case(PADDED, network_inputs(front_end, [named[name] for name in items]), items, True)]
+
+
+def at_lengths(clips: Sequence[Clip], front_end: FrontEnd, lengths: Lengths) -> list[Case]:
+    """For a model that declares its lengths: each clip as it would be fed, and then speech of the extreme lengths."""
+    front_end, cases = replace(front_end, normalize_eps=PROBE_EPS), []
+    for number, clip in enumerate(clips, 1):
+        size = lengths.nearest(clip.samples.size)
+        name = f"{clip.name} ({number})" if len(clips) > 1 else clip.name
+        name += ", cut" * (size < clip.samples.size) + ", padded" * (size > clip.samples.size)
+        text = clip.text if size >= clip.samples.size else None
+        cases.append(Case(name, {"audio": fitted(front_end, clip.samples, lengths)}, text=text))
+    speech, cap = np.concatenate([clip.samples for clip in clips]), LONGEST_SECONDS * front_end.sample_rate
+    odd = (lengths.least + lengths.default) // 2 + 136 | 1
+    for size in dict.fromkeys(map(lengths.nearest, (lengths.least, lengths.default, odd, cap))):
+        if size <= cap and all(case.inputs["audio"].size != size for case in cases):
+            loudest = max(int(np.abs(speech).argmax()) - size // 2, 0)  # so that a short cut isn't silence
+            samples = np.resize(np.roll(speech, -loudest), size)
+            cases.append(Case(f"{size:,} samples", network_inputs(front_end, [samples]), derived=True))
+    return cases
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from portamento.model import Runner
 from portamento.parity.cases import Case, valid_part
 from portamento.parity.layout import best_layout
 from portamento.parity.pairing import Pair, kind_of, pair_layers
-from portamento.parity.recording import OUTPUT, Spool
+from portamento.parity.recording import OUTPUT, Spool, outputs_of
 from portamento.parity.takes import Take, has_items, take_case
 from portamento.parity.tolerance import MULTIPLE, Size, Tolerance, gap
 from portamento.parity.verdict import Compared, Unpaired
+from portamento.speech.ctc import log_softmax
 from portamento.tensors import Array
 
 _NEARLY = 1e-3  # two layers of one kind that are this close are the same layer, slightly wrong
@@ -182,25 +183,33 @@ class Comparison:
     ) -> tuple[Array, Array] | None:
         """The two sides in one layout, without padded frames. None where padding can't be told from signal."""
         name, found = pair.reference, theirs.values[pair.port].read()
+        first = alone[0] if ours.error else ours
+        main = name.startswith(OUTPUT) and name == outputs_of(first.values)[0]
+        # Scores and log-probabilities are the same model, so the side that has only scores is brought level.
+        behind = self.port.log_probabilities - self.reference.log_probabilities if main else 0
+
+        def read(take: Take) -> Array:
+            return log_softmax(take.values[name].read()) if behind > 0 else take.values[name].read()
+
         if ours.error:  # the reference takes no padded batch, so the port's layout has to be guessed
             shapes = [item.values[name].shape for item in alone]
             frame = np.zeros((len(alone), *np.max(shapes, axis=0)[1:]), found.dtype)
-            frame[0][tuple(map(slice, shapes[0][1:]))] = alone[0].values[name].read()[0]
+            frame[0][tuple(map(slice, shapes[0][1:]))] = read(alone[0])[0]
         else:
-            frame = ours.values[name].read()
+            frame = read(ours)
         layout = best_layout(found, frame)
         if layout is None:
             return frame, found
         if name.startswith(OUTPUT) and layout.reorders and found.shape == frame.shape and not alone:
             self._turned.add(name)
-        found = layout.apply(found)
+        found = log_softmax(layout.apply(found)) if behind < 0 else layout.apply(found)
         if not alone:
             return frame, found
         if not ours.error and not has_items(name, ours, alone):
             whole = all(name in item.values and item.values[name].shape == frame.shape for item in alone)
             return (frame, found) if (whole or name.startswith(OUTPUT)) and not apart else None
         parts = [valid_part(frame.shape, item.values[name].shape, n, len(alone)) for n, item in enumerate(alone)]
-        wanted = [item.values[name].read() if apart else frame[part] for item, part in zip(alone, parts, strict=True)]
+        wanted = [read(item) if apart else frame[part] for item, part in zip(alone, parts, strict=True)]
         return np.concatenate(wanted, axis=None), np.concatenate([found[part] for part in parts], axis=None)
 
     def _excused(self, pair: Pair, rows: Mapping[Pair, Compared]) -> bool:

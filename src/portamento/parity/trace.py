@@ -40,6 +40,7 @@ class _Header(BaseModel):
     implementation: str
     stand_in: bool
     padding_caveat: str
+    log_probabilities: bool
     layers: dict[str, Layer]
     cases: list[_StoredCase]
     constants: dict[str, Any]
@@ -83,6 +84,7 @@ def write_trace(path: Path, side: Side, takes: list[Take], constants: dict[str, 
         implementation=side.runner.description,
         stand_in=side.runner.stand_in,
         padding_caveat=side.runner.padding_caveat,
+        log_probabilities=side.runner.log_probabilities,
         layers=dict(side.runner.layers),
         cases=cases,
         constants=constants,
@@ -112,6 +114,7 @@ def read_trace(checkpoint: Checkpoint) -> tuple[Side, dict[str, Any]]:
         f"a trace of {header.implementation}", header.layers, sorted(takes, key=lambda t: bool(t.case.items))
     )
     runner.stand_in, runner.padding_caveat = header.stand_in, header.padding_caveat
+    runner.log_probabilities = header.log_probabilities
     side = Side(runner, header.front_end, 1, header.vocabulary, header.labelled, header.assumptions)
     return side, header.constants
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from portamento.errors import some
 from portamento.report.text import count, section
 
-_LABELS = {"refused": "Refused", "limit": "Too large", "cpu": "On the CPU"}
+_LABELS = {"refused": "Refused", "limit": "Past a limit", "float16": "In float16", "cpu": "On the CPU", "slow": "Slow"}
 
 
 def print_lint(console: Console, found: dict[str, Any]) -> None:
@@ -20,9 +20,9 @@ def print_lint(console: Console, found: dict[str, Any]) -> None:
             console, label, [f"{why}. {count(len(nodes), 'node')}: {some(nodes, 3)}" for why, nodes in groups.items()]
         )
     share = found["bpu_share"]
-    section(
-        console, "On the BPU", ["unknown: no shape is fixed" if share is None else f"{share:.1%} of the arithmetic"]
-    )
+    if found["device"] == "xj3":
+        said = "unknown: no shape is fixed" if share is None else f"{share:.1%} of the arithmetic"
+        section(console, "On the BPU", [said])
     section(console, "Source", [found["source"], "The graph was not compiled. --json lists every node."])
     console.print()
     console.print(

@@ -59,7 +59,7 @@ def describe_cost(cost: Cost) -> str:
 
 
 def describe_choice(choice: Choice) -> list[str]:
-    lines = [f"{choice.share:.0%} of the arithmetic, at a cost of {choice.cost:.2%} on the calibration audio"]
+    lines = [f"{choice.share:.0%} of the {choice.of}, at a cost of {choice.cost:.2%} on the calibration audio"]
     for scheme in dict.fromkeys(layer.scheme for layer in choice.layers):
         layers = sorted((layer for layer in choice.layers if layer.scheme == scheme), key=lambda layer: -layer.cost)
         lines.append(f"{count(len(layers), 'layer')} {scheme}: {some((one.layer for one in layers), 2)}")

@@ -13,6 +13,7 @@ class Altered(Runner):
         self._inner, self._always, self._inputs = inner, always, inputs
         self.description, self.layers, self.framework = inner.description, inner.layers, inner.framework
         self.stand_in, self.padding_caveat = inner.stand_in, inner.padding_caveat
+        self.log_probabilities = inner.log_probabilities
         self.training = inner.training and not always.evaluate
 
     def _with(self, trial: Trial) -> Trial:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from portamento.model import Arrays, FrontEnd
+from portamento.model import Arrays, FrontEnd, Lengths
 from portamento.speech.fbank import fbank_blocks
 from portamento.tensors import Array
 
@@ -31,3 +31,9 @@ def network_inputs(front_end: FrontEnd, clips: Sequence[Array]) -> Arrays:
     prepared = [normalize(clip, front_end.normalize_eps) if front_end.normalize else clip for clip in clips]
     audio, lengths = pad(prepared)
     return {"audio": audio, "lengths": lengths} if len(clips) > 1 else {"audio": audio}
+
+
+def fitted(front_end: FrontEnd, clip: Array, lengths: Lengths) -> Array:
+    """(1, samples) audio of a length that the model takes: cut, or prepared and then padded with zeros."""
+    size = lengths.nearest(clip.size)
+    return np.pad(network_inputs(front_end, [clip[:size]])["audio"], ((0, 0), (0, max(size - clip.size, 0))))

@@ -13,7 +13,7 @@ from portamento.speech.audio import WHOLE, Span, audio_blocks, too_short
 from portamento.speech.beam import prefix_beam_search, rescore
 from portamento.speech.ctc import log_softmax, runs
 from portamento.speech.fbank import fbank_blocks
-from portamento.speech.features import network_inputs
+from portamento.speech.features import fitted, network_inputs
 from portamento.speech.stream import Stream, check_chunks, windows
 from portamento.tensors import Array
 
@@ -90,15 +90,26 @@ class Listener:
         whole, body, context = (
             round(s / self.frame_seconds) for s in (WHOLE_SECONDS, _WINDOW_SECONDS, _CONTEXT_SECONDS)
         )
+        if side.lengths and side.lengths.most and (room := side.lengths.most // hop) < whole:
+            context = min(context, room // 8 + 1)
+            whole, body = room, min(body, room - 3 * context)
+            if body < 1:
+                raise CannotRun(f"it takes no more than {side.lengths.most} samples")
         pending, skip, enough = np.zeros(0, np.float32), 0, whole
         for block in blocks:
             pending = np.concatenate([pending, block])
             while len(pending) > enough * hop:
-                window = pending[: (skip + body + context) * hop]
-                yield side.runner.run(network_inputs(side.front_end, [window])), slice(skip, skip + body)
+                yield self._run(pending[: (skip + body + context) * hop]), slice(skip, skip + body)
                 pending, skip, enough = pending[(skip + body - context) * hop :], context, body + 3 * context
         if len(pending) >= side.least_samples:
-            yield side.runner.run(network_inputs(side.front_end, [pending])), slice(skip, None)
+            real = (len(pending) - side.least_samples) // hop + 1 if side.lengths else None
+            yield self._run(pending), slice(skip, real)
+
+    def _run(self, samples: Array) -> Arrays:
+        front_end, lengths = self.side.front_end, self.side.lengths
+        assert front_end is not None
+        inputs = {"audio": fitted(front_end, samples, lengths)} if lengths else network_inputs(front_end, [samples])
+        return self.side.runner.run(inputs)
 
     def _pieces(self, path: Path, span: Span = WHOLE) -> Iterator[Arrays]:
         """The frames again, cut at pauses into pieces that a search can take whole."""

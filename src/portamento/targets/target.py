@@ -81,4 +81,5 @@ class Target:
     """The keys of --option, and their types."""
     shards: bool = False
     graph: bool = False
+    streams: bool = False
     quantises: bool = False

@@ -18,6 +18,18 @@ MASK_EMBEDDING = "masked_spec_embed"
 EXTRACTOR_EPS = 1e-5  # fixed in every library, whatever the config says of the other norms
 
 
+def bucket_table(frames: int, buckets: int, max_distance: int) -> Array:
+    """(2 * frames - 1,) WavLM's bucket for each key position minus query position, from 1 - frames up."""
+    offsets = np.arange(1 - frames, frames)
+    half, distance = buckets // 2, np.abs(offsets)
+    exact = half // 2
+    # In float32, step by step as the original does: a distance on a bucket's edge must fall the same way.
+    growth = np.log(np.maximum(distance, 1).astype(np.float32) / np.float32(exact), dtype=np.float64)
+    growth = growth.astype(np.float32) / np.float32(math.log(max_distance / exact)) * np.float32(half - exact)
+    far = np.minimum(exact + growth.astype(np.int64), half - 1)
+    return np.asarray(np.where(distance < exact, distance, far) + half * (offsets > 0))
+
+
 @dataclass(frozen=True)
 class Config:
     architecture: Architecture
@@ -64,15 +76,7 @@ class Config:
         return samples
 
     def bucket_table(self, frames: int) -> Array:
-        """(2 * frames - 1,) WavLM's bucket for each key position minus query position, from 1 - frames up."""
-        offsets = np.arange(1 - frames, frames)
-        half, distance = self.buckets // 2, np.abs(offsets)
-        exact = half // 2
-        # In float32, step by step as the original does: a distance on a bucket's edge must fall the same way.
-        growth = np.log(np.maximum(distance, 1).astype(np.float32) / np.float32(exact), dtype=np.float64)
-        growth = growth.astype(np.float32) / np.float32(math.log(self.max_distance / exact)) * np.float32(half - exact)
-        far = np.minimum(exact + growth.astype(np.int64), half - 1)
-        return np.asarray(np.where(distance < exact, distance, far) + half * (offsets > 0))
+        return bucket_table(frames, self.buckets, self.max_distance)
 
     def shapes(self) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {MASK_EMBEDDING: (self.width,)}

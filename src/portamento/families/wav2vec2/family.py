@@ -1,5 +1,6 @@
 """The wav2vec2 family, as the layers above see it."""
 
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,7 @@ from portamento.errors import PortamentoError, some
 from portamento.families.family import Family
 from portamento.families.wav2vec2 import read, transformers_files
 from portamento.families.wav2vec2.config import MASK_EMBEDDING, POSITIONS, Config
+from portamento.families.wav2vec2.coreml_survey import survey
 from portamento.families.wav2vec2.layouts import Naming, naming_of
 from portamento.formats.text import read_settings
 from portamento.model import Arrays, Model, Reading, Side
@@ -21,12 +23,14 @@ from portamento.tensors.dtypes import FLOAT32, is_float
 
 
 def _naming(checkpoint: Checkpoint) -> Naming:
-    naming = naming_of(checkpoint)
-    assert naming is not None
-    return naming
+    return naming_of(checkpoint) or Naming("coreml")
 
 
 def _loader(model: Model) -> ModuleType:
+    if model.layout == "coreml":
+        from portamento.families.wav2vec2 import coreml_load
+
+        return coreml_load
     purpose = f"running a {model.layout} model"
     if model.layout == "flax":
         extras.require("flax", purpose)
@@ -78,9 +82,9 @@ class Wav2Vec2Family(Family):
 
     def layout_of(self, checkpoint: Checkpoint) -> str | None:
         naming = naming_of(checkpoint)
-        if naming is None or (naming.layout == "transformers" and _is_relative(checkpoint)):
-            return None
-        return naming.layout
+        if naming is None:
+            return "coreml" if survey(checkpoint) else None
+        return None if naming.layout == "transformers" and _is_relative(checkpoint) else naming.layout
 
     def read(self, checkpoint: Checkpoint, reading: Reading) -> Model:
         return read.read(checkpoint, _naming(checkpoint), reading)
@@ -104,7 +108,7 @@ class Wav2Vec2Family(Family):
 
     def side(self, model: Model, device: str | None = None) -> Side:
         runner, config = _loader(model).runner(model, _naming(model.checkpoint), device), model.config
-        return Side(
+        side = Side(
             runner,
             model.front_end,
             config.least_samples,
@@ -114,10 +118,20 @@ class Wav2Vec2Family(Family):
             partial(_check_inputs, config),
             hop_samples=config.hop_samples,
         )
+        if model.layout != "coreml":
+            return side
+        eps, lengths = runner.survey.normalises, runner.lengths
+        return replace(
+            side,
+            front_end=replace(model.audio, normalize=model.audio.normalize and eps is None),
+            lengths=replace(lengths, least=max(lengths.least, config.least_samples)),
+            normalises=eps,
+        )
 
     def audition(self, model: Model, clip: Clip) -> Model:
         open_questions = any(map(model.assumes, ("heads", "norm_first", "vocabulary")))
-        if not open_questions or not model.vocabulary or model.layout == "flax" or not extras.optional("torch"):
+        in_torch = model.layout not in ("flax", "coreml")
+        if not (open_questions and model.vocabulary and in_torch and extras.optional("torch")):
             return model
         from portamento.families.wav2vec2.audition import audition
 

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from portamento.errors import PortamentoError
-from portamento.families.wav2vec2 import fairseq_files, torchaudio_files, transformers_files
+from portamento.families.wav2vec2 import coreml_files, fairseq_files, torchaudio_files, transformers_files
 from portamento.families.wav2vec2.config import MASK_EMBEDDING, Activation, Architecture, Config, Head
 from portamento.families.wav2vec2.derive import derive
 from portamento.families.wav2vec2.labels import likely_labels
@@ -50,6 +50,8 @@ _FILES = {"fairseq": fairseq_files, "torchaudio": torchaudio_files}
 
 
 def to_canonical(checkpoint: Checkpoint, naming: Naming) -> Plan:
+    if naming.layout == "coreml":
+        return coreml_files.to_canonical(checkpoint)
     inner = Plan()
     for name, tensor in checkpoint.items():
         for pattern, what in _REFUSED.items():
@@ -75,7 +77,8 @@ def to_canonical(checkpoint: Checkpoint, naming: Naming) -> Plan:
 def read(checkpoint: Checkpoint, naming: Naming, reading: Reading) -> Model:
     plan = to_canonical(checkpoint, naming)
     sizes = derive(plan.tensors)
-    stored: Stored = _FILES.get(naming.layout, transformers_files).read(checkpoint, reading, sizes["labels"])
+    files = coreml_files if naming.layout == "coreml" else _FILES.get(naming.layout, transformers_files)
+    stored: Stored = files.read(checkpoint, reading, sizes["labels"])
     facts = Facts(SETTINGS, stored.values, reading, "wav2vec2")
     if naming.layout in _FILES or "hubert" not in (
         naming.base[:-1],
@@ -99,6 +102,7 @@ def read(checkpoint: Checkpoint, naming: Naming, reading: Reading) -> Model:
     )
     vocabulary = _vocabulary(config, naming, stored, facts, reading)
     notes = facts.overridden + [f"Removed the prefix {naming.outer} from every name."] * bool(naming.outer)
+    notes += coreml_files.losses(checkpoint) if naming.layout == "coreml" else []
     own_config = transformers_files.config_path(checkpoint, reading) == checkpoint.path.with_name("config.json")
     return Model(
         "wav2vec2",

@@ -55,7 +55,9 @@ def _check_order(program: Program, path: Path) -> None:
             raise DamagedFile(path, f"is not a whole program: {operation.name} reads {unknown[0]}, which nothing makes")
         known.update(output.name for output in operation.outputs)
     if not program.outputs or not known.issuperset(program.outputs):
-        raise DamagedFile(path, f"is not a whole program: nothing makes its output {some(set(program.outputs) - known)}")
+        raise DamagedFile(
+            path, f"is not a whole program: nothing makes its output {some(set(program.outputs) - known)}"
+        )
 
 
 def read(path: Path, compiled: bool) -> CoreMLCheckpoint:
@@ -74,11 +76,14 @@ def read(path: Path, compiled: bool) -> CoreMLCheckpoint:
     settings = {
         "deployment_target": f"ios{program.ios}",
         "inputs": {
-            name: f"{given.variable.dtype} {given.default}" + f", {given.refuses(())}" * (None in given.variable.shape)
+            name: f"{given.variable.dtype} {given.shapes()}"
+            + f", by default {given.default}" * (None in given.variable.shape)
             for name, given in program.inputs.items()
         },
         "outputs": {
-            name: f"{made[name].dtype} {made[name].shape}".replace("None", "?") for name in made if name in program.outputs
+            name: f"{made[name].dtype} {made[name].shape}".replace("None", "?")
+            for name in made
+            if name in program.outputs
         },
         "operators": sorted({one.kind for one in program.operations}),
     }

@@ -1,7 +1,11 @@
 """An ML program, the same whether it came from a package's protobuf or a compiled model's text."""
 
 from dataclasses import dataclass, field
+from functools import cache
 
+import numpy as np
+
+from portamento.errors import some
 from portamento.tensors import Checkpoint, Shape, Tensor
 from portamento.tensors.dtypes import DTYPES, DType
 
@@ -19,6 +23,17 @@ _FLOATS |= {"fp8e4m3fn": "float8_e4m3fn", "fp8e5m2": "float8_e5m2"}
 def numpy_type(dtype: str) -> DType:
     """For a type as MIL names it. Integers of less than a byte are widened."""
     return DTYPES[f"{dtype[:-1]}8" if dtype in NARROW_BITS else _FLOATS.get(dtype, dtype)]
+
+
+@cache
+def meant(value: float) -> float:
+    """The number that a float16 scalar was most likely rounded from: 1e-5, say, or a head's width to the -0.5."""
+    size, half = abs(value), np.float16(abs(value))
+    if not 0 < size < np.inf or (not half.view(np.uint16) & 0x1F and size > 1e-4):  # so few bits were not rounded
+        return value
+    inverses = (1 / max(round(size**-power), 1) ** (1 / power) for power in (1, 2, 4) if 0.02 < size < 1)
+    guesses = (float(f"{size:.0e}"), *inverses, float(f"{size:.1e}"), float(f"{size:.2e}"))
+    return float(np.copysign(next((guess for guess in guesses if np.float16(guess) == half), size), value))
 
 
 @dataclass(frozen=True)
@@ -59,14 +74,18 @@ class Input:
     choices: tuple[Shape, ...] = ()
     """The only shapes that it takes, if they are listed."""
 
-    def refuses(self, shape: Shape) -> str:
-        if self.choices:
-            return "" if shape in self.choices else f"takes only the shapes {', '.join(map(str, self.choices[:8]))}"
-        ranges = self.ranges or tuple((length or 1, length) for length in self.variable.shape)
-        if len(shape) == len(ranges) and all(a <= n <= (b or n) for n, (a, b) in zip(shape, ranges, strict=True)):
-            return ""
-        lengths = (str(least) if least == most else f"{least}..{most or ''}" for least, most in ranges)
-        return f"has the shape ({', '.join(lengths)})"
+    @property
+    def bounds(self) -> tuple[tuple[int, int | None], ...]:
+        return self.ranges or tuple((length or 1, length) for length in self.variable.shape)
+
+    def takes(self, shape: Shape) -> bool:
+        if self.choices or len(shape) != len(self.bounds):
+            return shape in self.choices
+        return all(least <= n <= (most or n) for n, (least, most) in zip(shape, self.bounds, strict=True))
+
+    def shapes(self) -> str:
+        lengths = (str(least) if least == most else f"{least}..{most or ''}" for least, most in self.bounds)
+        return some(self.choices, 8) or f"({', '.join(lengths)})"
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,7 +57,7 @@ def _tensor(value: Any, blobs: Blobs) -> Tensor:
     if value.HasField("blobFileValue"):
         return blobs.tensor(value.blobFileValue.fileName, value.blobFileValue.offset, dtype, shape)
     field = value.immediateValue.tensor.WhichOneof("value")
-    stored = getattr(value.immediateValue.tensor, field).values if field else []
+    stored: Any = getattr(value.immediateValue.tensor, field).values if field else []
     if dtype in NARROW_BITS and field == "bytes":
         return Held(unpack(np.frombuffer(stored, np.uint8), NARROW_BITS[dtype], shape, dtype == "int4"))
     if field == "bytes":

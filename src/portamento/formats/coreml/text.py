@@ -126,7 +126,6 @@ class _Builder(Transformer[Token, Program]):
 def _input(variable: Variable, flexible: dict[str, Any]) -> Input:
     default = dict(flexible.get("DefaultShapes", ())).get(variable.name, [n or 1 for n in variable.shape])
     ranges = dict(flexible.get("RangeDims", ())).get(variable.name, ())
-    # Each listed shape is under a key of its own: with every input's shape, or in 1.0 with this one's name in the key.
     listed = [dict(entry).get(variable.name) for _, entry in flexible.get("EnumeratedShapes", ())]
     return Input(
         variable,

@@ -1,6 +1,7 @@
 """Functions of one value at a time. Arguments have the names that MIL gives them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -66,10 +67,12 @@ def _of_both(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
 
 
 _UNARY = "abs ceil cos cosh exp exp2 floor logical_not sign sin sinh sqrt square tan tanh"
-_BINARY = "add equal greater greater_equal less less_equal logical_and logical_or logical_xor maximum minimum mod not_equal"
+_BINARY = (
+    "add equal greater greater_equal less less_equal logical_and logical_or logical_xor maximum minimum mod not_equal"
+)
 _RENAMED = {"sub": "subtract", "mul": "multiply", "real_div": "divide", "floor_div": "floor_divide", "pow": "power"}
 
-OPERATORS: dict[str, Callable[..., Array]] = {
+OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _of_x(getattr(np, name)) for name in _UNARY.split()},
     **{name: _of_both(getattr(np, _RENAMED.get(name, name))) for name in (*_BINARY.split(), *_RENAMED)},
     "atan": _of_x(np.arctan),

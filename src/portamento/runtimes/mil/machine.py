@@ -9,27 +9,18 @@ import numpy as np
 
 from portamento.errors import PortamentoError, first_line, some
 from portamento.formats.coreml.constants import EXPANDERS
-from portamento.formats.coreml.program import Argument, Operation, Program, Variable, numpy_type
+from portamento.formats.coreml.program import Argument, Operation, Program, Variable, meant, numpy_type
 from portamento.model import Arrays, CannotRun, Trial
 from portamento.runtimes.mil import activations, layers, shapes, windows
 from portamento.tensors import Array, Tensor
 from portamento.tensors.dtypes import FLOAT16, FLOAT32, DType, is_float
 
-OPERATORS: dict[str, Callable[..., Any]] = activations.OPERATORS | layers.OPERATORS | shapes.OPERATORS | windows.OPERATORS
+OPERATORS: dict[str, Callable[..., Any]] = (
+    activations.OPERATORS | layers.OPERATORS | shapes.OPERATORS | windows.OPERATORS
+)
 
 Changes = Mapping[int, Mapping[str, Any]]
 """Arguments to replace, by the operation's place in the program."""
-
-
-@cache
-def meant(value: float) -> float:
-    """The number that a float16 scalar was most likely rounded from: 1e-5, say, or a head's width to the -0.5."""
-    size, half = abs(value), np.float16(abs(value))
-    if not 0 < size < np.inf or not half.view(np.uint16) & 0x1F and size > 1e-4:  # so few bits were not rounded
-        return value
-    inverses = (1 / max(round(size**-power), 1) ** (1 / power) for power in (1, 2, 4) if 0.02 < size < 1)
-    guesses = (float(f"{size:.0e}"), *inverses, float(f"{size:.1e}"), float(f"{size:.2e}"))
-    return float(np.copysign(next((guess for guess in guesses if np.float16(guess) == half), size), value))
 
 
 def _unknown(program: Program) -> Iterator[str]:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from portamento.errors import PortamentoError, some
-from portamento.formats.coreml.program import CoreMLCheckpoint, numpy_type
+from portamento.formats.coreml.program import CoreMLCheckpoint, meant, numpy_type
 from portamento.model import PLAIN, Arrays, CannotRun, Layer, Runner, Tap, Trial
-from portamento.runtimes.mil.machine import Machine, meant
+from portamento.runtimes.altered import Altered
+from portamento.runtimes.mil.machine import Machine
 from portamento.tensors import Array, Tensors
-from portamento.tensors.dtypes import FLOAT16, is_float
+from portamento.tensors.dtypes import FLOAT16, FLOAT32, is_float
 
 _SETTINGS = ("epsilon", "alpha", "beta", "mode")
 
@@ -34,15 +35,23 @@ class MilRunner(Runner):
         self._taps = dict(taps or zip(floats, floats, strict=True))
         self._heard: dict[str, list[str]] = {}
         self.layers: dict[str, Layer] = {}
+        self.outputs = {name: name for name in self.program.outputs}
+        """What a run returns, and the variable that holds each."""
+        self.intended: Arrays = {}
+        """Scalars that float16 has spoilt, as they were meant."""
         for layer, variable in self._taps.items():
             self._heard.setdefault(variable, []).append(layer)
-            leaf = not taps or self._heard[variable][0] == layer and bool(self.weights_of(layer))
+            leaf = not taps or (self._heard[variable][0] == layer and bool(self.weights_of(layer)))
             kind = steps[self._made[variable][0]].kind
             self.layers[layer] = Layer(kind if leaf else "block", leaf, layer if taps else None)
 
     @property
     def half(self) -> bool:
         return any(variable.dtype == "fp16" for _, variable in self._made.values())
+
+    def unrounded(self, weights: Arrays | None = None) -> Runner:
+        """Computing in float32 throughout, and with these weights in place of its own."""
+        return Altered(self, Trial(FLOAT32, self.intended | (weights or {})))
 
     def bind(self, inputs: Arrays) -> Arrays:
         """By name, or in the declared order where none of the names is the program's."""
@@ -51,8 +60,8 @@ class MilRunner(Runner):
             raise CannotRun(f"the program takes {some(declared)}, and was given {some(inputs)}")
         named = inputs if set(declared) <= set(inputs) else dict(zip(declared, inputs.values(), strict=True))
         for name, given in declared.items():
-            if why := given.refuses(np.shape(named[name])):
-                raise CannotRun(f"its input {name} {why}, and was given {np.shape(named[name])}")
+            if not given.takes(np.shape(named[name])):
+                raise CannotRun(f"its input {name} takes {given.shapes()}, and was given {np.shape(named[name])}")
         return {name: named[name] for name in declared}
 
     def declines(self, inputs: Arrays) -> str:
@@ -89,7 +98,7 @@ class MilRunner(Runner):
             dtype = numpy_type(self._made[name][1].dtype) if name in self._made else found.dtype
             return found if trial.dtype and is_float(dtype) else found.astype(dtype, copy=False)
 
-        declared = self.program.inputs
+        declared, results = self.program.inputs, {}
         values = {n: self.machine.stored(a, declared[n].variable, trial.dtype) for n, a in self.bind(inputs).items()}
         changes = {self._made[self._taps[layer]][0]: dict(new) for layer, new in trial.settings.items()}
         for layer, fed in trial.feed.items():
@@ -100,12 +109,14 @@ class MilRunner(Runner):
             if tap and index in watched:
                 tap(f"{watched[index][0]}<", values[watched[index][1]])
             for variable in operation.outputs:
+                if variable.name in self.outputs.values():
+                    results[variable.name] = given_out(variable.name)
                 for layer in self._heard.get(variable.name, ()) if tap else ():
                     assert tap is not None
                     tap(layer, given_out(variable.name))
                     if layer == trial.until:
                         return {}
-        return {name: given_out(name) for name in self.program.outputs}
+        return {name: results[own] if own in results else given_out(own) for name, own in self.outputs.items()}
 
     def predict(self, inputs: Arrays) -> Arrays:
         """As coremltools' `MLModel.predict`: arrays by name in, and arrays by name out."""

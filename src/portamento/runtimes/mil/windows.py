@@ -34,7 +34,7 @@ def _padded(x: Array, widths: Array, value: float = 0.0) -> Array:
 def _windows(x: Array, reach: Array, strides: Array, dilations: Array) -> Array:
     """A view: (batch, channels, *places, *kernel)."""
     steps = [slice(None, None, step) for step in (*strides, *dilations)]
-    return np.asarray(sliding_window_view(x, tuple(reach), tuple(range(2, x.ndim)))[:, :, *steps])  # type: ignore[call-overload]
+    return np.asarray(sliding_window_view(x, tuple(reach), tuple(range(2, x.ndim)))[:, :, *steps])
 
 
 def conv(
@@ -100,7 +100,9 @@ def conv_transpose(
     return result if bias is None else result + bias.reshape(-1, *[1] * axes)
 
 
-def _pooled(x: Array, fills: tuple[float, float], kernel: Array, strides: Any, kind: str, pad: Any, ceil: bool) -> Array:
+def _pooled(
+    x: Array, fills: tuple[float, float], kernel: Array, strides: Any, kind: str, pad: Any, ceil: bool
+) -> Array:
     """The windows, flat on the last axis. `fills` are for the padding, and for what `ceil_mode` adds beyond it."""
     strides, lengths = _each(strides, len(kernel)), np.array(x.shape[2:])
     widths = _padding(lengths, kernel, strides, kind, pad)

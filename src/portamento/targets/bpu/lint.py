@@ -4,35 +4,17 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import onnx
 import yaml
 from onnx import helper
 
 from portamento.runtimes.onnx_layers import carrying
+from portamento.targets.findings import Finding, Linted
 from portamento.tensors import Checkpoint, Shape
 
 RULES = yaml.safe_load(Path(__file__).with_name("xj3.yaml").read_text("utf-8"))
-
-
-@dataclass(frozen=True)
-class Finding:
-    node: str
-    operator: str
-    kind: Literal["refused", "limit", "cpu"]
-    """The compiler won't take it; it is past a limit, and so on the CPU; or the operator is always on the CPU."""
-    reason: str
-
-
-@dataclass(frozen=True)
-class Linted:
-    passed: bool
-    """Nothing is refused, and nothing is past a limit."""
-    findings: list[Finding]
-    bpu_share: float | None
-    """Of the arithmetic, among nodes whose shapes are known."""
-    source: str
 
 
 @dataclass(frozen=True)
@@ -159,5 +141,4 @@ def lint(checkpoint: Checkpoint) -> Linted:
         ]
         work = _arithmetic(proto.op_type, node) if node else 0
         findings, total, on_bpu = findings + found, total + work, on_bpu + work * (not found)
-    passed = all(finding.kind == "cpu" for finding in findings)
-    return Linted(passed, findings, on_bpu / total if total else None, RULES["source"])
+    return Linted("xj3", findings, RULES["source"], on_bpu / total if total else None)
