@@ -14,7 +14,7 @@ CONVS = [(16, 10, 5), (16, 3, 2), (16, 3, 2), (16, 3, 2), (16, 3, 2), (16, 2, 2)
 def torchaudio_model(norm="layer", labels=31, heads=2, width=128):
     torch.manual_seed(0)
     first = norm == "layer"
-    arguments = (f"{norm}_norm", CONVS, first, width, 0, 16, 4, 2, heads, 0, 48, 0, 0, first, 0, labels)
+    arguments = (f"{norm}_norm", CONVS, first, width, 0.0, 16, 4, 2, heads, 0.0, 48, 0.0, 0.0, first, 0.0, labels)
     return shaken(torchaudio.models.wav2vec2_model(*arguments))
 
 

@@ -84,7 +84,7 @@ def test_int8_is_per_channel_and_symmetric_for_every_deployment_target(tmp_path,
     model = saved_transformers(tmp_path / "source", "WavLMForCTC", initializer_range=0.1, **LAYER_NORM)
     options = SHORT | {"deployment_target": f"iOS{ios}", "quantize_all": True, "normalize": True}
     result = export(tmp_path, options=options, quantize="int8", dtype=dtype)
-    assert result and 0 < result.cost.fraction < 0.05, result.first_divergence
+    assert result and 30 < result.cost.snr_db < 60, result.first_divergence
     stored = {
         one.name: one for one in as_coremltools_reads_it(result.output)[1].operations if "constexpr" in one.op_type
     }
@@ -119,7 +119,7 @@ def test_float16_keeps_unlikely_labels_and_fails_on_overflow(tmp_path):
     model.wav2vec2.encoder.layers[1].feed_forward.intermediate_dense.weight.data *= 4e4
     model.save_pretrained(tmp_path / "source")
     wrong = export(tmp_path, "hot", dtype="float16").first_divergence
-    assert wrong.cause == "float16 overflow" and wrong.layer.startswith("encoder.layers.1.feed_forward")
+    assert wrong.cause == "float16 overflow" and wrong.port_layer == "encoder.layers.1.feed_forward.intermediate_dense"
 
 
 def test_enumerated_lengths_are_checked_with_their_padding(tmp_path, short_speech):
@@ -142,14 +142,17 @@ def test_a_wrong_weight_or_operator_is_found_under_the_rounding(tmp_path, monkey
     model.wav2vec2.encoder.layers[1].attention.v_proj.weight.data[3, 5] += 0.02
     model.save_pretrained(tmp_path / "source")
     verdict = portamento.verify(tmp_path / "source", port)
-    assert verdict.levels.weights == "failed" and verdict.first_divergence.layer == "encoder.layers.1.attention.v_proj"
+    assert (
+        verdict.levels.weights == "failed"
+        and verdict.first_divergence.port_layer == "encoder.layers.1.attention.v_proj"
+    )
 
     add = Builder.op
     monkeypatch.setattr(
         Builder, "op", lambda *a, **k: add(*a, **k | ({"mode": "TANH_APPROXIMATION"} if "mode" in k else {}))
     )
     wrong = export(tmp_path, "tanh", options, **flags).first_divergence
-    assert wrong.layer == "feature_extractor.conv_layers.0" and "activation" in wrong.cause
+    assert wrong.port_layer == "feature_extractor.conv_layers.0" and "activation" in wrong.cause
 
 
 def test_a_trace_stands_in_on_either_side(tmp_path):

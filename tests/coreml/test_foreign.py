@@ -4,7 +4,6 @@ import shutil
 import numpy as np
 import onnxruntime
 import pytest
-import soundfile
 import torch
 import transformers
 from safetensors.numpy import load_file
@@ -13,6 +12,7 @@ from tiny import LAYER_NORM, saved_transformers, torchaudio_model
 
 import portamento
 from benchmarks.programs import traced, with_random_weights
+from portamento.speech.audio import read_audio
 
 RANGE = (4000, 24_000, 8000)
 
@@ -56,10 +56,18 @@ def test_a_program_without_its_weights_is_still_described_and_linted(shared):
     assert "BREAKS LIMITS" in cli("lint", program, "--for", "ane", status=1).output
 
 
+def masked(network, audio, mask):
+    return network(audio * mask)[0]
+
+
 TRACED = {
     "group norm": ("Wav2Vec2ForCTC", {}, {"samples": RANGE}),
     "fixed, float16": ("HubertForCTC", {"hidden_act": "relu"}, {"samples": 8000, "precision": "float16"}),
-    "mask, iOS 16": ("Wav2Vec2ForCTC", LAYER_NORM, {"samples": 8000, "mask": True, "target": "iOS16", "int8": 256}),
+    "mask, iOS 16": (
+        "Wav2Vec2ForCTC",
+        LAYER_NORM,
+        {"samples": 8000, "mask": True, "forward": masked, "target": "iOS16", "int8": 256},
+    ),
     "buckets in float16": ("WavLMForCTC", LAYER_NORM, {"samples": RANGE, "precision": "float16", "int8": 256}),
     "folded buckets": ("WavLMForCTC", {}, {"samples": 8000}),
 }
@@ -107,7 +115,7 @@ class Detector(torch.nn.Module):
         self.decide = torch.nn.Linear(16, 24)
 
     def forward(self, audio):
-        return self.decide(self.norm(self.front(audio[:, None])).relu().mT)
+        return self.decide(self.norm(self.front(audio[:, None])).relu().transpose(1, 2))
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -122,7 +130,7 @@ def test_a_live_model_of_no_family_against_its_int8_program(tmp_path, fused):
 
 
 def speech_probabilities(step, state, shared):
-    audio = np.pad(soundfile.read(shared / "speech/jfk.flac", dtype="float32")[0], (64, 0))
+    audio = np.pad(read_audio(shared / "speech/jfk.flac", 16_000), (64, 0))
     found = []
     for start in range(0, len(audio) - 575, 512):
         probability, state = step(audio[None, start : start + 576], state)
@@ -159,7 +167,7 @@ def test_the_faulty_silero_fails_where_the_graphs_part(shared, tmp_path):
     assert cli_json("verify", good, package)["levels"]["weights"] == "passed"
     assert cli_json("diff", good, package)["equal"]
     wrong = cli_json("verify", good, faulty, status=1)["first_divergence"]
-    assert wrong["layer"] == "?", wrong
+    assert wrong["cause"] == "another operator" and "has pad where the port has expand_dims" in wrong["evidence"][-1]
     cli("convert", good, tmp_path / "weights.safetensors", "--to", "safetensors")
     assert sum(values.size for values in load_file(tmp_path / "weights.safetensors").values()) > 300_000
     shutil.copytree(good, tmp_path / "a b 音")

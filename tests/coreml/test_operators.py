@@ -57,28 +57,29 @@ for dtype in ("int32", "fp16", "bool"):
     case("cast", x=np.maximum(X * 9, -4) + 4 * (dtype == "bool"), dtype=dtype)
 case("clip", x=X, alpha=-0.5, beta=0.25)
 case("sigmoid_hard", x=X, alpha=0.4, beta=0.3)
-case("prelu", lambda: F.prelu(*tensors(X, Y[:, 0])), x=X, alpha=Y[:, 0])
+case("prelu", lambda: F.prelu(*tensors(X[..., None], Y[:, 0])), x=X[..., None], alpha=Y[:, 0])
 for kind in ("elu", "leaky_relu", "threshold"):
     case(kind, x=X, alpha=0.3)
 for mode in ("EXACT", "TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"):
     case("gelu", x=X * 4, mode=mode)
 for axis in (0, 1, -1):
     case("softmax", x=X * 20, axis=axis)
+    case("concat", values=(X, -X), axis=axis)
     case("stack", values=(X, -X), axis=axis)
     case("gather", x=X, indices=whole(2, 3, 2), axis=axis)
     case("gather_along_axis", x=X, indices=whole(2, 2, 4, 6), axis=axis)
     case("split", x=X, num_splits=2, axis=axis)
     for flag in (False, True):
-        case("concat", values=(X, -X), axis=axis % 3 if flag else axis, interleave=flag)
         case("topk", x=X, k=2, axis=axis, ascending=flag)
         case("reduce_argmax", x=X, axis=axis, keep_dims=flag)
         case("reduce_argmin", x=X, axis=axis, keep_dims=flag)
         case("cumsum", x=X, axis=axis, reverse=flag)
-case("cumsum", lambda: np.cumsum(X, 1) - X, x=X, axis=1, exclusive=True)
 for kind, axes, keep in product(
     ["mean", "sum", "max", "min", "prod", "l2_norm", "sum_square", "log_sum_exp"], ([1], [0, -1]), (False, True)
 ):
     case(f"reduce_{kind}", x=X, axes=axes, keep_dims=keep)
+case("cumsum", lambda: F.pad(torch.from_numpy(X), (1, -1)).cumsum(2), x=X, axis=2, exclusive=True)
+case("concat", lambda: F.channel_shuffle(torch.cat(tensors(X, -X), 1), 2), values=(X, -X), axis=1, interleave=True)
 case("split", x=X, split_sizes=[1, 3, 2], axis=2)
 case("gather", x=X, indices=whole(6, 2, 3), axis=2, batch_dims=1)
 ROWS = whole(2, 5, 2)
@@ -264,6 +265,8 @@ def found(tmp_path_factory):
         def program(x):
             outputs = [mb.add(x=x, y=normal(12))]
             for number, (kind, arguments, _) in enumerate(CASES):
+                if arguments.get("exclusive"):  # coremltools fails to work it out for a constant
+                    arguments = arguments | {"x": mb.add(x=x, y=X)}
                 for index, result in enumerate(
                     listed(getattr(mb, kind)(**arguments)) if target_of(number) == target else ()
                 ):

@@ -12,6 +12,8 @@ from torchaudio.models.wav2vec2.utils import import_huggingface_model
 from portamento.api.models import auditioned
 from portamento.api.probes import Probe
 from portamento.families.wav2vec2 import read
+from portamento.families.wav2vec2.family import Wav2Vec2Family
+from portamento.formats.reading import open_checkpoint
 from portamento.model import Reading
 
 
@@ -48,7 +50,7 @@ def test_a_bare_file_comes_back_through_transformers_and_flax_with_the_same_word
 
 def test_speech_corrects_a_wrong_default(bare, monkeypatch):
     monkeypatch.setitem(read._RELEASED_HEADS, 768, 16)
-    model = read_model(bare, Reading())
+    model = Wav2Vec2Family().read(open_checkpoint(bare), Reading())
     assert model.config.heads == 16
     model = auditioned(model, Probe())
     assert (model.config.heads, model.config.norm_first) == (12, False)

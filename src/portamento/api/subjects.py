@@ -19,6 +19,7 @@ from portamento.parity import trace as traces
 from portamento.runtimes.live import runner_for
 from portamento.runtimes.mil.runner import MilRunner
 from portamento.runtimes.modules import Harness
+from portamento.speech.audio import around_the_peak
 from portamento.targets.runtimes import require_onnx
 from portamento.tensors.dtypes import is_float
 
@@ -50,14 +51,19 @@ class Subject:
 
 
 def _example(program: Program, probe: Probe) -> Arrays:
-    """Inputs of the default shapes: speech in the likeliest one, ones in a mask, and zeros in the rest."""
+    """Inputs of the default shapes: speech in the likeliest one, and noise in a state, as zeros hide faults."""
     inputs = {name: np.zeros(one.default, numpy_type(one.variable.dtype)) for name, one in program.inputs.items()}
     floats = [name for name, values in inputs.items() if is_float(values.dtype)] or list(inputs)
-    speech = probe.clips(FrontEnd())[0].samples
-    for name in [name for name in floats if re.search("audio|wav|speech", name)][:1] or floats[:1]:
-        start = max(int(np.abs(speech).argmax()) - inputs[name].size // 2, 0)
-        inputs[name][...] = np.resize(np.roll(speech, -start), inputs[name].shape)
-    return {name: np.ones_like(values) if "mask" in name else values for name, values in inputs.items()}
+    main = next((name for name in floats if re.search("audio|wav|speech", name)), floats[0])
+    speech, random = probe.clips(FrontEnd())[0].samples, np.random.default_rng(0)
+    for name, values in inputs.items():
+        if name == main:
+            values[...] = around_the_peak(speech, values.size).reshape(values.shape)
+        elif "mask" in name or "len" in name:
+            values[...] = 1 if "mask" in name else max(inputs[main].shape, default=1)
+        else:
+            values[...] = random.normal(0, 0.1, values.shape)
+    return inputs
 
 
 def subject_of(given: Any, reading: Reading, probe: Probe, device: str | None) -> Subject:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from portamento.model import Arrays, FrontEnd, Lengths
-from portamento.speech.audio import Clip
+from portamento.speech.audio import Clip, around_the_peak
 from portamento.speech.features import fitted, network_inputs
 from portamento.tensors import Array, Shape
 from portamento.tensors.dtypes import is_float
@@ -68,8 +68,7 @@ def at_lengths(clips: Sequence[Clip], front_end: FrontEnd, lengths: Lengths) -> 
     odd = (lengths.least + lengths.default) // 2 + 136 | 1
     for size in dict.fromkeys(map(lengths.nearest, (lengths.least, lengths.default, odd, cap))):
         if size <= cap and all(case.inputs["audio"].size != size for case in cases):
-            loudest = max(int(np.abs(speech).argmax()) - size // 2, 0)  # so that a short cut isn't silence
-            samples = np.resize(np.roll(speech, -loudest), size)
+            samples = around_the_peak(speech, size)
             cases.append(Case(f"{size:,} samples", network_inputs(front_end, [samples]), derived=True))
     return cases
 

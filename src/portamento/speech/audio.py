@@ -92,3 +92,8 @@ def read_clip(path: Path, sample_rate: int, least_samples: int, text: str | None
 
 def bundled_clip(sample_rate: int) -> Clip:
     return Clip(BUNDLED, read_audio(PROBE_FILE, sample_rate), PROBE_TEXT)
+
+
+def around_the_peak(samples: Array, size: int) -> Array:
+    """So many samples, repeated if need be. A cut from the start could be all silence."""
+    return np.resize(np.roll(samples, min(size // 2 - int(np.abs(samples).argmax()), 0)), size)

@@ -8,6 +8,7 @@ from portamento.parity.causes import (
     channels,
     epsilon,
     normalisation,
+    operator,
     precision,
     rearranged,
     replaced,
@@ -39,4 +40,5 @@ CAUSES: tuple[Callable[[Suspect], Finding | None], ...] = (
     channels.permuted,
     replaced.swapped_nearby,
     precision.rounding,
+    operator.another_operator,
 )

@@ -1,6 +1,7 @@
 """Step through a program. Floats are held in float32, and rounded to float16 wherever the program says so."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from portamento.errors import PortamentoError, first_line, some
 from portamento.formats.coreml.constants import EXPANDERS
-from portamento.formats.coreml.program import Argument, Operation, Program, Variable, meant, numpy_type
+from portamento.formats.coreml.program import NARROW_BITS, Argument, Operation, Program, Variable, meant, numpy_type
 from portamento.model import Arrays, CannotRun, Trial
 from portamento.runtimes.mil import activations, layers, shapes, windows
 from portamento.tensors import Array, Tensor
@@ -24,9 +25,13 @@ Changes = Mapping[int, Mapping[str, Any]]
 
 
 def _unknown(program: Program) -> Iterator[str]:
-    for name, given in program.inputs.items():
-        if given.variable.dtype in ("state", "list"):
-            yield f"a {given.variable.dtype} input ({name})"
+    variables = [given.variable for given in program.inputs.values()]
+    for variable in variables + [output for one in program.operations for output in one.outputs]:
+        if (
+            not re.fullmatch(r"bool|string|fp(16|32|64)|u?int(8|16|32|64)", variable.dtype)
+            and variable.dtype not in NARROW_BITS
+        ):
+            yield f"the type {variable.dtype}"
     for operation in (one for one in program.operations if one.kind != "const"):
         function = OPERATORS.get(operation.kind) or EXPANDERS.get(operation.kind)
         if function is None:
