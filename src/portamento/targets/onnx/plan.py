@@ -21,7 +21,7 @@ from portamento.targets.onnx import build
 from portamento.targets.onnx.export import UNITS, VERSION, open_export
 from portamento.targets.onnx.graph import MARK, Graph
 from portamento.targets.onnx.layers import Precision
-from portamento.targets.onnx.quantise import CPU_NOTES, quantise
+from portamento.targets.onnx.quantise import CPU_NOTES, quantise, this_cpu
 from portamento.targets.target import Bundle, Job
 from portamento.tensors import ops
 from portamento.tensors.dtypes import FLOAT16
@@ -118,7 +118,7 @@ def plan(target: str, job: Job) -> Bundle:
             dict(zip(["audio"] if model.family == "wav2vec2" else ["x", "x_lens"], feed.values(), strict=True))
             for feed in feeds
         ]
-        cpu, labelled = options.get("cpu", "vnni"), model.family == "wenet" or bool(model.config.head)
+        cpu, labelled = options.get("cpu") or this_cpu(), model.family == "wenet" or bool(model.config.head)
         precision, bundle.choice = quantise(
             lambda how: build.measuring_graph(model, how), feeds, labelled, job.budget, cpu
         )

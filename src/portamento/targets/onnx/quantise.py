@@ -9,14 +9,26 @@ import numpy as np
 from portamento.measure.sensitivity import Choice, Damage, Scheme, choose, damage_measure
 from portamento.model import Arrays
 from portamento.runtimes.onnx import open_session
+from portamento.targets.onnx.graph import Graph
 from portamento.targets.onnx.layers import FLOAT, INT8, INT8_FRAMES, Layers, Precision
 
 SCHEMES = (Scheme(INT8, 0.3), Scheme(INT8_FRAMES, 0.42), Scheme(FLOAT, 1.0))
 CPU_NOTES = {
     "vnni": "int8 suits x86 CPUs with VNNI, and 64-bit Arm. On x86 without VNNI signed int8 can saturate: "
     "for those, export with --option cpu=any.",
-    "any": "Weights have 7 bits, so int8 can't saturate on any CPU.",
+    "any": "Weights have 7 bits, so int8 can't saturate on any CPU, with VNNI or without.",
 }
+
+
+def this_cpu() -> str:
+    """`any` where int8 products saturate, which is found by trying the largest one."""
+    graph = Graph()
+    product = graph.op("MatMulInteger", graph.input("x", [4, 64], np.uint8), np.full((64, 64), 127, np.int8))
+    graph.output("y", product, [4, 64], np.int32)
+    with tempfile.TemporaryDirectory(prefix="portamento-") as folder:
+        graph.save(Path(folder, "largest.onnx"))
+        (found,) = open_session(Path(folder, "largest.onnx")).run(None, {"x": np.full((4, 64), 255, np.uint8)})
+    return "vnni" if (found == 64 * 255 * 127).all() else "any"
 
 
 def quantise(
