@@ -1,9 +1,82 @@
+"""Each page's commands and Python are run in order, in a folder of small files with the names that the pages use."""
+
+import json
 import re
+import shlex
+import shutil
+import string
 
-from support import ROOT
+import numpy as np
+import pytest
+import soundfile
+import tiny
+import torch
+from support import ROOT, cli
+
+import portamento
+from benchmarks.conformer import experiment, u2pp
+from portamento.speech.audio import PROBE_TEXT, bundled_clip
+
+PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase, "'"]
 
 
-def test_the_debugging_guide_prints_what_it_says(capsys):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/debugging.md").read_text(), re.DOTALL))
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    soundfile.write(folder / "talk.flac", bundled_clip(16_000).samples, 16_000)
+    (folder / "talk.txt").write_text(PROBE_TEXT)
+    (folder / "data.list").write_text(json.dumps({"key": "talk", "wav": "talk.flac", "txt": PROBE_TEXT}))
+    tiny.torchaudio_file(folder / "model.pt")
+    for name, kind in (("wavlm-ctc", "WavLMForCTC"), ("facebook/wav2vec2-base-960h", "Wav2Vec2ForCTC")):
+        tiny.saved_transformers(folder / name, kind, initializer_range=0.1, **tiny.LAYER_NORM)
+        (folder / name / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(LETTERS)}))
+    units = ["<blank>", "<unk>", "▁", *string.ascii_uppercase, "<sos/eos>"]
+    for name in ("conformer", "u2pp"):
+        experiment(folder / "exp" / name, u2pp(width=32, layers=1, units=30, hidden=64, heads=2), units)
+    tiny.ace_step_file(folder / "last.ckpt")
+    tiny.small_dcae().save_config(folder)
+    torch.save({f"vae.{name}": t for name, t in tiny.small_dcae().state_dict().items()}, folder / "vae.ckpt")
+    for epoch in (28, 29, 30):
+        torch.save(torch.nn.Linear(4, 4).state_dict(), folder / f"{epoch}.pt")
+    torch.save({key: torch.nn.Linear(4, 4).state_dict() for key in ("state_dict", "ema")}, folder / "trained.ckpt")
+    shapes = {"blocks.0.qkv.weight": (12, 4), "conv.weight_g": (4, 1, 1), "conv.weight_v": (4, 4, 3)}
+    shapes |= {"head.bias": (5,), "loss.scale": (2,)}
+    torch.save({name: torch.randn(shape) for name, shape in shapes.items()}, folder / "packed.pt")
+    (folder / "recipe.yaml").write_text(blocks("recipes.md", "yaml")[0])
+    portamento.convert(folder / "wavlm-ctc", folder / "graph", "onnx", verify=False)
+    for name in ("model.onnx", "port.onnx"):
+        shutil.copy(folder / "graph/model.onnx", folder / name)
+    np.savez(folder / "inputs.npz", audio=bundled_clip(16_000).samples[None, 4000:9000])
+    return folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "(?:sh|python)")])
+def test_a_page_does_what_it_says(files, page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "my files, 音声"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    commands = [line for line in lines if line.startswith("portamento ")]
+    assert commands or blocks(page, "python")
+    for line in commands:
+        words = shlex.split(line.partition(" > ")[0], comments=True)[1:]
+        assert cli(*words, status=int(line.endswith("# exits 1"))).stdout
+    code = "\n".join(blocks(page, "python"))
+    capsys.readouterr()
     exec(code, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"^# (.*)", code, re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = ROOT / ("" if page == "README.md" else "docs") / (path or page)
+        assert target.is_file(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

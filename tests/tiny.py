@@ -1,7 +1,8 @@
-"""Small wav2vec2-family models, built by their own libraries."""
+"""Small models, built by their own libraries."""
 
 import json
 
+import diffusers
 import torch
 import torchaudio
 import transformers
@@ -36,3 +37,24 @@ def saved_transformers(folder, kind="Wav2Vec2ForCTC", **settings):
     model.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"do_normalize": True, "sampling_rate": 16_000}))
     return model
+
+
+def small_dcae():
+    torch.manual_seed(0)
+    both = {"block_types": ["ResBlock", "EfficientViTBlock"], "block_out_channels": [8, 16]}
+    both |= {"layers_per_block": [1, 2], "qkv_multiscales": [[], [5]]}
+    settings = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in both.items()}
+    settings |= {"upsample_block_type": "interpolate", "downsample_block_type": "Conv"}
+    return shaken(diffusers.AutoencoderDC(in_channels=2, latent_channels=4, attention_head_dim=4, **settings))
+
+
+def ace_step_file(path):
+    """A training checkpoint with a real DCAE, the least that is a vocoder, and something to leave out."""
+    block = [f"stages.0.0.{part}" for part in ("dwconv", "norm", "pwconv1", "pwconv2")]
+    layers = ("norm", "channel_layers.0.0", "channel_layers.0.1", *block)
+    names = ["backbone.stages.0.0.gamma", *(f"backbone.{layer}.{part}" for layer in layers for part in ("weight", "bias"))]
+    names += [f"head.conv_{end}.{part}" for end in ("pre", "post") for part in ("weight_g", "weight_v", "bias")]
+    state = {f"vae.{name}": tensor for name, tensor in small_dcae().state_dict().items()}
+    state |= {f"vae.vocoder.{name}": torch.randn(2, 2, 3) for name in names}
+    torch.save({"state_dict": state | {"text_encoder_model.weight": torch.ones(3)}}, path)
+    return path

@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from support import ROOT, all_bits, bits, cli, cli_json, edit_json, refusal, shaken
+from tiny import small_dcae
 
 import portamento
 from portamento.families.acestep.family import AceStepFamily
@@ -15,15 +16,6 @@ from portamento.tensors import Checkpoint, ops
 from portamento.tensors.dtypes import FLOAT32
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
-
-
-def small_dcae():
-    torch.manual_seed(0)
-    both = {"block_types": ["ResBlock", "EfficientViTBlock"], "block_out_channels": [8, 16]}
-    both |= {"layers_per_block": [1, 2], "qkv_multiscales": [[], [5]]}
-    settings = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in both.items()}
-    settings |= {"upsample_block_type": "interpolate", "downsample_block_type": "Conv"}
-    return shaken(diffusers.AutoencoderDC(in_channels=2, latent_channels=4, attention_head_dim=4, **settings))
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from portamento.api.probes import listed, probe_of
 from portamento.api.reports import check_report, write_report
 from portamento.api.sources import Place, Source, reading_of, unknown_architecture
 from portamento.api.written import check_written
+from portamento.api.record import write_record
 from portamento.errors import PortamentoError, some, suggest
 from portamento.families import FAMILIES, LIBRARY, recognise
 from portamento.formats import writing
@@ -32,8 +33,6 @@ from portamento.report.data import as_data
 from portamento.targets import TARGETS
 from portamento.targets.target import Bundle, Job, Target
 
-RECORD = "portamento.json"
-RECORD_VERSION = 1
 
 
 @dataclass
@@ -196,7 +195,7 @@ def convert(
             result.conclude()
         if result.passed is not False:
             if stage.path.is_dir():
-                (stage.path / RECORD).write_text(json_text(_record(result, opened, rules, plan)), encoding="utf-8")
+                write_record(stage.path, result, opened, rules)
             stage.commit()
             result.output = output
     write_report(report, result, result.ledger)
@@ -226,26 +225,3 @@ def _write(bundle: Bundle, place: Path, result: Conversion, read_back: bool) -> 
         result.levels.weights = "passed"
 
 
-def _record(result: Conversion, opened: list[Opened], rules: Recipe | None, plan: Plan) -> dict[str, Any]:
-    data = as_data(result)
-    evidence = (
-        "passed",
-        "levels",
-        "reference",
-        "port",
-        "cases",
-        "padding",
-        "transcripts",
-        "cost",
-        "quantisation",
-        "notes",
-    )
-    return {
-        "version": RECORD_VERSION,
-        "target": result.target,
-        "sources": [source.provenance() for source in opened],
-        "recipe": {"user": rules.as_data() if rules else None, "ledger": as_data(plan.ledger)},
-        "assumptions": data["assumptions"],
-        "evidence": {key: data[key] for key in evidence} | {"layers": data["layers"], "gradients": data["gradients"]},
-        "libraries": extras.versions(),
-    }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from portamento.api.record import read_record
 from portamento.api.sources import Place, reading_of, take_from
 from portamento.errors import PortamentoError
 from portamento.families import recognise
@@ -42,6 +43,8 @@ class Inspection(Mapping[str, Array]):
     config: Any = None
     assumptions: list[Assumption] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    record: dict[str, Any] | None = None
+    """The `portamento.json` of the folder, if it is a port."""
 
     def __getitem__(self, name: str) -> Array:
         return self._checkpoint[name].read()
@@ -75,6 +78,10 @@ def open(
     found = Inspection(shown, whole.path, whole.format, tensors, components(shown, role_of), whole.settings)
     if missing := getattr(whole, "missing", ""):
         found.notes.append(f"{missing} is missing, so the weights can't be read and the program can't be run.")
+    try:
+        found.record = read_record(whole.path if whole.path.is_dir() else whole.path.parent)
+    except PortamentoError as error:
+        found.notes.append(f"{error.problem}.")
     if whole:
         _recognise(found, whole, reading)
     return found

@@ -89,8 +89,8 @@ def checkpoint_in(folder: Path) -> Path:
             f"{folder} holds several checkpoints: {some(path.name for path in found)}",
             "Give the file that you mean. If they are shards, their index file is missing.",
         )
-    inner = sorted({path.parent.name for name in USUAL_NAMES for path in folder.glob(f"*/{name}")})
-    inner += sorted(path.name for path in folder.iterdir() if is_coreml(path))
+    inner = sorted({str(path.parent) for name in USUAL_NAMES for path in folder.glob(f"*/{name}")})
+    inner += sorted(str(path) for path in folder.iterdir() if is_coreml(path))
     raise PortamentoError(
         f"{folder} holds no checkpoint",
         f"Give one of the folders in it: {some(inner)}" if inner else "Give the folder or the file with the weights.",

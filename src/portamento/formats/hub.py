@@ -30,7 +30,8 @@ def _wanted(files: list[str]) -> list[str]:
     usual = next((name for name in USUAL_NAMES if name in top), None)
     texts = [name for name in top if name.endswith(_TEXTS) and not name.endswith(".index.json")]
     if usual is None:
-        return texts + [name for name in top if name.endswith((*_WEIGHTS, ".index.json"))]
+        weights = [name for name in top if name.endswith((*_WEIGHTS, ".index.json"))]
+        return texts + (weights or ["*.mlpackage/*", "*.mlmodelc/*"])
     stem, ending = usual.split(".")[:2]
     return [*texts, usual, *([f"{stem}-*.{ending}"] if usual.endswith(".json") else [])]
 

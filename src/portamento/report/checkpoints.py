@@ -62,6 +62,10 @@ def print_inspection(console: Console, found: dict[str, Any], every_tensor: bool
     config = {key: value for key, value in (found["config"] or {}).items() if key != "carried"}
     section(console, "Config", [", ".join(line.replace(" ", "") for line in _settings(config))] if config else [])
     section(console, "Assumed", assumed(Assumption(**entry) for entry in found["assumptions"]))
+    if record := found["record"]:
+        levels = (f"{name} {state.replace('_', ' ')}" for name, state in record["evidence"]["levels"].items())
+        sources = some(source["name"] for source in record["sources"])
+        section(console, "Ported", [f"from {sources} to {record['target']}", f"when written: {', '.join(levels)}"])
     settings = list(_settings(found["settings"]))
     if not every_tensor and len(settings) > _MOST_SETTINGS:
         settings = [

@@ -1,0 +1,71 @@
+"""What holds for every family and every target."""
+
+import json
+import re
+
+import pytest
+import tiny
+import torch
+from support import FRAMEWORKS, cli, cli_json, refusal, without
+
+from benchmarks.conformer import experiment, u2pp
+from portamento.families import FAMILIES
+from portamento.targets import TARGETS
+
+CONTAINERS = {"safetensors", "torch", "npz", "pdparams", "msgpack"}
+SUITS = {
+    "wav2vec2": {"transformers", "torchaudio", "flax", "onnx", "coreml"},
+    "wenet": {"wenet", "paddle", "onnx", "sherpa-onnx", "bpu"},
+    "acestep": {"ace-step"},
+    "library": {"diffusers"},
+    None: set(),
+}
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources") / "модели [1] 音"
+    units = ["<blank>", "<unk>", *"abcde", "<sos/eos>"]
+    wenet = experiment(folder / "wenet", u2pp(width=32, layers=1, units=8, hidden=64, heads=2), units)
+    dcae = tiny.small_dcae()
+    dcae = type(dcae).from_config(dcae.config, in_channels=3)  # for pictures, so that it isn't ACE-Step's
+    dcae.save_pretrained(folder / "dcae")
+    torch.save(torch.nn.Linear(3, 4).state_dict(), folder / "own.pt")
+    files = tiny.torchaudio_file(folder / "a.pt"), wenet, tiny.ace_step_file(folder / "b.pt"), folder / "dcae"
+    return dict(zip(SUITS, (*files, folder / "own.pt"), strict=True))
+
+
+def test_every_family_and_target_has_its_row():
+    assert set(SUITS) == {*FAMILIES, None} and CONTAINERS.union(*SUITS.values()) == set(TARGETS)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("family", SUITS)
+def test_a_port_is_verified_and_opens_again_or_the_targets_that_suit_are_listed(sources, tmp_path, family, target):
+    output = tmp_path / "порт [1] 音"
+    command = ("convert", sources[family], output, "--to", target)
+    if target not in SUITS[family] | CONTAINERS:
+        listed = re.search(r"Targets that suit it: (.*)\.", refusal(*command))[1]
+        assert set(listed.split(", ")) == SUITS[family] | CONTAINERS and not list(tmp_path.iterdir())
+        return
+    result, runs = cli_json(*command), target not in {*CONTAINERS, "ace-step"}
+    assert result["passed"] and result["first_divergence"] is None and list(tmp_path.iterdir()) == [output]
+    assert (result["levels"]["weights"], result["levels"]["outputs"]) == ("passed", "passed" if runs else "not_run")
+    assert bool(result["layers"]) == runs and "--force" in refusal(*command)
+    accounted = {name for entry in result["ledger"] for name in entry["sources"]}
+    assert accounted == {tensor["name"] for tensor in cli_json("inspect", sources[family])["tensors"]}
+    if target in CONTAINERS:
+        cli("diff", sources[family], output)
+        return
+    record = (output / "portamento.json").read_text()
+    assert json.loads(record)["version"] == 1 and str(tmp_path.parent) not in record
+    if runs:
+        assert cli_json("inspect", output)["record"] == json.loads(record)
+        shown = cli("verify", sources[family], output).stdout.splitlines()
+        assert shown[-1] == "PASSED" and max(map(len, shown)) <= 80
+
+
+@pytest.mark.parametrize(("family", "target"), [("wav2vec2", "flax"), ("wenet", "paddle"), ("library", "diffusers")])
+def test_with_no_extra_a_port_between_layouts_says_that_outputs_were_not_run(sources, tmp_path, family, target):
+    done = without(FRAMEWORKS, "convert", sources[family], tmp_path / "port", "--to", target)
+    assert done.returncode == 0 and "outputs were not run" in done.stdout and not done.stderr, done.stderr
