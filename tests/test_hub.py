@@ -23,7 +23,11 @@ class Hub(BaseHTTPRequestHandler):
 def test_a_model_that_the_hub_does_not_give(tmp_path, name, said):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path),
+            "NO_PROXY": "127.0.0.1",
+        }
         command = [sys.executable, "-m", "portamento", "inspect", f"owner/{name}"]
         done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
         server.shutdown()

@@ -33,4 +33,6 @@ def test_a_record(tmp_path):
 
 def test_a_later_recipe_is_refused(tmp_path):
     (tmp_path / "recipe.yaml").write_text((STORED / "recipe.yaml").read_text().replace("version: 1", "version: 99"))
-    assert "99" in refusal("convert", STORED / "source.pt", tmp_path / "a", "--to", "npz", "--recipe", tmp_path / "recipe.yaml")
+    assert "99" in refusal(
+        "convert", STORED / "source.pt", tmp_path / "a", "--to", "npz", "--recipe", tmp_path / "recipe.yaml"
+    )

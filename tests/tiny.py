@@ -52,7 +52,10 @@ def ace_step_file(path):
     """A training checkpoint with a real DCAE, the least that is a vocoder, and something to leave out."""
     block = [f"stages.0.0.{part}" for part in ("dwconv", "norm", "pwconv1", "pwconv2")]
     layers = ("norm", "channel_layers.0.0", "channel_layers.0.1", *block)
-    names = ["backbone.stages.0.0.gamma", *(f"backbone.{layer}.{part}" for layer in layers for part in ("weight", "bias"))]
+    names = [
+        "backbone.stages.0.0.gamma",
+        *(f"backbone.{layer}.{part}" for layer in layers for part in ("weight", "bias")),
+    ]
     names += [f"head.conv_{end}.{part}" for end in ("pre", "post") for part in ("weight_g", "weight_v", "bias")]
     state = {f"vae.{name}": tensor for name, tensor in small_dcae().state_dict().items()}
     state |= {f"vae.vocoder.{name}": torch.randn(2, 2, 3) for name in names}

@@ -8,31 +8,29 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from portamento import extras, progress
+from portamento import progress
 from portamento.api import models
-from portamento.api.gather import Opened, gather, open_source
+from portamento.api.gather import gather, open_source
 from portamento.api.probes import listed, probe_of
+from portamento.api.record import write_record
 from portamento.api.reports import check_report, write_report
 from portamento.api.sources import Place, Source, reading_of, unknown_architecture
 from portamento.api.written import check_written
-from portamento.api.record import write_record
 from portamento.errors import PortamentoError, some, suggest
 from portamento.families import FAMILIES, LIBRARY, recognise
+from portamento.families.family import Family
 from portamento.formats import writing
 from portamento.formats.checksums import summed
 from portamento.formats.staging import check_output, staged
-from portamento.formats.text import json_text
 from portamento.measure.sensitivity import Choice
 from portamento.model import Model, Reading
 from portamento.model.facts import typed_choices
 from portamento.parity.verdict import Divergence, Verdict
-from portamento.recipes.ledger import Entry, Plan
+from portamento.recipes.ledger import Entry
 from portamento.recipes.precision import cast_weights, parse_dtype
-from portamento.recipes.recipe import Recipe, load_recipe
-from portamento.report.data import as_data
+from portamento.recipes.recipe import load_recipe
 from portamento.targets import TARGETS
 from portamento.targets.target import Bundle, Job, Target
-
 
 
 @dataclass
@@ -54,8 +52,14 @@ def parse_size(size: int | str | None) -> int | None:
     return nbytes
 
 
+def _family_for(source: Source, target: Target, reading: Reading) -> Family | None:
+    family = source.family(reading, target.families)
+    # A class is written only for the library that has it.
+    return None if family is LIBRARY and LIBRARY.read(source.checkpoint, reading).layout != target.name else family
+
+
 def _suitable(source: Source, reading: Reading) -> str:
-    names = [name for name, t in TARGETS.items() if not t.families or source.family(reading, t.families)]
+    names = [name for name, target in TARGETS.items() if not target.families or _family_for(source, target, reading)]
     return f"Targets that suit it: {', '.join(names)}."
 
 
@@ -65,6 +69,9 @@ def _unsuited(source: Source, target: Target, reading: Reading) -> PortamentoErr
         advice.insert(0, f"To write it for a class of {target.name}, give that class's config with --config FILE.")
     if family := recognise(source.checkpoint):
         return PortamentoError(f"--to {target.name} doesn't suit this {family.name} model as it is", *advice)
+    if source.family(reading, [LIBRARY.name]):
+        library = LIBRARY.read(source.checkpoint, reading).layout
+        return PortamentoError(f"--to {target.name} doesn't suit this model, whose config is one of {library}", *advice)
     return unknown_architecture(source.checkpoint, *advice)
 
 
@@ -72,7 +79,7 @@ def _models(source: Source, shaped: Source, target: Target, reading: Reading) ->
     """The model to write, and the reference to hold it to. `shaped` is `source` after the user's recipe."""
     if not target.families:
         return None, None
-    family = shaped.family(reading, target.families)
+    family = _family_for(shaped, target, reading)
     if family is None:
         raise _unsuited(shaped, target, reading)
     model = shaped.read(family, reading)
@@ -223,5 +230,3 @@ def _write(bundle: Bundle, place: Path, result: Conversion, read_back: bool) -> 
             result.notes += bundle.write(place)
     elif read_back:
         result.levels.weights = "passed"
-
-

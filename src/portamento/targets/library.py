@@ -1,6 +1,5 @@
 """A folder for any class of transformers or diffusers: the weights under their own names, and the config."""
 
-from portamento.errors import PortamentoError
 from portamento.families import LIBRARY
 from portamento.formats.text import json_text
 from portamento.targets.target import SHARD_BYTES, Bundle, Job, Target, WeightFile
@@ -18,11 +17,6 @@ def weight_file(library: str, tensors: Tensors, job: Job, folder: str = "") -> W
 
 def plan(library: str, job: Job) -> Bundle:
     assert job.model is not None
-    if job.model.layout != library:
-        raise PortamentoError(
-            f"the config is one of {job.model.layout}, not of {library}",
-            f"Use --to {job.model.layout}, or give another --config.",
-        )
     config, checked = job.model.config, LIBRARY.checked(job.model)
     settings = dict(config.settings)
     settings.pop("_name_or_path", None)
