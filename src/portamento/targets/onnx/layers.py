@@ -53,14 +53,13 @@ class Layers:
                 "LayerNormalization", self.weight(f"{path}.weight"), self.weight(f"{path}.bias"), epsilon=eps
             )
 
-    def activation(self, x: Value, kind: str) -> Value:
+    def activation(self, x: Value, kind: str, after_bias: bool = True) -> Value:
         if kind in ("swish", "silu"):
             return x * x.apply("Sigmoid")
         if kind.startswith("gelu") and self.graph.opset >= 20:
             # The reshape keeps onnxruntime from fusing the bias in, which makes GELU three times slower.
-            return x.apply("Reshape", x.apply("Shape")).apply(
-                "Gelu", approximate="tanh" if kind == "gelu_tanh" else "none"
-            )
+            x = x.apply("Reshape", x.apply("Shape")) if after_bias else x
+            return x.apply("Gelu", approximate="tanh" if kind == "gelu_tanh" else "none")
         if kind == "gelu":
             return x * ((x * 0.5**0.5).apply("Erf") + 1.0) * 0.5
         return x.apply("Clip", -1.0, 1.0) if kind == "hardtanh" else x.apply(kind.capitalize())

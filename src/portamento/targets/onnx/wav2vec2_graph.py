@@ -88,7 +88,7 @@ class Wav2Vec2Graph(Layers):
                     variance = ((centred.transpose(0, 2, 1) @ centred / count @ wide) * wide).apply("ReduceSum", [1])
                     scaled = (wide / (variance + np.float64(EXTRACTOR_EPS)).apply("Sqrt")).cast(FLOAT32)
                     x = self._affine(centred.cast(FLOAT32), scaled * self.weight(f"{path}.layer_norm.weight"), path)
-            x = self.activation(x, config.conv_activation)
+            x = self.activation(x, config.conv_activation, after_bias=False)
             graph.dtype = dtype
             return x if dtype == FLOAT32 else x.cast(dtype)
 
@@ -113,7 +113,7 @@ class Wav2Vec2Graph(Layers):
                 x = self.linear(f"{path}.conv", windows, weight.T.reshape(-1, len(weight)))
             if config.extractor_norm == "layer":
                 x = self.norm(f"{path}.layer_norm", x, EXTRACTOR_EPS)
-            return self.activation(x, config.conv_activation)
+            return self.activation(x, config.conv_activation, after_bias=False)
 
     def _convolved(self, path: str, x: Value, stride: int = 1, groups: int = 1) -> Value:
         """A float conv on channels-last values. onnxruntime cancels the transposes between two of them."""
