@@ -103,7 +103,7 @@ class Layers:
             if scheme == FLOAT:
                 y = x @ graph.constant(f"{name}.matrix", matrix)
             elif scheme == INT8:
-                y = self._int8(name, x, matrix, np.ones(len(matrix), FLOAT32))
+                y = self._int8(name, matrix, *graph.several("DynamicQuantizeLinear", 3, x))
             else:
                 y = self._int8_by_frame(name, x, matrix)
             return y if added is None else y + added
@@ -117,12 +117,10 @@ class Layers:
             lambda: graph.branch(chosen.apply("Equal", 0), lambda: way(INT8), lambda: way(INT8_FRAMES)),
         )
 
-    def _int8(self, name: str, x: Value, matrix: Array, smoothing: Array) -> Value:
+    def _int8(self, name: str, matrix: Array, small: Value, scale: Value, zero: Value) -> Value:
         """Standard operators, in the pattern that onnxruntime fuses into one kernel."""
-        matrix = matrix / smoothing[:, None]
         step = np.maximum(np.abs(matrix).max(axis=0), 1e-30) / self._precision.levels
         rounded = self.graph.constant(f"{name}.int8", np.rint(matrix / step).astype(np.int8))
-        small, scale, zero = self.graph.several("DynamicQuantizeLinear", 3, x)
         return small.apply("MatMulInteger", rounded, zero).cast(FLOAT32) * (
             scale * self.graph.constant(f"{name}.step", step)
         )
@@ -131,7 +129,15 @@ class Layers:
         """One scale for a whole clip leaves its quiet frames, and its quiet channels, only a few levels."""
         balance = (np.square(matrix).mean(axis=1) + 1e-20) ** 0.25 / (self._precision.loudness[name] + 1e-20) ** 0.25
         smoothing = np.clip(balance / np.median(balance), 1e-3, _MOST_SMOOTHING).astype(FLOAT32)
-        name = f"{name}.smoothed"
-        x = x * self.graph.constant(f"{name}.by", smoothing)
-        reach = self.graph.op("Max", x.apply("ReduceMax", [-1]), x.apply("ReduceMin", [-1]).apply("Neg"), 1e-12)
-        return self._int8(name, x * reach.apply("Reciprocal"), matrix, smoothing) * reach
+        graph, name = self.graph, f"{name}.smoothed"
+        x = x * graph.constant(f"{name}.by", smoothing)
+        high, low = x.apply("ReduceMax", [-1]), x.apply("ReduceMin", [-1])
+        reach = graph.op("Max", high, low.apply("Neg"), 1e-12)
+        # The frames' extremes give the scale that all of x / reach would, and spare two passes over it.
+        _, scale, zero = graph.several("DynamicQuantizeLinear", 3, graph.op("Concat", high, low, axis=-1) / reach)
+        steps = (reach * scale).reshape(-1)
+        zeros = zero.apply("Expand", steps.apply("Shape"))
+        small = x.reshape(-1, len(matrix)).apply("QuantizeLinear", steps, zeros, axis=0)
+        return (
+            self._int8(name, matrix / smoothing[:, None], small.apply("Reshape", x.apply("Shape")), scale, zero) * reach
+        )

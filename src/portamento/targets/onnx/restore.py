@@ -44,7 +44,12 @@ def save_unrounded(stored: Checkpoint, constants: dict[str, Array], path: Path) 
     for node in model.graph.node:
         if node.op_type == "DynamicQuantizeLinear":
             nodes.append(helper.make_node("Identity", node.input, node.output[:1], node.name))
-            constants[node.output[1]] = np.array(1, FLOAT32)
+            constants[node.output[1]], constants[node.output[2]] = np.array(1, FLOAT32), np.array(0, np.uint8)
+        elif node.op_type == "QuantizeLinear":  # of (frames, channels), with a step for each frame
+            column, axis = f"{node.input[1]}.column", f"{node.input[1]}.axis"
+            constants[axis] = np.array([1], np.int64)
+            nodes.append(helper.make_node("Unsqueeze", [node.input[1], axis], [column], f"{node.name}.column"))
+            nodes.append(helper.make_node("Div", [node.input[0], column], node.output, node.name))
         elif node.op_type == "MatMulInteger":
             nodes.append(helper.make_node("MatMul", node.input[:2], node.output, node.name))
         else:
