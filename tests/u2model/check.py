@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -11,12 +12,13 @@ from safetensors.numpy import load_file
 
 
 def main(port, answers):
+    expected = load_file(answers)
+    os.chdir(port)  # the config names its files from there, and importing PaddleSpeech writes a log
+    warnings.simplefilter("ignore")  # one for each missing tensor, which are checked below
     sys.modules["paddlespeech_ctcdecoders"] = MagicMock()  # or importing PaddleSpeech runs pip
     from paddlespeech.s2t.models.u2 import U2Model
     from yacs.config import CfgNode
 
-    expected = load_file(answers)
-    os.chdir(port)  # the config names its files from there
     with open("config.yaml") as file:  # noqa: PTH123
         model = U2Model.from_config(CfgNode(yaml.safe_load(file)))
     missing, unexpected = model.set_state_dict(paddle.load("model.pdparams"))
