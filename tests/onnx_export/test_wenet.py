@@ -58,8 +58,8 @@ def test_a_full_size_model_has_no_conv_outside_the_limits(tmp_path):
         weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
         kernels = np.array([weights[node.input[1]] for node in model.graph.node if node.op_type == "Conv"])
         assert kernels[:, :2].max() <= 2048 and kernels[:, 2:].max() <= 7 and kernels[:, 1:].prod(1).max() <= 32_768
-        found = cli_json("lint", tmp_path / f"bpu/{name}.onnx", "--for", "xj3", status=1)
-        assert {one["operator"] for one in found["findings"] if one["kind"] != "cpu"} <= {"Sigmoid", "Concat"}
+        found = cli_json("lint", tmp_path / f"bpu/{name}.onnx", "--for", "xj3", status=int(name == "ctc"))
+        assert {one["operator"] for one in found["findings"] if one["kind"] != "cpu"} <= {"Concat"}
 
 
 PLAIN = {"input_layer": "conv2d8", "pos_enc_layer_type": "no_pos", "selfattention_layer_type": "selfattn"}

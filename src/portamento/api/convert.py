@@ -27,7 +27,7 @@ from portamento.model import Model, Reading
 from portamento.model.facts import typed_choices
 from portamento.parity.verdict import Divergence, Verdict
 from portamento.recipes.ledger import Entry
-from portamento.recipes.precision import cast_weights, parse_dtype
+from portamento.recipes.precision import cast_weights, parse_dtype, uncast_notes
 from portamento.recipes.recipe import load_recipe
 from portamento.targets import TARGETS
 from portamento.targets.target import Bundle, Job, Target
@@ -68,7 +68,7 @@ def _unsuited(source: Source, target: Target, reading: Reading) -> PortamentoErr
     if LIBRARY.name in target.families:
         advice.insert(0, f"To write it for a class of {target.name}, give that class's config with --config FILE.")
     if family := recognise(source.checkpoint):
-        return PortamentoError(f"--to {target.name} doesn't suit this {family.name} model as it is", *advice)
+        return PortamentoError(f"--to {target.name} doesn't suit this {family.name} model", *advice)
     if source.family(reading, [LIBRARY.name]):
         library = LIBRARY.read(source.checkpoint, reading).layout
         return PortamentoError(f"--to {target.name} doesn't suit this model, whose config is one of {library}", *advice)
@@ -181,6 +181,8 @@ def convert(
         writing.check_writable(file.container, file.tensors)
 
     plan = plan.then(bundle.plan)
+    if dtype and not target.graph:
+        plan.notes += uncast_notes(plan.tensors, parse_dtype(dtype))
     result = Conversion(target=target.name, ledger=plan.ledger, notes=[*plan.notes, *(model.notes if model else ())])
     result.assumptions = list(model.assumptions if model else ())
     result.notes += [bundle.caveat.text] if bundle.caveat else []

@@ -19,6 +19,7 @@ from portamento.parity.takes import Replay
 from portamento.runtimes.live import as_numpy
 from portamento.runtimes.structure import leaves
 from portamento.speech.audio import WHOLE, Clip, Span, bundled_clip, read_clip
+from portamento.speech.calibration import spread
 from portamento.speech.features import network_inputs
 from portamento.speech.manifests import read_manifest
 from portamento.tensors import Array
@@ -144,8 +145,7 @@ def probe_of(
             "Give one text for each recording, or none.",
         )
     if manifest is not None:
-        rows = read_manifest(Path(manifest))
-        rows = rows[:: -(-len(rows) // MANIFEST_CLIPS)]
+        rows = spread(read_manifest(Path(manifest)), MANIFEST_CLIPS)
         if probe.audio:
             raise PortamentoError("both --audio and --manifest were given", "Give one.")
         probe.audio, probe.texts, probe.spans = [r.audio for r in rows], [r.text for r in rows], [r.span for r in rows]

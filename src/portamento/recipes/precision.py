@@ -33,14 +33,18 @@ def is_signal_constant(name: str) -> bool:
     return _CONSTANT.fullmatch(name) is not None
 
 
+def _differs(tensor: Tensor, dtype: DType) -> bool:
+    return is_float(tensor.dtype) and tensor.dtype != dtype
+
+
 def cast_weights(tensors: Mapping[str, Tensor], dtype: DType) -> Plan:
-    plan, constants = Plan(), []
+    plan = Plan()
     for name, tensor in tensors.items():
-        rounds = is_float(tensor.dtype) and tensor.dtype != dtype
-        if rounds and is_signal_constant(name):
-            constants.append(name)
-            rounds = False
+        rounds = _differs(tensor, dtype) and not is_signal_constant(name)
         plan.put((name,), {name: ops.cast(tensor, dtype, name) if rounds else tensor}, f"cast to {dtype}" * rounds)
-    if constants:
-        plan.notes.append(f"Signal constants were not cast: {some(constants)}.")
     return plan
+
+
+def uncast_notes(written: Mapping[str, Tensor], dtype: DType) -> list[str]:
+    constants = [name for name, tensor in written.items() if _differs(tensor, dtype) and is_signal_constant(name)]
+    return [f"Signal constants were not cast: {some(constants)}."] if constants else []

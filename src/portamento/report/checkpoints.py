@@ -42,6 +42,16 @@ def _settings(value: Any, name: str = "") -> Iterator[str]:
         yield f"{name} = {text[:57] + '...' if len(text) > 60 else text}"
 
 
+def _config(config: dict[str, Any]) -> list[str]:
+    """A line for its own settings, and one for those of each part."""
+    parts = {f"{key}: ": value for key, value in config.items() if isinstance(value, dict) and key != "carried"}
+    own = {key: value for key, value in config.items() if not isinstance(value, dict)}
+    lines = {
+        name: ", ".join(one.replace(" ", "") for one in _settings(part)) for name, part in ({"": own} | parts).items()
+    }
+    return [name + line for name, line in lines.items() if line]
+
+
 def print_inspection(console: Console, found: dict[str, Any], every_tensor: bool) -> None:
     tensors = found["tensors"]
     section(console, "Format", [f"{found['format']}, {size(sum(part['bytes'] for part in found['components']))}"])
@@ -59,8 +69,7 @@ def print_inspection(console: Console, found: dict[str, Any], every_tensor: bool
         "Holds",
         [f"{_ROLES[r]}: {count(n, 'tensor')}, {count(elements[r], 'element')}" for r, n in numbers.items()],
     )
-    config = {key: value for key, value in (found["config"] or {}).items() if key != "carried"}
-    section(console, "Config", [", ".join(line.replace(" ", "") for line in _settings(config))] if config else [])
+    section(console, "Config", _config(found["config"] or {}))
     section(console, "Assumed", assumed(Assumption(**entry) for entry in found["assumptions"]))
     if record := found["record"]:
         levels = (f"{name} {state.replace('_', ' ')}" for name, state in record["evidence"]["levels"].items())
@@ -86,9 +95,9 @@ def print_inspection(console: Console, found: dict[str, Any], every_tensor: bool
         if len(deeper) > _MOST_LINES:
             break
         rows = deeper
-    console.print(table(("Component", "tensors", "elements", "size", "dtype"), rows[: 4 * _MOST_LINES]))
-    if len(rows) > 4 * _MOST_LINES:
-        console.print(f"and {len(rows) - 4 * _MOST_LINES:,} more: see --tensors")
+    console.print(table(("Component", "tensors", "elements", "size", "dtype"), rows[:_MOST_LINES]))
+    if len(rows) > _MOST_LINES:
+        console.print(f"and {len(rows) - _MOST_LINES:,} more: see --tensors")
 
 
 def print_difference(console: Console, found: dict[str, Any]) -> None:

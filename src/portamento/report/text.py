@@ -1,7 +1,7 @@
 """Small pieces that every terminal report uses."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
@@ -71,14 +71,19 @@ def ledger_lines(ledger: Sequence[Entry]) -> list[str]:
         for reason in dict.fromkeys(entry.reason for entry in ledger if entry.action == action):
             entries = [entry for entry in ledger if (entry.action, entry.reason) == (action, reason)]
             names = [name for entry in entries for name in entry.sources or entry.targets]
-            groups = Counter(name.partition(".")[0] for name in names)
-            listed = (
-                names
-                if len(names) < 4
-                else [
-                    f"{top}.*" if n > 1 else next(x for x in names if x.partition(".")[0] == top)
-                    for top, n in groups.items()
-                ]
-            )
-            lines.append(f"{len(names):,} {verb}, {reason}: {some(listed, 12)}")
+            others = {name for entry in ledger for name in entry.sources + entry.targets}.difference(names)
+            lines.append(f"{len(names):,} {verb}, {reason}: {some(_patterns(names, others), 12)}")
     return lines
+
+
+def _patterns(names: Sequence[str], others: Iterable[str]) -> list[str]:
+    """The shortest patterns that match these names and none of the others."""
+
+    def stems(name: str) -> list[str]:
+        parts = ["*" if part.isdecimal() else part for part in name.split(".")]
+        return [*(".".join([*parts[:end], "*"]) for end in range(1, len(parts))), ".".join(parts)]
+
+    taken, groups = {stem for name in others for stem in stems(name)}, defaultdict(list)
+    for name in names:
+        groups[next((stem for stem in stems(name) if stem not in taken), name)].append(name)
+    return [stem if len(alike) > 1 else alike[0] for stem, alike in groups.items()]

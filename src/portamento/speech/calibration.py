@@ -1,6 +1,7 @@
 """The audio that quantisation listens to."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,6 +10,14 @@ from portamento.tensors import Array
 
 SECONDS = 16
 """At most. The search runs the model on all of it about twice for each layer."""
+
+_Item = TypeVar("_Item")
+
+
+def spread(items: Sequence[_Item], most: int) -> list[_Item]:
+    """So many of them, evenly from start to end."""
+    number = min(most, len(items))
+    return [items[index * len(items) // number] for index in range(number)]
 
 
 def calibration_clips(clips: Sequence[Clip], sample_rate: int) -> list[Array]:

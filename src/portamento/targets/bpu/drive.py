@@ -9,13 +9,14 @@ import yaml
 
 from portamento.families.wenet.config import sinusoids
 from portamento.model import PLAIN, Arrays, CannotRun, Streaming, Tap, Trial
+from portamento.speech.calibration import spread
 from portamento.speech.ctc import log_softmax
 from portamento.speech.stream import Stream, windows
 from portamento.targets.onnx.wenet_drive import Graphs
 from portamento.tensors import Array
 
 CALIBRATION = "calibration"
-_MOST_SAMPLES = 100
+SAMPLES = 100
 
 
 class BpuRunner(Graphs):
@@ -68,13 +69,13 @@ def write_calibration(folder: Path, runner: BpuRunner, shape: Streaming, utteran
     """One folder an input, of headerless float32 files from real streams, with their real caches."""
     assert shape.fixed is not None
     streams = [list(windows([feats], shape, shape.fixed[0])) for feats in utterances]
-    every, seen, written = -(-sum(map(len, streams)) // _MOST_SAMPLES), 0, 0
+    kept, seen, written = set(spread(range(sum(map(len, streams))), SAMPLES)), 0, 0
     for chunks in streams:
         stream = Stream(runner, shape, *shape.fixed, primed=True)
         for chunk in chunks:
             arrays = runner.packed(stream.inputs(chunk))
             stream.step(chunk)
-            if seen % every == 0:
+            if seen in kept:
                 for name, values in (
                     arrays | {"hidden": runner.through("encoder.onnx", arrays, None, PLAIN)[0]}
                 ).items():

@@ -27,9 +27,10 @@ def spans(length: int, most: int) -> list[slice]:
 
 
 class BpuGraph(EncoderPlan):
-    def __init__(self, config: Config, tensors: Tensors, norms_as_convs: bool = False) -> None:
+    def __init__(self, config: Config, tensors: Tensors, frames: int, norms_as_convs: bool = False) -> None:
+        """`frames` is a chunk's length."""
         super().__init__(Graph(11), tensors, Precision())
-        self.config, self._norms_as_convs = config, norms_as_convs
+        self.config, self._frames, self._norms_as_convs = config, frames, norms_as_convs
 
     def conv(
         self, name: str, x: Value, weight: Array, bias: Array | None = None, stride: int = 1, groups: int = 1
@@ -75,15 +76,26 @@ class BpuGraph(EncoderPlan):
     def scaled(self, x: Value, factor: float) -> Value:
         return x * np.full((1, 1, 1, 1), factor, FLOAT32)
 
+    def sigmoid(self, x: Value, channels: int, frames: int) -> Value:
+        """A few channels at a time, since a larger one would fall back to the CPU."""
+        parts = spans(channels, max(RULES["operators"]["Sigmoid"]["elements"] // frames, 1))
+        if len(parts) == 1:
+            return x.apply("Sigmoid")
+        return self.graph.op("Concat", *(x.cut(1, some.start, some.stop).apply("Sigmoid") for some in parts), axis=1)
+
+    def activated(self, x: Value, kind: str, channels: int) -> Value:
+        return x * self.sigmoid(x, channels, self._frames) if kind in ("swish", "silu") else self.activation(x, kind)
+
     def feed_forward(self, stack: Stack, path: str, x: Value) -> Value:
         if stack.feed_forward <= LIMITS["channels_a_group"]:
-            return super().feed_forward(stack, path, x)
+            hidden = self.activated(self.linear(f"{path}.w_1", x), stack.activation, stack.feed_forward)
+            return self.linear(f"{path}.w_2", hidden)
         # The parts stay apart through the activation, since no tensor may be as wide as their sum.
-        parts = spans(stack.feed_forward, LIMITS["channels_a_group"])
-        hidden = [self.activation(self.pointwise(f"{path}.w_1", x, some), stack.activation) for some in parts]
-        return reduce(
-            add, (self.pointwise(f"{path}.w_2", y, inputs=some) for y, some in zip(hidden, parts, strict=True))
-        )
+        parts = []
+        for some in spans(stack.feed_forward, LIMITS["channels_a_group"]):
+            hidden = self.activated(self.pointwise(f"{path}.w_1", x, some), stack.activation, some.stop - some.start)
+            parts.append(self.pointwise(f"{path}.w_2", hidden, inputs=some))
+        return reduce(add, parts)
 
     def norm(self, path: str, x: Value, eps: float) -> Value:
         width = self.config.width
@@ -154,7 +166,7 @@ class BpuGraph(EncoderPlan):
         value, gate = (
             self.pointwise(f"{path}.pointwise_conv1", x, slice(start, start + width)) for start in (0, width)
         )
-        y = value * gate.apply("Sigmoid")
+        y = value * self.sigmoid(gate, width, config.history + self._frames)
         with self.graph.layer(depthwise := f"{path}.depthwise_conv"):
             y = self.conv(
                 depthwise, y, self.read(f"{depthwise}.weight")[:, :, None], self.read(f"{depthwise}.bias"), groups=width
@@ -164,7 +176,7 @@ class BpuGraph(EncoderPlan):
         else:
             with self.graph.layer(f"{path}.norm"):
                 y = self.each_channel(f"{path}.norm", y, *self.batch_norm_terms(f"{path}.norm"))
-        return self.linear(f"{path}.pointwise_conv2", self.activation(y, config.encoder.activation))
+        return self.linear(f"{path}.pointwise_conv2", self.activated(y, config.encoder.activation, width))
 
 
 def input_shapes(config: Config, chunk_size: int, left_chunks: int) -> dict[str, tuple[int, ...]]:
@@ -192,11 +204,8 @@ def _describe(graph: Graph, inputs: dict[str, tuple[int, ...]], outputs: list[st
 
 
 def bpu_graphs(config: Config, tensors: Tensors, chunks: tuple[int, int], norms_as_convs: bool) -> dict[str, Graph]:
-    built, head, shapes = (
-        BpuGraph(config, tensors, norms_as_convs),
-        BpuGraph(config, tensors),
-        input_shapes(config, *chunks),
-    )
+    built, head = BpuGraph(config, tensors, chunks[0], norms_as_convs), BpuGraph(config, tensors, chunks[0])
+    shapes = input_shapes(config, *chunks)
     graph, heads = built.graph, config.encoder.heads
     given = {name: graph.input(name, shape) for name, shape in shapes.items()}
     mask, pairs, frames = built.scaled(given["att_mask"] + np.full(shapes["att_mask"], -1, FLOAT32), 1e9), [], []

@@ -155,9 +155,10 @@ def _for_the_compiler(folder: Path, graphs: dict[str, Graph], model: Model, job:
     notes = [
         "The graphs were checked against the BPU's documented limits, and not compiled: Horizon's compiler is not "
         f"available. By those limits the BPU keeps {' and '.join(shares)}. See: portamento lint FILE --for xj3",
-        f"Calibration data is {samples} chunks of {clips[0].name if len(clips) == 1 else f'{len(clips)} clips'}. "
-        "For a good int8 model, give about a hundred chunks of your own audio with --audio or --manifest.",
+        f"Calibration data is {samples} chunks of {clips[0].name if len(clips) == 1 else f'{len(clips)} clips'}.",
     ]
+    if samples < drive.SAMPLES:
+        notes[-1] += f" For a good int8 model, give {drive.SAMPLES} chunks of your own audio: --audio or --manifest."
     misfits = {
         f"it subsamples by {model.config.stride}, not 8": model.config.stride != 8,
         "it has the extra input pos_emb": "pos_emb" in graphs["encoder.onnx"].metadata["input_name"],
