@@ -75,6 +75,13 @@ REWRITES = {
 }
 
 
+def test_a_long_chunk_s_sigmoids_are_split_and_still_right(tmp_path):
+    source = experiment(tmp_path / "source", u2pp(192, 1, 20, 256, 2, **PLAIN))
+    assert portamento.convert(source, tmp_path / "bpu", "bpu", chunk_size=48, left_chunks=1).levels.outputs == "passed"
+    assert sum(node.op_type == "Sigmoid" for node in onnx.load(tmp_path / "bpu/encoder.onnx").graph.node) == 8
+    assert cli_json("lint", tmp_path / "bpu/encoder.onnx", "--for", "xj3")["passed"]
+
+
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_each_bpu_rewrite_alone(tmp_path, rewrite):
     source = experiment(tmp_path / "source", u2pp(16, 2, 20, 32, 2, **PLAIN | REWRITES[rewrite]))

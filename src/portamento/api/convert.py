@@ -147,7 +147,7 @@ def convert(
     )
     rules, output = load_recipe(Path(recipe)) if recipe else None, Path(output)
     opened = [open_source(given) for given in listed(source)]
-    given = [Path(place) for place in (recipe, config, vocab, *probe.audio) if place]
+    given = [Path(place) for place in (recipe, config, vocab, *probe.files) if place]
     given += [file for one in opened for file in one.files]
     check_output(output, given, force)
     check_report(report, [*given, output])

@@ -49,6 +49,8 @@ class Probe:
     """The cases of a trace that was given as the inputs."""
     devices: tuple[str | None, str | None] = (None, None)
     gradients: bool = False
+    files: list[Path] = field(default_factory=list)
+    """All that it is read from, which no output may replace."""
 
     def clips(self, front_end: FrontEnd, least_samples: int = 1) -> list[Clip]:
         texts: Sequence[str | None] = self.texts or [None] * len(self.audio)
@@ -149,6 +151,7 @@ def probe_of(
         if probe.audio:
             raise PortamentoError("both --audio and --manifest were given", "Give one.")
         probe.audio, probe.texts, probe.spans = [r.audio for r in rows], [r.text for r in rows], [r.span for r in rows]
+    probe.files = [Path(one) for one in (*probe.audio, manifest, inputs) if isinstance(one, (str, os.PathLike))]
     if inputs is not None and probe.audio:
         raise PortamentoError("both --audio and --inputs were given", "Give one: --inputs skips the front end.")
     devices = [name.strip().lower() for name in (device.split(",") if isinstance(device, str) else device or ())]

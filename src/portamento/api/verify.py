@@ -66,7 +66,7 @@ def verify(
     )
     ours = subject_of(reference, reading, probe, probe.devices[0])
     theirs = subject_of(port, reading.for_port(), probe, probe.devices[1])
-    check_report(report, [*ours.files, *theirs.files, *probe.audio])
+    check_report(report, [*ours.files, *theirs.files, *probe.files])
     verdict, checks = Verdict(), Checks(read_pairs(pairs), gradients)
     if theirs.program:
         with progress.task("Loading both models"):
@@ -129,7 +129,7 @@ def trace(
     """Save a model's inputs, every layer's output and its noise, for `verify` to use in the model's place."""
     output, probe = Path(output), probe_of(audio, text, inputs, device, gradients, manifest)
     subject = subject_of(model, reading_of(take, config, vocab, settings), probe, probe.devices[0])
-    check_output(output, [*subject.files, *probe.audio], force)
+    check_output(output, [*subject.files, *probe.files], force)
     side = streamed(evaluated(subject.side(probe.devices[0])))
     cases = probe.cases(side)
     takes: dict[str, Take] = {}

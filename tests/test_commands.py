@@ -1,11 +1,12 @@
-"""What the commands print."""
+"""What the commands print, and the flags that they share."""
 
 import json
 
+import numpy as np
 import soundfile
 import tiny
 import torch
-from support import cli, cli_json
+from support import cli, cli_json, refusal
 
 from portamento.speech.audio import bundled_clip
 
@@ -32,3 +33,10 @@ def test_a_manifest_gives_eight_clips_from_all_of_it(tmp_path):
     model, flags = tiny.torchaudio_file(tmp_path / "model.pt"), ("--manifest", tmp_path / "list.csv")
     cases = cli_json("trace", model, "-o", tmp_path / "trace", *flags, "--set", "heads=2")["cases"]
     assert cases == [*(f"{number}.wav" for number in (0, 1, 2, 3, 5, 6, 7, 8)), "padded batch"]
+
+
+def test_no_output_replaces_the_inputs(tmp_path):
+    model, inputs = tiny.torchaudio_file(tmp_path / "model.pt"), tmp_path / "inputs.npz"
+    np.savez(inputs, audio=bundled_clip(16_000).samples[None, :4000])
+    assert "would replace" in refusal("trace", model, "-o", inputs, "--inputs", inputs, "--force")
+    assert "would replace" in refusal("verify", model, model, "--inputs", inputs, "--report", inputs)
