@@ -52,17 +52,6 @@ def without(packages, *arguments):
     return subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
 
 
-def shaken(model, seed=0):
-    """In evaluation mode, with biases, norms and running statistics moved off their defaults."""
-    random = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, tensor in model.state_dict().items():
-            if tensor.is_floating_point() and tensor.squeeze().ndim <= 1:
-                noise = torch.randn(tensor.shape, generator=random)
-                tensor += 0.2 * (noise.abs() if name.endswith("var") else noise)
-    return model.eval()
-
-
 def bits(values):
     """Shape, dtype and bytes of an array or a torch tensor: equal only if the two are the same to the bit."""
     if isinstance(values, torch.Tensor):

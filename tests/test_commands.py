@@ -6,7 +6,7 @@ import numpy as np
 import soundfile
 import tiny
 import torch
-from support import cli, cli_json, refusal
+from support import cli, cli_json, refusal, without
 
 from portamento.speech.audio import bundled_clip
 
@@ -40,3 +40,9 @@ def test_no_output_replaces_the_inputs(tmp_path):
     np.savez(inputs, audio=bundled_clip(16_000).samples[None, :4000])
     assert "would replace" in refusal("trace", model, "-o", inputs, "--inputs", inputs, "--force")
     assert "would replace" in refusal("verify", model, model, "--inputs", inputs, "--report", inputs)
+
+
+def test_any_script_can_be_printed_in_an_ascii_locale(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    np.savez(tmp_path / "model.npz", 音声=np.ones(2))
+    assert "音声" in without((), "inspect", tmp_path / "model.npz").stdout

@@ -6,7 +6,8 @@ import diffusers
 import torch
 import torchaudio
 import transformers
-from support import shaken
+
+from benchmarks.weights import shaken
 
 LAYER_NORM = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
 CONVS = [(16, 10, 5), (16, 3, 2), (16, 3, 2), (16, 3, 2), (16, 3, 2), (16, 2, 2), (16, 2, 2)]

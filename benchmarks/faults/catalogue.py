@@ -13,7 +13,8 @@ import transformers
 
 import portamento
 from benchmarks.faults import twins
-from benchmarks.faults.twins import flax_port, paddle_port, reference, trained
+from benchmarks.faults.twins import flax_port, paddle_port, reference
+from benchmarks.weights import shaken
 
 _FILES = tempfile.TemporaryDirectory(prefix="portamento-faults-")
 
@@ -31,7 +32,7 @@ class Port:
 def _library(name, **settings):
     torch.manual_seed(0)
     kind = getattr(transformers, name)
-    return trained(kind(kind.config_class(**settings)))
+    return shaken(kind(kind.config_class(**settings)))
 
 
 def _noise(*shape):
@@ -85,7 +86,7 @@ class Recurrent(torch.nn.Module):
 
 def recurrent():
     torch.manual_seed(0)
-    return trained(Recurrent()), (_noise(2, 17, 10),)
+    return shaken(Recurrent()), (_noise(2, 17, 10),)
 
 
 def small():

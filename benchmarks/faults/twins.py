@@ -7,6 +7,8 @@ import paddle
 import torch
 from flax import nnx
 
+from benchmarks.weights import shaken
+
 MELS, WIDTH, HEADS, LABELS = 12, 32, 4, 11
 
 
@@ -141,20 +143,9 @@ class FlaxModel(nnx.Module):
         return self.out(x)
 
 
-def trained(model, seed=0):
-    """In evaluation mode, with every vector moved off its default."""
-    random = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, tensor in model.state_dict().items():
-            if tensor.is_floating_point() and tensor.squeeze().ndim <= 1:
-                noise = torch.randn(tensor.shape, generator=random)
-                tensor += 0.2 * (noise.abs() if name.endswith("var") else noise)
-    return model.eval()
-
-
 def reference(*slips):
     torch.manual_seed(0)
-    return trained(TorchModel(*slips))
+    return shaken(TorchModel(*slips))
 
 
 def inputs():

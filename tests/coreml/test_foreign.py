@@ -7,11 +7,12 @@ import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file
-from support import cli, cli_json, close, shaken
+from support import cli, cli_json, close
 from tiny import LAYER_NORM, saved_transformers, torchaudio_model
 
 import portamento
 from benchmarks.programs import traced, with_random_weights
+from benchmarks.weights import shaken
 from portamento.speech.audio import read_audio
 
 RANGE = (4000, 24_000, 8000)

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
-from support import all_bits, cli, cli_json, refusal, shaken
+from support import all_bits, cli, cli_json, refusal
 from torch import nn
 
 import portamento
 from benchmarks.faults import catalogue, twins
+from benchmarks.weights import shaken
 from portamento.parity import recording
 
 X = torch.randn(2, 20, 8, generator=torch.Generator().manual_seed(0))
@@ -138,7 +139,14 @@ def test_shifted_indices_are_paired_by_value_and_the_rest_is_listed():
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [("p.yaml", "0: 1\n"), ("p.json", '[["0", "1"]]'), ("p.csv", "Reference;Port\r\n0;1\r\n")]
+    ("name", "text"),
+    [
+        ("p.yaml", "0: 1\n"),
+        ("p.json", '[["0", "1"]]'),
+        ("p.csv", "My pairs\r\nPort;Note;Reference\r\n1;a guess;0\r\n"),
+        ("p.txt", "0 1\n"),
+        ("p.txt", "0: 1\n"),
+    ],
 )
 def test_the_users_pairs_are_held_to(tmp_path, name, text):
     portamento.trace(chain(), tmp_path / "trace", (X,))

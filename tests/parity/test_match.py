@@ -8,11 +8,12 @@ import torch
 from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
-from support import all_bits, cli, cli_json, close, refusal, shaken
+from support import all_bits, cli, cli_json, close, refusal
 from torch import nn
 
 import portamento
 from benchmarks.faults import twins
+from benchmarks.weights import shaken
 
 
 def replay(source, recipe, output):

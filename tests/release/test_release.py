@@ -6,10 +6,11 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import ROOT, all_bits, bits, cli, cli_json, edit_json, refusal, shaken
+from support import ROOT, all_bits, bits, cli, cli_json, edit_json, refusal
 from tiny import small_dcae
 
 import portamento
+from benchmarks.weights import shaken
 from portamento.families.acestep.family import AceStepFamily
 from portamento.model import Reading
 from portamento.tensors import Checkpoint, ops

@@ -1,6 +1,8 @@
 """The command line: parse, call the API, print. Each command imports what it needs, which keeps `--help` quick."""
 
 import gc
+import io
+import sys
 
 from portamento.cli import looking, porting, speech
 from portamento.cli.app import app
@@ -10,4 +12,6 @@ __all__ = ["app", "looking", "main", "porting", "speech"]
 
 def main() -> None:
     gc.set_threshold(200_000)  # imports and headers make many objects and no garbage
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a transcript may be in any script, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     app(prog_name="portamento")

@@ -1,15 +1,13 @@
 """Lists of recordings and their transcripts: WeNet's two kinds, Kaldi's, NeMo's, and spreadsheets."""
 
-import csv
-import io
 import json
 import re
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from portamento.errors import PortamentoError, some
+from portamento.formats.tables import Rows, column_name, table_rows
 from portamento.formats.text import read_text
 from portamento.speech.audio import WHOLE, Span
 
@@ -32,7 +30,6 @@ _COLUMNS = {
 }
 _AUDIO = re.compile(r".*\.(wav|flac|mp3|ogg|opus)", re.IGNORECASE)
 _REMARKS = ("#", "//", "```")
-_SEPARATORS = "\t;,|"
 
 
 @dataclass(frozen=True)
@@ -43,18 +40,11 @@ class Utterance:
     span: Span = WHOLE
 
 
-Rows = Iterator[tuple[int, Mapping[str, Any]]]
-
-
 def _lines(text: str) -> list[tuple[int, str]]:
     numbered = enumerate(re.split(r"\r\n|\r|\n", text), 1)
     return [
         (number, line.strip()) for number, line in numbered if line.strip() and not line.lstrip().startswith(_REMARKS)
     ]
-
-
-def _column(name: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
 def _json_rows(path: Path, text: str) -> Rows:
@@ -107,44 +97,6 @@ def _kaldi_rows(path: Path) -> Rows:
         yield number, {"key": key, "wav": audio, "text": texts[key][1], "start": start, "end": end}
 
 
-def _table_rows(path: Path, text: str) -> Rows | None:
-    """The separator is the one under which some row is a header, or failing that names audio in a cell."""
-    tables = []
-    for separator in _SEPARATORS:
-        # Common Voice's tab-separated files have bare quotes in their sentences.
-        bare = separator in "\t|" and re.search(rf'(?m)(^|[{separator}])"(?!([^"\n]|"")*"\s*([{separator}]|$))', text)
-        reader = csv.reader(
-            io.StringIO(text, newline=""),
-            delimiter=separator,
-            skipinitialspace=True,
-            quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
-        )
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row))]
-        except csv.Error:
-            continue
-        tables.append([(number, cells) for number, cells in rows if not cells[0].startswith(("#", "```"))])
-    for rows in tables:
-        for place, (_, cells) in enumerate(rows[:20]):
-            header = list(map(_column, cells))
-            if all(set(header) & set(_COLUMNS[kind]) for kind in ("audio", "text")):
-                return _under(path, header, [row for row in rows[place + 1 :] if row[1] != cells])
-    for rows in tables:
-        if rows and all(len(cells) == 2 and _AUDIO.fullmatch(cells[0]) for _, cells in rows):
-            return _under(path, ["audio", "text"], rows)
-    return None
-
-
-def _under(path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> Rows:
-    for number, cells in rows:
-        if any(cells[len(header) :]):
-            raise PortamentoError(
-                f"{path}, line {number}, has {len(cells)} cells under {len(header)} columns",
-                "Put a transcript that holds the separator in double quotes.",
-            )
-        yield number, dict(zip(header, cells, strict=False))
-
-
 def _rows(path: Path) -> Rows:
     text = read_text(path)
     first = next((line for _, line in _lines(text)), "")
@@ -153,7 +105,8 @@ def _rows(path: Path) -> Rows:
     if first.startswith("utt:"):  # WeNet's older format.data
         fields = ((number, (cell.partition(":") for cell in line.split("\t"))) for number, line in _lines(text))
         return ((number, {name: value for name, _, value in cells}) for number, cells in fields)
-    if path.suffix.lower() != ".scp" and (rows := _table_rows(path, text)):
+    needed = _COLUMNS["audio"], _COLUMNS["text"]
+    if path.suffix.lower() != ".scp" and (rows := table_rows(path, text, needed, _AUDIO.fullmatch)):
         return rows
     if path.suffix.lower() == ".scp" or path.with_name("text").is_file():
         return _kaldi_rows(path)
@@ -187,7 +140,7 @@ def read_manifest(path: Path) -> list[Utterance]:
     path = path / "wav.scp" if path.is_dir() else path.with_name("wav.scp") if path.name == "text" else path
     utterances = []
     for number, row in _rows(path):
-        cells = {_column(name): value for name, value in row.items()}
+        cells = {column_name(name): value for name, value in row.items()}
         audio, text, key = (
             next((cells[n] for n in names if cells.get(n) is not None), None) for names in _COLUMNS.values()
         )

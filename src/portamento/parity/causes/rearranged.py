@@ -37,7 +37,7 @@ def transposed(suspect: Suspect) -> Finding | None:
         for how, turned in _turns(weight):
             if suspect.mends(Trial(weights={name: turned})):
                 fix = f"Transpose {name} when loading it. Go by the layer's type: a shape can't show it."
-                return Finding("transposed weight", fix, f"With {name} {how}, the error goes.")
+                return Finding("transposed weight", fix, f"Given {name} {how}, the error goes.")
     return None
 
 
