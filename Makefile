@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+# pip compiles on one core, which is most of an install's time. Some packages hold files for other Pythons, which fail.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV) || true
 
 .PHONY: demo test lint bench u2model
 
@@ -27,6 +29,7 @@ $(BIN)/python:
 
 $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) -c constraints.txt -e '.[torch,flax]'
+	$(COMPILE)
 	touch $@
 
 # Two peers that the tests compare against need special handling:
@@ -37,6 +40,7 @@ $(VENV)/.dev: $(VENV)/.demo
 	$(PIP) --no-deps torchaudio==2.11.0
 	rm -f $(VENV)/lib/python*/site-packages/torchaudio/lib/*.so
 	$(PIP) --no-deps --upgrade --target $(VENV)/transformers4 transformers==4.57.6 'huggingface_hub<1' 'tokenizers==0.22.*'
+	$(COMPILE)
 	touch $@
 
 # PaddleSpeech's U2Model builds only under paddle 3.1, so it gets an environment of its own.

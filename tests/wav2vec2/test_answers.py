@@ -108,8 +108,9 @@ def test_transformers_4_loads_our_flax_file(shared, tmp_path):
     expected = load_file(shared / "torchaudio/mms/expected.safetensors")
     np.save(tmp_path / "audio.npy", expected["audio"][:1, : expected["lengths"][0]])
     code = (
-        "import numpy as np; from transformers import FlaxWav2Vec2ForCTC as M; m = M.from_pretrained('port');"
-        "assert not m._missing_keys; np.save('logits.npy', m(np.load('audio.npy')).logits)"
+        "import jax, numpy as np; from transformers import FlaxWav2Vec2ForCTC as M;"
+        "m, params = M.from_pretrained('port', _do_init=False); assert not m._missing_keys;"
+        "np.save('logits.npy', jax.jit(lambda x: m(x, params=params).logits)(np.load('audio.npy')))"
     )
     environment = os.environ | {"PYTHONPATH": str(older), "USE_TORCH": "0", "USE_FLAX": "1"}
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)

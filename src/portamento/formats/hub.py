@@ -41,7 +41,9 @@ def _download(repository: str) -> Path:
     from huggingface_hub import errors
 
     try:
-        return Path(hub.snapshot_download(repository, allow_patterns=_wanted(hub.list_repo_files(repository))))
+        # Not list_repo_files: with no connection, it retries for half a minute before the cache can be used.
+        files = [file.rfilename for file in hub.model_info(repository).siblings or []]
+        return Path(hub.snapshot_download(repository, allow_patterns=_wanted(files)))
     except errors.GatedRepoError as error:
         raise PortamentoError(
             f"{repository} is gated on the Hugging Face Hub",
