@@ -15,8 +15,9 @@ from portamento.parity.verify import Checks, check_outputs
 from portamento.tensors import ops
 from portamento.tensors.distance import distances
 from portamento.tensors.dtypes import FLOAT16, DType, is_half
+from portamento.tensors.tensor import leeway
 
-_REFOLDED = 1e-6  # weight norm folded by two implementations agrees to this, not to the bit
+_REFOLDED = 1e-6  # float32's rounding, in a weight that was folded or unfolded
 
 
 def auditioned(model: Model, probe: Probe) -> Model:
@@ -44,7 +45,8 @@ def check_weights(verdict: Verdict, reference: Model, port: Model) -> None:
     family = FAMILIES[reference.family]
     ours, theirs = family.comparable(rounded_like(reference, port)[0]), family.comparable(port)
     moved = distances(ours, theirs)
-    wrong = [name for name in {**ours, **theirs} if name not in moved or not moved[name].relative <= _REFOLDED]
+    same = {name for name in moved if moved[name].relative <= _REFOLDED + leeway(ours[name])}
+    wrong = [name for name in {**ours, **theirs} if name not in same]
     verdict.levels.weights = "passed"
     if wrong:
         name = wrong[0]

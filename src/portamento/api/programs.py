@@ -25,6 +25,7 @@ from portamento.runtimes.mil.runner import MilRunner
 from portamento.speech.features import network_inputs
 from portamento.tensors import Rounded
 from portamento.tensors.dtypes import FLOAT16, FLOAT32
+from portamento.tensors.tensor import leeway
 
 NOT_APPLE = "Apple's runtime was not run, since it exists only on macOS: the program ran in Portamento's interpreter."
 _PARTED = 0.1  # of a layer's size: more than any rounding of one weight does
@@ -67,7 +68,7 @@ def check_weights(verdict: Verdict, reference: Model, port: Model) -> Arrays:
             stored = port.checkpoint[constant]
             for name, tensor in wanted:
                 values = tensor.read().astype(FLOAT32, copy=False)
-                if values.size != stored.size or not rounds_to(values.reshape(stored.shape), stored):
+                if values.size != stored.size or not rounds_to(values.reshape(stored.shape), stored, leeway(tensor)):
                     wrong.append(name)
                 elif isinstance(stored, Rounded) or stored.dtype == FLOAT16:
                     exact[constant] = values.reshape(stored.shape)

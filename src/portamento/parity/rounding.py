@@ -21,8 +21,11 @@ def plain_name(name: str) -> str:
     return _ADDED.sub("", name).replace(".", "_")
 
 
-def rounds_to(exact: Array, stored: Tensor) -> bool:
-    """To within one step: a weight norm folded by another implementation can fall on the other side of a tie."""
+def rounds_to(exact: Array, stored: Tensor, leeway: float = 0.0) -> bool:
+    """Whether `stored` is the rounding of `exact`, or of values that differ from it by at most the share `leeway`."""
+    if leeway:
+        reach = np.abs(exact) * leeway
+        exact = np.clip(stored.read().astype(exact.dtype), exact - reach, exact + reach)
     if isinstance(stored, Rounded):
         return stored.fits(exact)
     values = stored.read()

@@ -8,7 +8,7 @@ import numpy as np
 
 from portamento.errors import PortamentoError
 from portamento.tensors.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, is_float
-from portamento.tensors.tensor import Array, Computed, Shape, Streamed, Tensor, blocks_of
+from portamento.tensors.tensor import Array, Computed, Folded, Shape, Streamed, Tensor, blocks_of
 
 _STEP = 64 * 1024  # elements
 
@@ -87,7 +87,7 @@ def fold_weight_norm(gain: Tensor, direction: Tensor) -> Tensor:
         factor = gain.read().astype(FLOAT64).reshape(kept) / _norm(values, kept)
         return np.multiply(values, factor.astype(working), out=np.empty_like(values), casting="unsafe")
 
-    return Computed(direction.shape, direction.dtype, compute)
+    return Folded(direction.shape, direction.dtype, compute, direction.size // max(gain.size, 1))
 
 
 def unfold_weight_norm(weight: Tensor, axis: int) -> list[Tensor]:

@@ -115,6 +115,23 @@ class Rounded(Computed):
         """Whether these values, stored in the same way, would give this tensor."""
 
 
+class Folded(Computed):
+    """A weight worked out from its weight norm, which no two implementations do to the same bits."""
+
+    def __init__(self, shape: Shape, dtype: DType, compute: Callable[[], Array], terms: int) -> None:
+        super().__init__(shape, dtype, compute)
+        self.terms = terms
+        """How many squares each norm adds up."""
+
+
+def leeway(tensor: Tensor) -> float:
+    """How far, as a share of each value, another right computation of a tensor may be from ours.
+
+    torch adds up a norm's squares in float32. Measured on up to 230,400 of them, each costs about 2**-31 at worst.
+    """
+    return tensor.terms * 2.0**-30 if isinstance(tensor, Folded) else 0.0
+
+
 class Streamed(Tensor):
     """Values worked out a block at a time from other tensors, such as a cast."""
 

@@ -15,6 +15,7 @@ from portamento.parity.matching.names import WEIGHT_NORM, packing_place, resembl
 from portamento.tensors import Array, Tensor, ops
 from portamento.tensors.dtypes import FLOAT32, DType, is_float, is_half, ulp
 from portamento.tensors.parallel import for_each
+from portamento.tensors.tensor import leeway
 
 Signature = tuple[int, int, int]
 Hint = Callable[[str, str], float]
@@ -88,7 +89,7 @@ class _Matcher:
                 alike = [name for name, tensor in other.items() if tensor.size == weight.size and name not in normed]
                 values = weight.read() if alike else np.zeros(0)
                 for name in sorted(alike, key=lambda name: -resemblance(direction, name)):
-                    tolerance = 8 * max(
+                    tolerance = leeway(weight) + 8 * max(
                         ulp(dtype) for dtype in (FLOAT32, weight.dtype, other[name].dtype) if is_float(dtype)
                     )
                     if side is self.a and (how := self.fit(values, other[name].read(), name, tolerance)) is not None:
