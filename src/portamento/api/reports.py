@@ -32,9 +32,8 @@ def write_report(report: Place | None, verdict: Verdict, ledger: Sequence[Entry]
 
 
 def _pairs_file(path: Path) -> Any:
-    text = read_text(path)
     if path.suffix.lower() in (".csv", ".tsv", ".txt") and (
-        rows := table_rows(path, text, (["reference"], ["port"]), _LAYER.fullmatch, "\t;,| ")
+        rows := table_rows(path, read_text(path), (["reference"], ["port"]), _LAYER.fullmatch, "\t;,| ")
     ):
         return [(row.get("reference", ""), row.get("port")) for _, row in rows]
     return read_yaml(path, as_text=True)
