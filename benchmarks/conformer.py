@@ -36,7 +36,7 @@ def experiment(folder, settings, units=None) -> Path:
 
     from portamento.families.wenet.read import config_of
     from portamento.families.wenet.torch_net import AsrModel
-    from portamento.model import Reading
+    from portamento.model import LoadOptions
     from portamento.tensors import Checkpoint, ops
     from portamento.tensors.dtypes import FLOAT32
 
@@ -47,7 +47,7 @@ def experiment(folder, settings, units=None) -> Path:
         and settings["encoder_conf"].get("pos_enc_layer_type", "rel_pos") == "rel_pos"
     )
     marks = dict.fromkeys(["encoder.global_cmvn.mean", *["linear_pos.weight"] * relative], ops.constant((), FLOAT32))
-    config = config_of(settings, Checkpoint(marks, "torch", folder), marks, "wenet", Reading())[0]
+    config = config_of(settings, Checkpoint(marks, "torch", folder), marks, "wenet", LoadOptions())[0]
     torch.manual_seed(0)
     state = AsrModel(config).state_dict()
     for name, tensor in state.items():

@@ -31,7 +31,7 @@ def load_and_run(*places: str) -> None:
     import torch
 
     from portamento.model import FrontEnd
-    from portamento.parity.cases import from_clips
+    from portamento.verification.cases import from_clips
     from portamento.speech.audio import bundled_clip
 
     probes = [case.inputs for case in from_clips([bundled_clip(16_000)], FrontEnd(normalize=True), 400)]

@@ -43,7 +43,7 @@ def race(folder: str) -> None:
     import soundfile
     from transformers import AutoProcessor
 
-    from portamento.runtimes.onnx import open_session
+    from portamento.backends.onnx.runner import open_session
 
     processor, rows = AutoProcessor.from_pretrained(MODEL), list(map(json.loads, MANIFEST.read_text().splitlines()))
     sessions = {name: open_session(Path(folder, name, "model.onnx"), threads=1) for name in BUILDS}

@@ -49,7 +49,7 @@ def export_plainly(source: str, folder: str) -> None:
 def time_chunks(folder: str) -> None:
     import numpy as np
 
-    from portamento.runtimes.onnx import open_session
+    from portamento.backends.onnx.runner import open_session
 
     files = {
         "plain export": "plain.onnx",
@@ -79,12 +79,12 @@ def time_chunks(folder: str) -> None:
 def long_stream(model: str, audio: str) -> None:
     import resource
 
-    from portamento.api.probes import Probe
-    from portamento.api.subjects import subject_of
-    from portamento.model import Reading
+    from portamento.sources.probes import Probe
+    from portamento.sources.artifacts import subject_of
+    from portamento.model import LoadOptions
     from portamento.speech.listen import Listener
 
-    listener = Listener(subject_of(model, Reading(), Probe(), None).side(None, threads=1))
+    listener = Listener(subject_of(model, LoadOptions(), Probe(), None).side(None, threads=1))
     marks = [
         (time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) for _ in listener.frames(Path(audio))
     ]

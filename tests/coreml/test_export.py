@@ -14,7 +14,7 @@ from tiny import LAYER_NORM, saved_transformers
 import portamento
 from portamento.formats.reading import open_checkpoint
 from portamento.speech.audio import bundled_clip
-from portamento.targets.coreml.builder import Builder
+from portamento.backends.coreml.builder import Builder
 
 SHORT = {"min_length": 4000, "default_length": 8000, "max_length": 24_000}
 
@@ -189,7 +189,7 @@ def test_on_macos_apples_runtime_is_held_to_the_interpreter(tmp_path, monkeypatc
         def predict(self, inputs):
             return {"hidden": model(torch.from_numpy(inputs["audio"]))[0].detach().numpy() + error}
 
-    monkeypatch.setattr("portamento.runtimes.mil.apple.available", lambda: True)
+    monkeypatch.setattr("portamento.backends.coreml.apple.available", lambda: True)
     monkeypatch.setattr(sys.modules["coremltools"].models, "MLModel", Mock)
     verdict = portamento.verify(tmp_path / "source", port)
     assert verdict.passed is passed

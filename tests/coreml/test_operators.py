@@ -12,7 +12,7 @@ from support import close, refusal
 from torch.nn import functional as F
 
 import portamento
-from portamento.runtimes.mil.machine import OPERATORS
+from portamento.backends.coreml.mil.machine import OPERATORS
 
 RANDOM = np.random.default_rng(0)
 CASES = []

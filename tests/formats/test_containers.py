@@ -19,7 +19,7 @@ from support import all_bits, bits, cli, refusal
 import portamento
 from portamento.formats import msgpack
 from portamento.formats.writing import CONTAINERS
-from portamento.runtimes.structure import leaves
+from portamento.backends.structure import leaves
 from portamento.tensors.dtypes import DTYPES
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from support import FRAMEWORKS, all_bits, cli, without
 
 import portamento
-from portamento.runtimes.structure import leaves
+from portamento.backends.structure import leaves
 
 
 class _Absent(pickle.Unpickler):

@@ -81,7 +81,7 @@ def test_the_search_spares_the_layers_that_cost_most():
 
 
 def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("portamento.targets.onnx.graph.EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr("portamento.backends.onnx.builder.EMBEDDED_BYTES", 1000)
     saved_transformers(tmp_path / "source")
     assert portamento.convert(tmp_path / "source", tmp_path / "port", "onnx", dtype="float16")
     assert (tmp_path / "port/model.onnx.data").stat().st_size > 10_000

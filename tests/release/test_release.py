@@ -12,7 +12,7 @@ from tiny import small_dcae
 import portamento
 from benchmarks.weights import shaken
 from portamento.families.acestep.family import AceStepFamily
-from portamento.model import Reading
+from portamento.model import LoadOptions
 from portamento.tensors import Checkpoint, ops
 from portamento.tensors.dtypes import FLOAT32
 
@@ -82,7 +82,7 @@ def true_shapes(shared):
 
 def test_the_true_shapes_give_the_released_configs(shared, true_shapes, tmp_path):
     tensors = {name: ops.constant(shape, FLOAT32) for name, shape in true_shapes.items()}
-    configs = AceStepFamily().read(Checkpoint(tensors, "torch", tmp_path / "x"), Reading()).config
+    configs = AceStepFamily().read(Checkpoint(tensors, "torch", tmp_path / "x"), LoadOptions()).config
     released = [
         json.loads((shared / f"ace-step/{name}.config.json").read_text()) for name in ("transformer", "dcae", "vocoder")
     ]

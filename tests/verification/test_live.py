@@ -11,7 +11,7 @@ from torch import nn
 import portamento
 from benchmarks.faults import catalogue, twins
 from benchmarks.weights import shaken
-from portamento.parity import recording
+from portamento.verification import recording
 
 X = torch.randn(2, 20, 8, generator=torch.Generator().manual_seed(0))
 

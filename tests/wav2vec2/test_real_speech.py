@@ -9,12 +9,12 @@ import transformers
 from support import cli_json
 from torchaudio.models.wav2vec2.utils import import_huggingface_model
 
-from portamento.api.models import auditioned
-from portamento.api.probes import Probe
+from portamento.api.models import with_inferred_config
+from portamento.sources.probes import Probe
 from portamento.families.wav2vec2 import read
 from portamento.families.wav2vec2.family import Wav2Vec2Family
 from portamento.formats.reading import open_checkpoint
-from portamento.model import Reading
+from portamento.model import LoadOptions
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def test_a_bare_file_comes_back_through_transformers_and_flax_with_the_same_word
 
 def test_speech_corrects_a_wrong_default(bare, monkeypatch):
     monkeypatch.setitem(read._RELEASED_HEADS, 768, 16)
-    model = Wav2Vec2Family().read(open_checkpoint(bare), Reading())
+    model = Wav2Vec2Family().read(open_checkpoint(bare), LoadOptions())
     assert model.config.heads == 16
-    model = auditioned(model, Probe())
+    model = with_inferred_config(model, Probe())
     assert (model.config.heads, model.config.norm_first) == (12, False)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portamento import progress
-from portamento.api.probes import Probe
-from portamento.api.sources import Place
-from portamento.api.subjects import subject_of
+from portamento.sources.probes import Probe
+from portamento.sources.source import Place
+from portamento.sources.artifacts import subject_of
 from portamento.errors import some
-from portamento.model import Assumption, Reading
-from portamento.parity.recording import Spool
+from portamento.model import Assumption, LoadOptions
+from portamento.verification.recording import Spool
 from portamento.speech.align import Word, align_words, spell
 from portamento.speech.audio import duration
 from portamento.speech.listen import Listener
@@ -24,9 +24,9 @@ class Alignment:
     notes: list[str]
 
 
-def align(source: Place, audio: Place, text: str, reading: Reading) -> Alignment:
+def align(source: Place, audio: Place, text: str, load_options: LoadOptions) -> Alignment:
     seconds = duration(Path(audio))
-    side = subject_of(source, reading, Probe(), None).side(None)
+    side = subject_of(source, load_options, Probe(), None).side(None)
     listener = Listener(side)
     assert side.vocabulary is not None
     spelled, stretches = spell(text, side.vocabulary), []

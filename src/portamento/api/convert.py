@@ -10,12 +10,12 @@ from typing import Any
 
 from portamento import progress
 from portamento.api import models
-from portamento.api.gather import gather, open_source
-from portamento.api.probes import listed, probe_of
-from portamento.api.record import write_record
-from portamento.api.reports import check_report, write_report
-from portamento.api.sources import Place, Source, reading_of, unknown_architecture
-from portamento.api.written import check_written
+from portamento.conversion.gather import gather, open_source
+from portamento.sources.probes import listed, probe_of
+from portamento.conversion.record import write_record
+from portamento.report.files import check_report, write_report
+from portamento.sources.source import Place, Source, load_options_of, unknown_architecture
+from portamento.conversion.written import check_written
 from portamento.errors import PortamentoError, some, suggest
 from portamento.families import FAMILIES, LIBRARY, recognise
 from portamento.families.family import Family
@@ -23,9 +23,10 @@ from portamento.formats import writing
 from portamento.formats.checksums import summed
 from portamento.formats.staging import check_output, staged
 from portamento.measure.sensitivity import Choice
-from portamento.model import Model, Reading
+from portamento.model import Model, LoadOptions
 from portamento.model.facts import typed_choices
-from portamento.parity.verdict import Divergence, Verdict
+from portamento.model import Divergence
+from portamento.verification.verdict import Verdict
 from portamento.recipes.ledger import Entry
 from portamento.recipes.precision import cast_weights, parse_dtype, uncast_notes
 from portamento.recipes.recipe import load_recipe
@@ -52,43 +53,43 @@ def parse_size(size: int | str | None) -> int | None:
     return nbytes
 
 
-def _family_for(source: Source, target: Target, reading: Reading) -> Family | None:
-    family = source.family(reading, target.families)
+def _family_for(source: Source, target: Target, load_options: LoadOptions) -> Family | None:
+    family = source.family(load_options, target.families)
     # A class is written only for the library that has it.
-    return None if family is LIBRARY and LIBRARY.read(source.checkpoint, reading).layout != target.name else family
+    return None if family is LIBRARY and LIBRARY.read(source.checkpoint, load_options).layout != target.name else family
 
 
-def _suitable(source: Source, reading: Reading) -> str:
-    names = [name for name, target in TARGETS.items() if not target.families or _family_for(source, target, reading)]
+def _suitable(source: Source, load_options: LoadOptions) -> str:
+    names = [name for name, target in TARGETS.items() if not target.families or _family_for(source, target, load_options)]
     return f"Targets that suit it: {', '.join(names)}."
 
 
-def _unsuited(source: Source, target: Target, reading: Reading) -> PortamentoError:
-    advice = [_suitable(source, reading)]
+def _unsuited(source: Source, target: Target, load_options: LoadOptions) -> PortamentoError:
+    advice = [_suitable(source, load_options)]
     if LIBRARY.name in target.families:
         advice.insert(0, f"To write it for a class of {target.name}, give that class's config with --config FILE.")
     if family := recognise(source.checkpoint):
         return PortamentoError(f"--to {target.name} doesn't suit this {family.name} model", *advice)
-    if source.family(reading, [LIBRARY.name]):
-        library = LIBRARY.read(source.checkpoint, reading).layout
+    if source.family(load_options, [LIBRARY.name]):
+        library = LIBRARY.read(source.checkpoint, load_options).layout
         return PortamentoError(f"--to {target.name} doesn't suit this model, whose config is one of {library}", *advice)
     return unknown_architecture(source.checkpoint, *advice)
 
 
-def _models(source: Source, shaped: Source, target: Target, reading: Reading) -> tuple[Model | None, Model | None]:
+def _models(source: Source, shaped: Source, target: Target, load_options: LoadOptions) -> tuple[Model | None, Model | None]:
     """The model to write, and the reference to hold it to. `shaped` is `source` after the user's recipe."""
     if not target.families:
         return None, None
-    family = _family_for(shaped, target, reading)
+    family = _family_for(shaped, target, load_options)
     if family is None:
-        raise _unsuited(shaped, target, reading)
-    model = shaped.read(family, reading)
+        raise _unsuited(shaped, target, load_options)
+    model = shaped.read(family, load_options)
     untouched = all(source.plan.tensors.get(name) is tensor for name, tensor in shaped.plan.tensors.items())
     if untouched:  # the recipe, if any, only left things out
         return model, model
     # The reference must not come through the recipe, or a wrong recipe would be wrong on both sides.
     with suppress(PortamentoError):
-        if source.family(reading, [family.name]) and _outline(reference := source.read(family, reading)) == _outline(
+        if source.family(load_options, [family.name]) and _outline(reference := source.read(family, load_options)) == _outline(
             model
         ):
             return model, reference
@@ -141,8 +142,8 @@ def convert(
     settings: Mapping[str, Any] | None = None,
 ) -> Conversion:
     """Write `source` for the target `to`, and verify it. A port that fails is a result, and nothing is written."""
-    reading, probe = (
-        reading_of(take, config, vocab, settings),
+    load_options, probe = (
+        load_options_of(take, config, vocab, settings),
         probe_of(audio, text, inputs, device, gradients, manifest),
     )
     rules, output = load_recipe(Path(recipe)) if recipe else None, Path(output)
@@ -151,19 +152,19 @@ def convert(
     given += [file for one in opened for file in one.files]
     check_output(output, given, force)
     check_report(report, [*given, output])
-    gathered = gather(opened, reading, average)
+    gathered = gather(opened, load_options, average)
     target, plan = TARGETS.get(to.strip().lower()), gathered.plan
     if target is None:
-        raise PortamentoError(f"--to {to} is not a target", suggest(to, TARGETS), _suitable(gathered, reading))
+        raise PortamentoError(f"--to {to} is not a target", suggest(to, TARGETS), _suitable(gathered, load_options))
     _check_flags(target, shard_size is not None, quantize, chunk_size is not None or left_chunks is not None)
     if rules:
         plan = plan.then(rules.apply(plan.tensors, Path(str(recipe)).name, strict=True))
     if not plan.tensors:
         raise PortamentoError("no tensor is left to write", "Check the recipe's `drop` rules.")
-    model, reference = _models(gathered, replace(gathered, plan=plan), target, reading)
+    model, reference = _models(gathered, replace(gathered, plan=plan), target, load_options)
     if reference and reference.front_end:
         probe.clips(reference.front_end)  # unreadable audio should stop us before the long work, not after
-        reference = models.auditioned(reference, probe) if verify else reference
+        reference = models.with_inferred_config(reference, probe) if verify else reference
     if model and model.layout == "coreml" and not target.graph:
         dtype = dtype or "float32"  # the rounding is done, and half precision would only add to it
     if dtype and not target.graph:

@@ -12,15 +12,15 @@ from functools import partial
 from pathlib import Path
 
 from portamento import extras
-from portamento.api.probes import Probe
-from portamento.api.sources import Place
-from portamento.api.subjects import subject_of
+from portamento.sources.probes import Probe
+from portamento.sources.source import Place
+from portamento.sources.artifacts import subject_of
 from portamento.formats.hub import locate
 from portamento.formats.reading import open_checkpoint
 from portamento.measure.corpus import Heard, digest, run_corpus, stamp
 from portamento.measure.executors import executor
 from portamento.measure.scores import Evaluation, score
-from portamento.model import Reading
+from portamento.model import LoadOptions
 from portamento.speech.audio import BadAudio, duration
 from portamento.speech.listen import Listener, Search
 from portamento.speech.manifests import Utterance, read_manifest
@@ -38,7 +38,7 @@ class _Setup:
 
     identity: str
     source: Path
-    reading: Reading
+    load_options: LoadOptions
     search: Search
     chunks: tuple[int | None, int | None]
     threads: int
@@ -48,7 +48,7 @@ def _listener(setup: _Setup) -> Listener:
     if setup.identity not in _loaded:
         _loaded.clear()
         with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
-            side = subject_of(setup.source, setup.reading, Probe(), None).side(None, setup.threads)
+            side = subject_of(setup.source, setup.load_options, Probe(), None).side(None, setup.threads)
         if setup.threads and side.runner.framework == "torch":
             sys.modules["torch"].set_num_threads(setup.threads)
         _loaded[setup.identity] = Listener(side, setup.search, *setup.chunks)
@@ -73,7 +73,7 @@ def journal_folder() -> Path:
 def evaluate(
     sources: Sequence[Place],
     manifest: Place,
-    reading: Reading,
+    load_options: LoadOptions,
     search: Search = "greedy",
     chunks: tuple[int | None, int | None] = (None, None),
     workers: int | None = None,
@@ -81,8 +81,8 @@ def evaluate(
 ) -> Evaluation:
     utterances, setups, models = read_manifest(Path(manifest)), [], []
     workers = min(workers or min(cores(), _MOST_WORKERS), len(utterances))
-    reading = replace(
-        reading, config=reading.config and reading.config.absolute(), vocab=reading.vocab and reading.vocab.absolute()
+    load_options = replace(
+        load_options, config=load_options.config and load_options.config.absolute(), vocab=load_options.vocab and load_options.vocab.absolute()
     )
     for number, source in enumerate(sources):
         path = locate(source).absolute()
@@ -92,16 +92,16 @@ def evaluate(
         )
         weights = {checkpoint.path, *checkpoint.files}
         weights |= {file for file in beside if file.suffix == ".onnx" and checkpoint.path.name == "encoder.onnx"}
-        given = [file for file in (reading.config, reading.vocab) if file]
+        given = [file for file in (load_options.config, load_options.vocab) if file]
         identity = digest(
             list(map(stamp, [*sorted(weights), *beside, *given])),
-            reading,
+            load_options,
             search,
             chunks,
             extras.versions()["portamento"],
         )
         threads = 0 if workers == 1 and not scheduler else 1
-        setups.append(_Setup(identity, path, reading.for_port() if number else reading, search, chunks, threads))
+        setups.append(_Setup(identity, path, load_options.for_port() if number else load_options, search, chunks, threads))
         models.append((str(source), sum(file.stat().st_size for file in weights if file.is_file())))
     journals = [journal_folder() / f"{setup.identity}-{number}.jsonl" for number, setup in enumerate(setups)]
     try:

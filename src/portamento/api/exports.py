@@ -8,22 +8,23 @@ import numpy as np
 
 from portamento import progress
 from portamento.api.foreign import hearing_raw_audio
-from portamento.api.probes import Probe
+from portamento.sources.probes import Probe
 from portamento.errors import PortamentoError, some
 from portamento.families import FAMILIES
 from portamento.formats.reading import read_file
-from portamento.model import PLAIN, Arrays, Model, Side, Tap, Trial
-from portamento.parity.cases import Case
-from portamento.parity.lossy import Lossy
-from portamento.parity.streams import streamed
-from portamento.parity.verdict import Divergence, Verdict
-from portamento.parity.verify import Checks, check_outputs
-from portamento.runtimes.altered import Altered
+from portamento.model import PLAIN, Arrays, Model, LoadedModel, Tap, Overrides
+from portamento.model import Case
+from portamento.verification.lossy import Lossy
+from portamento.verification.streams import streamed
+from portamento.model import Divergence
+from portamento.verification.verdict import Verdict
+from portamento.verification.compare import Checks, check_outputs
+from portamento.model.altered import Altered
 from portamento.speech.ctc import log_softmax
 from portamento.speech.features import pad
 from portamento.targets.onnx import build, restore
-from portamento.targets.onnx.export import Export
-from portamento.targets.onnx.layers import Precision
+from portamento.backends.onnx.export import Export
+from portamento.backends.onnx.layers import Precision
 from portamento.tensors import Checkpoint
 
 
@@ -52,9 +53,9 @@ def check_files(verdict: Verdict, model: Model, export: Export, scratch: Path | 
 class _Scores(Altered):
     """The decoders' results as log-probabilities, on real steps only: the runtime pads with other tokens."""
 
-    def run(self, inputs: Arrays, tap: Tap | None = None, trial: Trial = PLAIN) -> Arrays:
+    def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
         real = (np.arange(inputs["targets"].shape[1] + 1) <= inputs["target_lengths"][:, None])[..., None]
-        return {name: log_softmax(values) * real for name, values in super().run(inputs, None, trial).items()}
+        return {name: log_softmax(values) * real for name, values in super().run(inputs, None, overrides).items()}
 
 
 def _decoder_case(model: Model) -> Case:
@@ -84,7 +85,7 @@ def check_export(
             cases = [replace(case, inputs={name: case.inputs[name] for name in kept}) for case in probe.cases(ours)]
             parts = [*parts[: len(export.files) - 1], (ours, theirs, cases)]
         if "decoder.onnx" in export.files:
-            parts.append((Side(_Scores(ours.runner)), Side(_Scores(theirs.runner)), [_decoder_case(model)]))
+            parts.append((LoadedModel(_Scores(ours.runner)), LoadedModel(_Scores(theirs.runner)), [_decoder_case(model)]))
         lossy = None
         if record["lossy"]:
             native = streamed(export.side(probe.devices[1])).runner

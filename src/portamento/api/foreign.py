@@ -4,22 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from portamento.api.probes import Probe, accepts
+from portamento.sources.probes import Probe, accepts
 from portamento.errors import PortamentoError
-from portamento.model import PLAIN, Arrays, CannotRun, Runner, Side, Trial
-from portamento.parity import task
-from portamento.parity.lossy import Lossy
-from portamento.parity.takes import Replay
-from portamento.parity.verdict import Implementation, Verdict
-from portamento.parity.verify import Checks, check_outputs
-from portamento.runtimes.altered import Altered
+from portamento.model import PLAIN, Arrays, CannotRun, Runner, LoadedModel, Overrides
+from portamento.verification import task
+from portamento.verification.lossy import Lossy
+from portamento.verification.runs import Replay
+from portamento.verification.verdict import Implementation, Verdict
+from portamento.verification.compare import Checks, check_outputs
+from portamento.model.altered import Altered
 from portamento.speech.features import normalize
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT16, FLOAT32, DType, is_float, is_half
 
 
-def evaluated(side: Side) -> Side:
-    return replace(side, runner=Altered(side.runner, Trial(evaluate=True))) if side.runner.training else side
+def evaluated(side: LoadedModel) -> LoadedModel:
+    return replace(side, runner=Altered(side.runner, Overrides(evaluate=True))) if side.runner.training else side
 
 
 def _half(runner: Runner) -> DType | None:
@@ -45,26 +45,26 @@ def _channels_turned(inputs: Arrays, last: bool) -> Arrays:
     }
 
 
-def check_sides(verdict: Verdict, ours: Side, theirs: Side, probe: Probe, checks: Checks, budget: float | None) -> None:
+def check_sides(verdict: Verdict, ours: LoadedModel, theirs: LoadedModel, probe: Probe, checks: Checks, budget: float | None) -> None:
     if ours.runner.training:
         # A port that is in training mode beside a reference that isn't is a fault, and is left to show.
         ours, theirs = evaluated(ours), evaluated(theirs)
         verdict.notes.append("The reference was in training mode, so both models were run in evaluation mode.")
     our_half, their_half = _half(ours.runner), _half(theirs.runner)
     if our_half:
-        ours = replace(ours, runner=Altered(ours.runner, Trial(dtype=FLOAT32)))
+        ours = replace(ours, runner=Altered(ours.runner, Overrides(dtype=FLOAT32)))
     if their_half:
         native = theirs.runner
         first = next(tensor.dtype for tensor in native.weights().values() if is_float(tensor.dtype))
         narrow = Altered(
             native, inputs=lambda fed: {n: a.astype(first) if is_float(a.dtype) else a for n, a in fed.items()}
         )
-        theirs = replace(theirs, runner=Altered(native, Trial(dtype=FLOAT32)))
+        theirs = replace(theirs, runner=Altered(native, Overrides(dtype=FLOAT32)))
         if their_half != our_half and not isinstance(ours.runner, Replay):
             checks = replace(
                 checks, lossy=Lossy(ours.runner, budget, (narrow, PLAIN) if their_half == FLOAT16 else None)
             )
-            ours = replace(ours, runner=Altered(ours.runner, Trial(weights=_rounded(ours.runner, native, their_half))))
+            ours = replace(ours, runner=Altered(ours.runner, Overrides(weights=_rounded(ours.runner, native, their_half))))
             verdict.notes.append(
                 f"The port is {their_half}: its layers are held to the reference with the same rounded weights."
             )
@@ -80,7 +80,7 @@ def check_sides(verdict: Verdict, ours: Side, theirs: Side, probe: Probe, checks
     check_outputs(verdict, ours, theirs, cases, replace(checks, weights=True))
 
 
-def hearing_raw_audio(side: Side, eps: float) -> Side:
+def hearing_raw_audio(side: LoadedModel, eps: float) -> LoadedModel:
     """With its normalisation inside, as the other side has it."""
 
     def normalised(inputs: Arrays) -> Arrays:
@@ -94,7 +94,7 @@ def hearing_raw_audio(side: Side, eps: float) -> Side:
     return replace(side, runner=runner, front_end=replace(side.front_end, normalize=False))
 
 
-def check_cost_alone(verdict: Verdict, ours: Side, theirs: Side, probe: Probe, budget: float | None, why: str) -> None:
+def check_cost_alone(verdict: Verdict, ours: LoadedModel, theirs: LoadedModel, probe: Probe, budget: float | None, why: str) -> None:
     """For a port whose rounding can't be taken out, and so can't be told from a fault."""
     verdict.reference, verdict.port = (
         Implementation(side.runner.description, side.runner.stand_in) for side in (ours, theirs)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from portamento.api.record import read_record
-from portamento.api.sources import Place, reading_of, take_from
+from portamento.conversion.record import read_record
+from portamento.sources.source import Place, load_options_of, take_from
 from portamento.errors import PortamentoError
 from portamento.families import recognise
 from portamento.formats.reading import open_checkpoint
-from portamento.model import Assumption, Reading
-from portamento.parity.rounding import plain_name
+from portamento.model import Assumption, LoadOptions
+from portamento.verification.originals import plain_name
 from portamento.recipes.roles import Role, roles
 from portamento.recipes.select import Undecided
 from portamento.report.tree import Component, components
@@ -71,8 +71,8 @@ def open(
     settings: Mapping[str, Any] | None = None,
 ) -> Inspection:
     """Describe a checkpoint of any format. No weight is read until it is asked for, and no pickle is run."""
-    reading, whole = reading_of(take, config, vocab, settings), open_checkpoint(source, weightless=True)
-    shown = take_from(whole, reading).checkpoint if take else whole
+    load_options, whole = load_options_of(take, config, vocab, settings), open_checkpoint(source, weightless=True)
+    shown = take_from(whole, load_options).checkpoint if take else whole
     role_of: Mapping[str, Role] = dict.fromkeys(shown, "model") if take else roles(whole)
     tensors = [Listed(name, tensor.shape, tensor.dtype.name, role_of[name]) for name, tensor in shown.items()]
     found = Inspection(shown, whole.path, whole.format, tensors, components(shown, role_of), whole.settings)
@@ -83,26 +83,26 @@ def open(
     except PortamentoError as error:
         found.notes.append(f"{error.problem}.")
     if whole:
-        _recognise(found, whole, reading)
+        _recognise(found, whole, load_options)
     return found
 
 
-def _recognise(found: Inspection, whole: Checkpoint, reading: Reading) -> None:
+def _recognise(found: Inspection, whole: Checkpoint, load_options: LoadOptions) -> None:
     """A model that `convert` would refuse is still described, along with the reason."""
     try:
         try:
-            source = take_from(whole, reading)
+            source = take_from(whole, load_options)
         except Undecided as choice:
             found.notes.append(f"{choice.problem}. {' '.join(choice.advice)}")
-            source = take_from(whole, Reading("model"))
+            source = take_from(whole, LoadOptions("model"))
         found.notes += source.plan.notes
         if family := recognise(source.checkpoint):
             found.family, found.layout = family.name, family.layout_of(source.checkpoint)
-            model = source.read(family, reading)
+            model = source.read(family, load_options)
             found.config, found.assumptions = model.config, list(model.assumptions)
             found.notes += model.notes
     except PortamentoError as error:
-        if reading.settings or reading.config or reading.vocab:
+        if load_options.settings or load_options.config or load_options.vocab:
             raise
         found.notes.append(f"As it is, it can't be run: {error.problem}.")
 
@@ -150,9 +150,9 @@ def diff(a: Place, b: Place, *, take: str | None = None) -> Difference:
     """Compare two checkpoints' model weights by name, shape, dtype and value."""
     wholes = open_checkpoint(a), open_checkpoint(b)
     try:
-        sources = [take_from(whole, Reading(take, gaps_only=True)) for whole in wholes]
+        sources = [take_from(whole, LoadOptions(take, gaps_only=True)) for whole in wholes]
         if take and not any(source.altered for source in sources):
-            take_from(wholes[0], Reading(take))  # says that neither has the prefix
+            take_from(wholes[0], LoadOptions(take))  # says that neither has the prefix
         left, right = (source.checkpoint for source in sources)
     except Undecided:
         left, right = wholes

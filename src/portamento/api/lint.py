@@ -1,11 +1,11 @@
 """`lint`."""
 
 from portamento import extras
-from portamento.api.sources import Place
+from portamento.sources.source import Place
 from portamento.errors import PortamentoError, first_line
 from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.formats.reading import open_checkpoint
-from portamento.targets.findings import Linted
+from portamento.backends.findings import Linted
 
 _TAKES = {"xj3": ("onnx", "an ONNX file", "bpu"), "ane": ("coreml", "a Core ML program", "coreml")}
 
@@ -17,7 +17,7 @@ def lint(source: Place, device: str) -> Linted:
             f"--for {device} takes {what}, and this is {checkpoint.format}", f"Export it with --to {target}."
         )
     if isinstance(checkpoint, CoreMLCheckpoint):
-        from portamento.targets.coreml.lint import lint as lint_program
+        from portamento.backends.coreml.lint import lint as lint_program
 
         return lint_program(checkpoint)
     onnx = extras.require("onnx", "lint --for xj3")

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from portamento.api.foreign import check_sides, evaluated
-from portamento.api.probes import Probe, probe_of
-from portamento.api.sources import Place, take_from
+from portamento.sources.probes import Probe, probe_of
+from portamento.sources.source import Place, take_from
 from portamento.errors import PortamentoError, some
 from portamento.formats.reading import open_checkpoint
 from portamento.formats.staging import check_output, write_text
-from portamento.model import CannotRun, Reading, Side
-from portamento.parity.matching.by_order import match_order
-from portamento.parity.matching.by_value import match_values
-from portamento.parity.matching.compress import recipe_of
-from portamento.parity.matching.links import Link, Mapped
-from portamento.parity.verdict import Verdict
-from portamento.parity.verify import Checks
-from portamento.runtimes.live import runner_for
-from portamento.runtimes.modules import Harness, ModuleRunner
+from portamento.model import CannotRun, LoadOptions, LoadedModel
+from portamento.verification.matching.by_order import match_order
+from portamento.verification.matching.by_value import match_values
+from portamento.verification.matching.compress import recipe_of
+from portamento.verification.matching.links import Link, Mapped
+from portamento.verification.verdict import Verdict
+from portamento.verification.compare import Checks
+from portamento.backends.live import runner_for
+from portamento.backends.modules import Harness, ModuleRunner
 from portamento.tensors import Tensors
 from portamento.tensors.dtypes import is_float
 
@@ -48,9 +48,9 @@ class Matching:
         return self.passed
 
 
-def _open(given: Any, reading: Reading, probe: Probe) -> tuple[Tensors, ModuleRunner | None, tuple[Path, ...]]:
+def _open(given: Any, load_options: LoadOptions, probe: Probe) -> tuple[Tensors, ModuleRunner | None, tuple[Path, ...]]:
     if isinstance(given, (str, os.PathLike)):
-        source = take_from(open_checkpoint(given), reading)
+        source = take_from(open_checkpoint(given), load_options)
         return source.plan.tensors, None, (source.whole.path, *source.whole.files)
     runner = runner_for(given, Harness(constants=probe.constants))
     return runner.weights(), runner, ()
@@ -63,7 +63,7 @@ def _by_order(a: ModuleRunner, b: ModuleRunner, probe: Probe, by_value: Mapped) 
             "Give inputs=(x, ...).",
         )
     try:
-        mapped = match_order(evaluated(Side(a)).runner, evaluated(Side(b)).runner, probe.inputs)
+        mapped = match_order(evaluated(LoadedModel(a)).runner, evaluated(LoadedModel(b)).runner, probe.inputs)
     except CannotRun as error:
         raise PortamentoError(
             f"both models must run on the inputs, and one raised {error}", "Check the inputs."
@@ -91,10 +91,10 @@ def match(
     With the same weights on both sides, tensors are matched by value. If `b` is a live, untrained twin of a live
     `a`, its layers are matched by running both on `inputs`; `b` is then loaded with the weights, and verified.
     """
-    probe, reading = probe_of(None, None, inputs, None, False), Reading(take)
+    probe, load_options = probe_of(None, None, inputs, None, False), LoadOptions(take)
     (ours, first, our_files), (theirs, second, their_files) = (
-        _open(a, reading, probe),
-        _open(b, reading.for_port(), probe),
+        _open(a, load_options, probe),
+        _open(b, load_options.for_port(), probe),
     )
     if output is not None:
         check_output(Path(output), [*our_files, *their_files], force)
@@ -124,7 +124,7 @@ def match(
         second.load({name: tensor.read() for name, tensor in planned.items()})
     if first and second and probe.inputs is not None:
         result.verdict = Verdict()
-        check_sides(result.verdict, evaluated(Side(first)), evaluated(Side(second)), probe, Checks(), None)
+        check_sides(result.verdict, evaluated(LoadedModel(first)), evaluated(LoadedModel(second)), probe, Checks(), None)
         result.verdict.conclude()
         result.passed = result.passed and bool(result.verdict)
     if output is not None:

@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 from portamento import progress
-from portamento.api.probes import Probe
+from portamento.sources.probes import Probe
 from portamento.api.programs import as_reference
 from portamento.families import FAMILIES
-from portamento.model import Arrays, Model, Trial
-from portamento.parity.cases import valid_part
-from portamento.parity.lossy import Lossy
-from portamento.parity.tolerance import gap
-from portamento.parity.verdict import Divergence, Verdict
-from portamento.parity.verify import Checks, check_outputs
+from portamento.model import Arrays, Model, Overrides
+from portamento.verification.cases import valid_part
+from portamento.verification.lossy import Lossy
+from portamento.tensors.size import gap
+from portamento.model import Divergence
+from portamento.verification.verdict import Verdict
+from portamento.verification.compare import Checks, check_outputs
 from portamento.tensors import ops
 from portamento.tensors.distance import distances
 from portamento.tensors.dtypes import FLOAT16, DType, is_half
@@ -20,8 +21,8 @@ from portamento.tensors.tensor import leeway
 _REFOLDED = 1e-6  # float32's rounding, in a weight that was folded or unfolded
 
 
-def auditioned(model: Model, probe: Probe) -> Model:
-    return FAMILIES[model.family].audition(model, probe.known_speech(model.front_end)) if model.front_end else model
+def with_inferred_config(model: Model, probe: Probe) -> Model:
+    return FAMILIES[model.family].infer_config(model, probe.known_speech(model.front_end)) if model.front_end else model
 
 
 def rounded_like(reference: Model, port: Model) -> tuple[Model, DType | None]:
@@ -69,7 +70,7 @@ def check_models(
         ours, theirs = as_reference(verdict, ours, theirs)
         if dtype is not None:
             # Our Flax model computes in float32 whatever is stored. torch computes in the stored dtype.
-            narrow = (theirs.runner, Trial(dtype=dtype)) if dtype == FLOAT16 and port.layout != "flax" else None
+            narrow = (theirs.runner, Overrides(dtype=dtype)) if dtype == FLOAT16 and port.layout != "flax" else None
             exact = as_reference(Verdict(), family.side(reference, probe.devices[0]), theirs)[0]
             checks = replace(checks, lossy=Lossy(exact.runner, budget, narrow))
             verdict.notes.append(

@@ -6,22 +6,23 @@ import numpy as np
 
 from portamento import progress
 from portamento.api import foreign
-from portamento.api.probes import Probe
+from portamento.sources.probes import Probe
 from portamento.errors import PortamentoError, some
 from portamento.families import FAMILIES
 from portamento.families.wav2vec2 import coreml_files
 from portamento.families.wav2vec2.coreml_load import AudioProgram
-from portamento.model import PLAIN, Arrays, CannotRun, Model, Side
-from portamento.parity import task
-from portamento.parity.cases import Case
-from portamento.parity.lossy import Lossy
-from portamento.parity.rounding import find_originals, rounds_to
-from portamento.parity.takes import Replay
-from portamento.parity.tolerance import LOOSEST_OUTPUT
-from portamento.parity.verdict import Divergence, Verdict
-from portamento.parity.verify import Checks, check_outputs
-from portamento.runtimes.mil import apple
-from portamento.runtimes.mil.runner import MilRunner
+from portamento.model import PLAIN, Arrays, CannotRun, Model, LoadedModel
+from portamento.verification import task
+from portamento.model import Case
+from portamento.verification.lossy import Lossy
+from portamento.verification.originals import find_originals, rounds_to
+from portamento.verification.runs import Replay
+from portamento.verification.tolerance import LOOSEST_OUTPUT
+from portamento.model import Divergence
+from portamento.verification.verdict import Verdict
+from portamento.verification.compare import Checks, check_outputs
+from portamento.backends.coreml import apple
+from portamento.backends.coreml.runner import MilRunner
 from portamento.speech.features import network_inputs
 from portamento.tensors import Rounded
 from portamento.tensors.dtypes import FLOAT16, FLOAT32
@@ -31,7 +32,7 @@ NOT_APPLE = "Apple's runtime was not run, since it exists only on macOS: the pro
 _PARTED = 0.1  # of a layer's size: more than any rounding of one weight does
 
 
-def as_reference(verdict: Verdict, ours: Side, theirs: Side) -> tuple[Side, Side]:
+def as_reference(verdict: Verdict, ours: LoadedModel, theirs: LoadedModel) -> tuple[LoadedModel, LoadedModel]:
     """Both sides made ready for the same inputs, and a program on the reference's side without its rounding."""
     if isinstance(program := ours.runner, MilRunner):
         if not isinstance(theirs.runner, MilRunner):
@@ -81,7 +82,7 @@ def check_weights(verdict: Verdict, reference: Model, port: Model) -> Arrays:
 
 def check_program(
     verdict: Verdict,
-    sides: tuple[Side, Side],
+    sides: tuple[LoadedModel, LoadedModel],
     models: tuple[Model | None, Model | None],
     probe: Probe,
     checks: Checks,
@@ -124,7 +125,7 @@ def check_program(
         verdict.notes.append(NOT_APPLE if not apple.available() else "Apple's runtime was not run: the port failed.")
 
 
-def _note_padding(verdict: Verdict, ours: Side, theirs: Side, cases: list[Case], probe: Probe) -> None:
+def _note_padding(verdict: Verdict, ours: LoadedModel, theirs: LoadedModel, cases: list[Case], probe: Probe) -> None:
     """Both sides heard the same padding, so what it does to the model has to be told apart."""
     if not (cases[0].name.endswith(", padded") and ours.front_end and not ours.lengths):
         return

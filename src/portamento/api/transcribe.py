@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portamento import progress
-from portamento.api.probes import Probe
-from portamento.api.sources import Place
-from portamento.api.subjects import subject_of
-from portamento.model import Assumption, Reading
+from portamento.sources.probes import Probe
+from portamento.sources.source import Place
+from portamento.sources.artifacts import subject_of
+from portamento.model import Assumption, LoadOptions
 from portamento.speech.listen import Listener, Search
 
 
@@ -27,12 +27,12 @@ class Transcription:
 def transcribe(
     source: Place,
     audio: Sequence[Place],
-    reading: Reading,
+    load_options: LoadOptions,
     search: Search = "greedy",
     chunk_size: int | None = None,
     left_chunks: int | None = None,
 ) -> Transcription:
-    side = subject_of(source, reading, Probe(), None).side(None)
+    side = subject_of(source, load_options, Probe(), None).side(None)
     listener, results = Listener(side, search, chunk_size, left_chunks), []
     with progress.task("Transcribing", len(audio)) as advance:
         for path in audio:

@@ -8,20 +8,20 @@ from typing import Any
 from portamento import progress
 from portamento.api import models, programs
 from portamento.api.foreign import check_cost_alone, check_sides, evaluated
-from portamento.api.probes import probe_of
-from portamento.api.reports import check_report, read_pairs, write_report
-from portamento.api.sources import Place, reading_of
-from portamento.api.subjects import Subject, subject_of
+from portamento.sources.probes import probe_of
+from portamento.report.files import check_report, read_pairs, write_report
+from portamento.sources.source import Place, load_options_of
+from portamento.sources.artifacts import Subject, subject_of
 from portamento.errors import PortamentoError
 from portamento.formats.staging import check_output, staged
 from portamento.model import Assumption, CannotRun
-from portamento.parity import trace as traces
-from portamento.parity.gradients import gradient_case
-from portamento.parity.recording import Spool
-from portamento.parity.streams import streamed
-from portamento.parity.takes import Take, add_gradients, take_case
-from portamento.parity.verdict import Verdict
-from portamento.parity.verify import Checks
+from portamento.verification import trace as traces
+from portamento.verification.gradients import gradient_case
+from portamento.verification.recording import Spool
+from portamento.verification.streams import streamed
+from portamento.verification.runs import Run, add_gradients, run_case
+from portamento.verification.verdict import Verdict
+from portamento.verification.compare import Checks
 from portamento.report.verdict import as_text, headline
 
 
@@ -60,12 +60,12 @@ def verify(
     Each may be a path, a Hub id, a trace, or a live PyTorch, Paddle or Flax NNX model. `inputs` is a tuple or a
     dict of the network's own inputs, or a file of them. A port that differs is a result, not an error.
     """
-    reading, probe = (
-        reading_of(take, config, vocab, settings),
+    load_options, probe = (
+        load_options_of(take, config, vocab, settings),
         probe_of(audio, text, inputs, device, gradients, manifest),
     )
-    ours = subject_of(reference, reading, probe, probe.devices[0])
-    theirs = subject_of(port, reading.for_port(), probe, probe.devices[1])
+    ours = subject_of(reference, load_options, probe, probe.devices[0])
+    theirs = subject_of(port, load_options.for_port(), probe, probe.devices[1])
     check_report(report, [*ours.files, *theirs.files, *probe.files])
     verdict, checks = Verdict(), Checks(read_pairs(pairs), gradients)
     if theirs.program:
@@ -128,15 +128,15 @@ def trace(
 ) -> Traced:
     """Save a model's inputs, every layer's output and its noise, for `verify` to use in the model's place."""
     output, probe = Path(output), probe_of(audio, text, inputs, device, gradients, manifest)
-    subject = subject_of(model, reading_of(take, config, vocab, settings), probe, probe.devices[0])
+    subject = subject_of(model, load_options_of(take, config, vocab, settings), probe, probe.devices[0])
     check_output(output, [*subject.files, *probe.files], force)
     side = streamed(evaluated(subject.side(probe.devices[0])))
     cases = probe.cases(side)
-    takes: dict[str, Take] = {}
+    takes: dict[str, Run] = {}
     with Spool() as spool, staged(output) as stage, progress.task("Tracing", len(cases)) as advance:
         for case in cases:
             if not side.runner.declines(case.inputs) and set(case.items) <= set(takes):
-                takes[case.name] = take_case(side.runner, case, spool, takes)
+                takes[case.name] = run_case(side.runner, case, spool, takes)
                 if takes[case.name].error and not case.derived:
                     raise PortamentoError(
                         f"the model can't be run on {case.name}: {takes[case.name].error}",

@@ -27,12 +27,12 @@ def transcribe(
 ) -> None:
     """Turn speech into text, with a model of any layout."""
     with working(as_json):
-        from portamento.api.sources import reading_of
+        from portamento.sources.source import load_options_of
         from portamento.api.transcribe import transcribe
         from portamento.report.text import assumed, plain, section
 
         heard = transcribe(
-            model, audio, reading_of(**reading(take, config, vocab, settings)), search, chunk_size, left_chunks
+            model, audio, load_options_of(**reading(take, config, vocab, settings)), search, chunk_size, left_chunks
         )
         section(terminal(), "Assumed", assumed(heard.assumptions))
     if as_json:
@@ -58,7 +58,7 @@ def align(
     """Find when each word of a known text is said."""
     with working(as_json):
         from portamento.api.align import align
-        from portamento.api.sources import reading_of
+        from portamento.sources.source import load_options_of
         from portamento.formats.text import read_text
         from portamento.report.text import assumed, plain, section
         from portamento.report.timings import FORMATS
@@ -69,7 +69,7 @@ def align(
             model,
             audio,
             read_text(text_file) if text_file else text or "",
-            reading_of(**reading(take, config, vocab, settings)),
+            load_options_of(**reading(take, config, vocab, settings)),
         )
         section(terminal(), "Assumed", assumed(found.assumptions))
         section(terminal(), "Notes", found.notes)
@@ -97,10 +97,10 @@ def evaluate(
     """Measure error rates, speed and size over a corpus. An interrupted run resumes."""
     with working(as_json):
         from portamento.api.evaluate import evaluate
-        from portamento.api.sources import reading_of
+        from portamento.sources.source import load_options_of
         from portamento.report.evaluation import print_evaluation
 
-        given = reading_of(**reading(take, config, vocab, settings))
+        given = load_options_of(**reading(take, config, vocab, settings))
         found = evaluate(models, manifest, given, search, (chunk_size, left_chunks), workers, scheduler)
     if as_json:
         print_json(found)

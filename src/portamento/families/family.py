@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from portamento.model import Model, Reading, Side
+from portamento.model import Model, LoadOptions, LoadedModel
 from portamento.recipes.ledger import Plan
 from portamento.recipes.recipe import Recipe
 from portamento.speech.audio import Clip
@@ -25,7 +25,7 @@ class Family(ABC):
         """The library whose names these are, or None if this isn't the family. Never raises on a damaged model."""
 
     @abstractmethod
-    def read(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+    def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
         """Settle the config, and check every name and shape against it."""
 
     @abstractmethod
@@ -41,10 +41,10 @@ class Family(ABC):
         """A runnable model of the layout's own framework."""
 
     @abstractmethod
-    def side(self, model: Model, device: str | None = None) -> Side:
+    def side(self, model: Model, device: str | None = None) -> LoadedModel:
         """The model, loaded in float32 from its own tensors, ready to be run and tapped."""
 
-    def audition(self, model: Model, clip: Clip) -> Model:
+    def infer_config(self, model: Model, clip: Clip) -> Model:
         """Test the model's assumptions on speech whose text is known, where that can tell anything."""
         return model
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from portamento import progress
-from portamento.parity import task
+from portamento.model import Task
 from portamento.speech.ctc import log_softmax
 from portamento.tensors import Array
 
@@ -59,14 +59,14 @@ class Choice:
 
 
 def damage_measure(
-    exact: Sequence[Array], labelled: bool, budget: float | None
+    exact: Sequence[Array], task: Task, budget: float | None
 ) -> tuple[Callable[[Sequence[Array]], Damage], float]:
     """A measure of outputs against the exact ones, and the budget that it is held to.
 
     Counting changed labels on a few seconds of speech gives zero for nearly every layer. The probability that
     moves between labels is the share of them that is expected to change, and is never zero.
     """
-    held = task.cost(exact, exact, labelled, budget)
+    held = task.cost(exact, exact, budget)
 
     def chances(outputs: Sequence[Array]) -> Array:
         return np.exp(log_softmax(np.concatenate([scores.reshape(-1, scores.shape[-1]) for scores in outputs])))
@@ -74,7 +74,7 @@ def damage_measure(
     wanted = chances(exact) if held.measure == "labels" else None
 
     def measure(found: Sequence[Array]) -> Damage:
-        cost = task.cost(exact, found, labelled, budget).fraction
+        cost = task.cost(exact, found, budget).fraction
         if wanted is None:
             return Damage(cost, cost)
         return Damage(float(np.nan_to_num(np.abs(chances(found) - wanted), nan=1.0).sum(axis=1).mean() / 2), cost)

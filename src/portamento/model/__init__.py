@@ -1,24 +1,43 @@
-"""What the layers above agree on: a recognised model, and the protocol for running one."""
+"""What the layers above agree on: a recognised model, and the protocols for opening, running and judging one."""
 
-from portamento.model.model import Assumption, FrontEnd, Model, Reading
-from portamento.model.runner import PLAIN, Arrays, CannotRun, Layer, Runner, Tap, Trial
-from portamento.model.side import Lengths, Side, Streaming
+from portamento.model.artifact import Account, Artifact, Canonical, Expected, Rounding, Setting
+from portamento.model.case import VARIATIONS, Case, Variation
+from portamento.model.findings import Cost, Divergence, Outcome, Transcript
+from portamento.model.loaded import Lengths, LoadedModel, Part, Streaming
+from portamento.model.model import Assumption, FrontEnd, LoadOptions, Model
+from portamento.model.runner import PLAIN, Arrays, CannotRun, Layer, Overrides, Runner, Tap
+from portamento.model.task import Task
 from portamento.model.vocabulary import Vocabulary
 
 __all__ = [
     "PLAIN",
+    "VARIATIONS",
+    "Account",
     "Arrays",
+    "Artifact",
     "Assumption",
     "CannotRun",
+    "Canonical",
+    "Case",
+    "Cost",
+    "Divergence",
+    "Expected",
     "FrontEnd",
     "Layer",
     "Lengths",
+    "LoadOptions",
+    "LoadedModel",
     "Model",
-    "Reading",
+    "Outcome",
+    "Overrides",
+    "Part",
+    "Rounding",
     "Runner",
-    "Side",
+    "Setting",
     "Streaming",
     "Tap",
-    "Trial",
+    "Task",
+    "Transcript",
+    "Variation",
     "Vocabulary",
 ]

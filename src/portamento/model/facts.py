@@ -6,7 +6,7 @@ from typing import Any, get_origin
 from pydantic import TypeAdapter, ValidationError
 
 from portamento.errors import PortamentoError, suggest
-from portamento.model.model import Assumption, Reading
+from portamento.model.model import Assumption, LoadOptions
 
 
 def typed(value: Any, kind: Any, source: str) -> Any:
@@ -39,9 +39,9 @@ def typed_choices(given: Mapping[str, Any], kinds: Mapping[str, Any], flag: str,
 
 
 class Facts:
-    def __init__(self, kinds: Mapping[str, Any], recorded: Mapping[str, Any], reading: Reading, family: str) -> None:
-        self._kinds, self._recorded, self._gaps_only = kinds, recorded, reading.gaps_only
-        self._given = typed_choices(reading.settings, kinds, "--set", f"a {family} model")
+    def __init__(self, kinds: Mapping[str, Any], recorded: Mapping[str, Any], load_options: LoadOptions, family: str) -> None:
+        self._kinds, self._recorded, self._gaps_only = kinds, recorded, load_options.gaps_only
+        self._given = typed_choices(load_options.settings, kinds, "--set", f"a {family} model")
         self.assumptions: list[Assumption] = []
         self.overridden: list[str] = []
 

@@ -35,7 +35,7 @@ class FrontEnd:
 
 
 @dataclass(frozen=True)
-class Reading:
+class LoadOptions:
     """What the user said about a source: --take, --config, --vocab and --set."""
 
     take: str | None = None
@@ -45,7 +45,7 @@ class Reading:
     gaps_only: bool = False
     """Use these only where the files are silent. A port is judged by its own files, not by what we are told."""
 
-    def for_port(self) -> "Reading":
+    def for_port(self) -> "LoadOptions":
         return replace(self, gaps_only=True)
 
 
@@ -64,6 +64,8 @@ class Model:
     notes: tuple[str, ...] = ()
     as_saved: bool = True
     """Whether the library, given the checkpoint's folder, would load exactly this model."""
+    edited: bool = False
+    """Some tensors have other values than the file's, so the library must be handed them."""
 
     @property
     def audio(self) -> FrontEnd:

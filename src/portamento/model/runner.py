@@ -1,7 +1,7 @@
 """The one interface through which any framework's model is run and looked into."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ Tap = Callable[[str, Array], None]
 
 
 class CannotRun(Exception):
-    """The runner can't do this: an input that the model refuses, or a trial that it has no means for."""
+    """The runner can't do this: an input that the model refuses, or overrides that it has no means for."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Overrides:
     """Changes that hold for one run, and leave the model as it was."""
 
     dtype: DType | None = None
@@ -43,18 +43,25 @@ class Trial:
     """Leave training mode."""
     until: str | None = None
     """The run may stop once this layer has been tapped."""
+    nudge: Mapping[str, float] = field(default_factory=dict)
+    """Layers whose output gets noise of this root mean square, to see what depends on them."""
+    jitter: int | None = None
+    """A seed. Inner values are moved by one ulp, as another order of arithmetic would move them."""
+    earlier: tuple[Arrays, ...] = ()
+    """Calls to make first, untapped. Only a model that can keep a state needs to make them."""
 
     @property
     def precise(self) -> bool:
-        # NumPy reads None as float64, so comparing the dtype itself would say yes to a plain trial.
+        # NumPy reads None as float64, so comparing the dtype itself would say yes to a plain run.
         return self.dtype is not None and self.dtype.name == "float64"
 
     @property
     def alters(self) -> bool:
-        return self.dtype is not None or bool(self.weights or self.settings or self.feed or self.evaluate)
+        edits = self.weights or self.settings or self.feed or self.nudge or self.evaluate
+        return bool(edits) or self.dtype is not None or self.jitter is not None
 
 
-PLAIN = Trial()
+PLAIN = Overrides()
 
 
 class Runner(ABC):
@@ -69,11 +76,15 @@ class Runner(ABC):
     log_probabilities = False
     """Its main output has been through a log-softmax, which another library's may leave out."""
     training = False
+    auxiliary: Collection[str] = frozenset()
+    """Outputs that a library adds for its own use, and that a port may leave out. Known once it has run."""
+    listed: Collection[str] = frozenset()
+    """Outputs that were lists of Python numbers. Known once it has run."""
     layers: Mapping[str, Layer]
     """By path; later calls of a layer share its entry."""
 
     @abstractmethod
-    def run(self, inputs: Arrays, tap: Tap | None = None, trial: Trial = PLAIN) -> Arrays:
+    def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
         """The model's outputs, the main one first. Raises CannotRun if the model fails on these inputs."""
 
     def declines(self, inputs: Arrays) -> str:
@@ -84,6 +95,14 @@ class Runner(ABC):
         """Parameters and buffers, by name."""
         return {}
 
+    def constants(self, inputs: Arrays) -> Tensors:
+        """What a run uses that doesn't depend on its inputs' values, and that an exporter may have stored."""
+        return {}
+
+    def input_names(self, inputs: Arrays) -> dict[str, str]:
+        """What the model itself calls each input, where it was given them by position."""
+        return {name: name for name in inputs}
+
     def weights_of(self, layer: str) -> list[str]:
         """The names of a layer's own weights, without those of the layers inside it."""
         return []
@@ -92,7 +111,7 @@ class Runner(ABC):
         """A layer's plain attributes, such as an epsilon or a head count."""
         return {}
 
-    def gradients(self, inputs: Arrays, trial: Trial = PLAIN) -> tuple[Arrays, Arrays]:
+    def gradients(self, inputs: Arrays, overrides: Overrides = PLAIN) -> tuple[Arrays, Arrays]:
         """The losses, and the gradient of the first of them for each parameter."""
         raise CannotRun(f"{self.description} has no gradients")
 

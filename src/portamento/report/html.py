@@ -9,8 +9,8 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from portamento.parity.tolerance import MULTIPLE
-from portamento.parity.verdict import Compared, Verdict
+from portamento.verification.tolerance import MULTIPLE
+from portamento.verification.verdict import Compared, Verdict
 from portamento.recipes.ledger import Entry
 from portamento.report.text import assumed, ledger_lines
 from portamento.report.verdict import describe_cost, headline

@@ -9,8 +9,9 @@ from rich.text import Text
 
 from portamento.errors import some
 from portamento.measure.sensitivity import Choice
-from portamento.parity.tolerance import MULTIPLE
-from portamento.parity.verdict import Compared, Cost, Verdict
+from portamento.verification.tolerance import MULTIPLE
+from portamento.model import Cost
+from portamento.verification.verdict import Compared, Verdict
 from portamento.recipes.ledger import Entry
 from portamento.report.text import assumed, count, ledger_lines, plain, section, table
 

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from portamento.errors import PortamentoError
-from portamento.model import Arrays, CannotRun, Side
+from portamento.model import Arrays, CannotRun, LoadedModel
 from portamento.speech.audio import WHOLE, Span, audio_blocks, too_short
 from portamento.speech.beam import prefix_beam_search, rescore
 from portamento.speech.ctc import log_softmax, runs
@@ -26,7 +26,7 @@ _WINDOW_SECONDS, _CONTEXT_SECONDS = 16, 2
 
 @dataclass(frozen=True)
 class Listener:
-    side: Side
+    side: LoadedModel
     search: Search = "greedy"
     chunk_size: int | None = None
     left_chunks: int | None = None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from portamento.errors import PortamentoError
-from portamento.model import PLAIN, Arrays, Runner, Streaming, Tap, Trial
+from portamento.model import PLAIN, Arrays, Runner, Streaming, Tap, Overrides
 from portamento.tensors import Array
 
 
@@ -65,8 +65,8 @@ class Stream:
             inputs["att_mask"] = (np.arange(self._primer + self._chunk_size) >= unheard)[None, None]
         return inputs
 
-    def step(self, window: Array, tap: Tap | None = None, trial: Trial = PLAIN) -> Arrays:
-        outputs = self._runner.run(self.inputs(window), tap, trial)
+    def step(self, window: Array, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
+        outputs = self._runner.run(self.inputs(window), tap, overrides)
         if outputs:
             self._caches = {name: outputs[name] for name in self._caches}
             self._offset += outputs["ctc_log_probs"].shape[1]

@@ -22,7 +22,7 @@ def _plan(target: str, job: Job) -> Bundle:
 
 
 def _plan_coreml(job: Job) -> Bundle:
-    from portamento.targets.coreml.plan import plan
+    from portamento.families.wav2vec2.coreml_export import plan
 
     return plan(job)
 

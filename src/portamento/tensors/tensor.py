@@ -11,6 +11,8 @@ from portamento.tensors.dtypes import DType
 
 Array = np.ndarray[Any, Any]
 Shape = tuple[int, ...]
+Bounds = tuple[Array, Array]
+"""For each element, the least and the most that could have been rounded to it. Infinite where a grid ends."""
 
 # Small enough that a block is still in the core's own cache when it is checksummed, cast and written.
 BLOCK_BYTES = 512 * 1024
@@ -107,12 +109,11 @@ class Rounded(Computed):
     """Values that were stored in few bits, and so stand for others that are near them."""
 
     def __init__(
-        self, shape: Shape, dtype: DType, compute: Callable[[], Array], scheme: str, fits: Callable[[Array], bool]
+        self, shape: Shape, dtype: DType, compute: Callable[[], Array], scheme: str, bounds: Callable[[], Bounds]
     ) -> None:
         super().__init__(shape, dtype, compute)
         self.scheme = scheme
-        self.fits = fits
-        """Whether these values, stored in the same way, would give this tensor."""
+        self.bounds = bounds
 
 
 class Folded(Computed):

@@ -12,7 +12,7 @@ from portamento.families.acestep.transformer import TRANSFORMER
 from portamento.families.acestep.vocoder import VOCODER
 from portamento.families.family import Family, builtin_recipe
 from portamento.formats.text import read_settings
-from portamento.model import Assumption, Model, Reading
+from portamento.model import Assumption, Model, LoadOptions
 from portamento.model.facts import typed_choices
 from portamento.recipes.conform import conform
 from portamento.recipes.ledger import Plan
@@ -73,8 +73,8 @@ def _check(component: Component, size: Sizes, checkpoint: Checkpoint, prefix: st
     conform(size.tensors, expected, checkpoint.path, component.class_name, component.optional, lambda n: prefix + n)
 
 
-def _stated(checkpoint: Checkpoint, reading: Reading, component: Component) -> dict[str, Any]:
-    for path in (reading.config, checkpoint.path.with_name("config.json")):
+def _stated(checkpoint: Checkpoint, load_options: LoadOptions, component: Component) -> dict[str, Any]:
+    for path in (load_options.config, checkpoint.path.with_name("config.json")):
         if path and path.is_file() and (settings := read_settings(path)).get("_class_name") == component.class_name:
             return settings
     return {}
@@ -91,8 +91,8 @@ class AceStepFamily(Family):
         )
         return "ace-step" if any(_prefixes(checkpoint, c) for c in COMPONENTS if audio or c is not DCAE) else None
 
-    def read(self, checkpoint: Checkpoint, reading: Reading) -> Model:
-        typed_choices(reading.settings, {}, "--set", "ACE-Step, whose settings are given with --config")
+    def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
+        typed_choices(load_options.settings, {}, "--set", "ACE-Step, whose settings are given with --config")
         plan, configs, assumptions = split(checkpoint), {}, []
         for component in reversed(COMPONENTS):
             if not (tensors := tensors_of(plan, component.folder)):
@@ -100,7 +100,7 @@ class AceStepFamily(Family):
             prefix = _prefixes(checkpoint, component)[0]
             size = Sizes(tensors, prefix)
             _check(component, size, checkpoint, prefix)
-            derived, stated = component.derive(size), _stated(checkpoint, reading, component)
+            derived, stated = component.derive(size), _stated(checkpoint, load_options, component)
             for key, value in derived.items():
                 # The others have several spellings, or no effect on the tensors.
                 if (
@@ -117,10 +117,10 @@ class AceStepFamily(Family):
             if defaults:
                 reason = "the released model's, since no shape shows them"
                 assumptions.append(Assumption(component.folder, defaults, reason, "--config FILE"))
-        if reading.config and not any(_stated(checkpoint, reading, c) for c in COMPONENTS if c.folder in configs):
+        if load_options.config and not any(_stated(checkpoint, load_options, c) for c in COMPONENTS if c.folder in configs):
             classes = ", ".join(config["_class_name"] for config in configs.values())
             raise PortamentoError(
-                f"{reading.config} is for none of this checkpoint's components",
+                f"{load_options.config} is for none of this checkpoint's components",
                 f"Its `_class_name` should be one of: {classes}.",
             )
         return Model(self.name, "ace-step", checkpoint, configs, None, assumptions=tuple(assumptions))

@@ -13,9 +13,9 @@ from portamento.errors import PortamentoError, first_line, some
 from portamento.model import Model
 from portamento.recipes.conform import conform
 from portamento.recipes.ledger import Plan
-from portamento.runtimes import pretrained
-from portamento.runtimes.structure import leaves
-from portamento.runtimes.torch import to_torch
+from portamento.backends.torch import pretrained
+from portamento.backends.structure import leaves
+from portamento.backends.torch.runner import to_torch
 from portamento.tensors import Shape, Tensor
 
 _OLD_SPELLINGS = {

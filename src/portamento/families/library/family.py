@@ -9,7 +9,7 @@ from portamento import extras
 from portamento.errors import MissingExtra, PortamentoError
 from portamento.families.family import Family
 from portamento.formats.text import read_settings
-from portamento.model import Model, Reading, Side
+from portamento.model import Model, LoadOptions, LoadedModel
 from portamento.model.facts import typed_choices
 from portamento.recipes.ledger import Plan, unchanged
 from portamento.tensors import Checkpoint
@@ -59,9 +59,9 @@ class LibraryFamily(Family):
         path = checkpoint.path.with_name("config.json")
         return library_of(read_settings(path)) if path.is_file() else None
 
-    def read(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+    def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
         own = checkpoint.path.with_name("config.json")
-        path = own if reading.config is None or (reading.gaps_only and own.is_file()) else reading.config
+        path = own if load_options.config is None or (load_options.gaps_only and own.is_file()) else load_options.config
         settings = read_settings(path)
         library = library_of(settings)
         if library is None:
@@ -71,7 +71,7 @@ class LibraryFamily(Family):
             )
         if settings.get("quantization_config"):
             raise PortamentoError(f"{path} is of a quantised model", "Give the model from before it was quantised.")
-        typed_choices(reading.settings, {}, "--set", "a model that is described by its config")
+        typed_choices(load_options.settings, {}, "--set", "a model that is described by its config")
         named = settings.get("_class_name") or settings.get("architectures") or ""
         name = str(named[0] if isinstance(named, list) else named)
         config = Config(name, settings, own.parent if path == own else None)
@@ -104,11 +104,11 @@ class LibraryFamily(Family):
 
         return load(model, kind)
 
-    def side(self, model: Model, device: str | None = None) -> Side:
+    def side(self, model: Model, device: str | None = None) -> LoadedModel:
         network = self.load(model)
         from portamento.families.library.examples import examples
-        from portamento.runtimes.modules import Harness
-        from portamento.runtimes.torch import TorchRunner
+        from portamento.backends.modules import Harness
+        from portamento.backends.torch.runner import TorchRunner
 
         description = f"{model.layout} {extras.versions()[model.layout]} {type(network).__name__}"
-        return Side(TorchRunner(network, Harness(description, device=device)), examples=examples(network))
+        return LoadedModel(TorchRunner(network, Harness(description, device=device)), examples=examples(network))

@@ -13,7 +13,7 @@ from portamento.families.wav2vec2.config import POSITIONS, Architecture, Config,
 from portamento.families.wav2vec2.coreml_survey import EMBEDDING, Survey, survey
 from portamento.families.wav2vec2.stored import Stored
 from portamento.formats.coreml.program import CoreMLCheckpoint
-from portamento.model import Model, Reading, Vocabulary
+from portamento.model import Model, LoadOptions, Vocabulary
 from portamento.recipes.ledger import Plan
 from portamento.tensors import Array, Checkpoint, Computed, Rounded, Tensor, Tensors, ops
 from portamento.tensors.dtypes import FLOAT16
@@ -53,14 +53,14 @@ def surveyed(checkpoint: Checkpoint) -> Survey:
     return found
 
 
-def read(checkpoint: Checkpoint, reading: Reading, labels: int) -> Stored:
+def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
     found, stored = surveyed(checkpoint), Stored()
     try:
         said = _Metadata.model_validate(checkpoint.settings if MARK in checkpoint.settings else {})
     except ValidationError as error:
         raise DamagedFile(checkpoint.path, f"has damaged metadata ({first_line(error)})") from error
-    if reading.config:
-        stored = transformers_files.read(checkpoint, replace(reading, gaps_only=False), labels)
+    if load_options.config:
+        stored = transformers_files.read(checkpoint, replace(load_options, gaps_only=False), labels)
     names = " ".join(constant for constant, _ in found.holders.values())
     if "hubert" in names or "feature_projection.layer_norm.bias" not in (*found.holders, *found.neutral):
         stored.values.setdefault("architecture", "hubert")

@@ -6,7 +6,7 @@ from portamento.families.wav2vec2.coreml_files import surveyed
 from portamento.families.wav2vec2.layouts import Naming
 from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.model import Arrays, CannotRun, Lengths, Model
-from portamento.runtimes.mil.runner import MilRunner
+from portamento.backends.coreml.runner import MilRunner
 
 
 class AudioProgram(MilRunner):

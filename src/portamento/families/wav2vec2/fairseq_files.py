@@ -6,7 +6,7 @@ from typing import Any
 from portamento.errors import PortamentoError
 from portamento.families.wav2vec2.stored import Stored, unsupported
 from portamento.formats.text import read_settings
-from portamento.model import Reading
+from portamento.model import LoadOptions
 from portamento.speech.vocabularies import from_tokens, read_tokens
 from portamento.tensors import Checkpoint
 
@@ -55,9 +55,9 @@ def _conv_layers(node: ast.expr) -> list[tuple[int, ...]]:
     return [(int(width), int(kernel), int(stride)) for width, kernel, stride in ast.literal_eval(node)]
 
 
-def read(checkpoint: Checkpoint, reading: Reading, labels: int) -> Stored:
-    given = reading.config and not (reading.gaps_only and _merged(checkpoint.settings, _MODEL[:-1]))
-    settings = read_settings(reading.config) if reading.config and given else checkpoint.settings
+def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
+    given = load_options.config and not (load_options.gaps_only and _merged(checkpoint.settings, _MODEL[:-1]))
+    settings = read_settings(load_options.config) if load_options.config and given else checkpoint.settings
     model, stored = _merged(settings, _MODEL), Stored()
     if str(model.get("layer_type", "transformer")) not in ("transformer", "trf_adp"):
         raise unsupported(f"{model['layer_type']} layers (layer_type)")
@@ -79,6 +79,6 @@ def read(checkpoint: Checkpoint, reading: Reading, labels: int) -> Stored:
     beside = checkpoint.path.with_name(f"dict.{_merged(settings, _TASK).get('labels', 'ltr')}.txt".replace("/", ""))
     if labels and isinstance(symbols, list) and len(symbols) == labels:
         stored.vocabulary = from_tokens(list(map(str, symbols)))
-    elif labels and beside.is_file() and (not reading.vocab or reading.gaps_only):
+    elif labels and beside.is_file() and (not load_options.vocab or load_options.gaps_only):
         stored.vocabulary = from_tokens(read_tokens(beside, labels))
     return stored

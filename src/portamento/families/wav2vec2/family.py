@@ -15,7 +15,7 @@ from portamento.families.wav2vec2.config import MASK_EMBEDDING, POSITIONS, Confi
 from portamento.families.wav2vec2.coreml_survey import survey
 from portamento.families.wav2vec2.layouts import Naming, naming_of
 from portamento.formats.text import read_settings
-from portamento.model import Arrays, Model, Reading, Side
+from portamento.model import Arrays, Model, LoadOptions, LoadedModel
 from portamento.recipes.ledger import Plan
 from portamento.speech.audio import Clip
 from portamento.tensors import Checkpoint, Tensors, ops
@@ -86,8 +86,8 @@ class Wav2Vec2Family(Family):
             return "coreml" if survey(checkpoint) else None
         return None if naming.layout == "transformers" and _is_relative(checkpoint) else naming.layout
 
-    def read(self, checkpoint: Checkpoint, reading: Reading) -> Model:
-        return read.read(checkpoint, _naming(checkpoint), reading)
+    def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
+        return read.read(checkpoint, _naming(checkpoint), load_options)
 
     def canonical(self, model: Model) -> Plan:
         plan = read.to_canonical(model.checkpoint, _naming(model.checkpoint))
@@ -106,9 +106,9 @@ class Wav2Vec2Family(Family):
     def load(self, model: Model) -> Any:
         return _loader(model).load(model, _naming(model.checkpoint))
 
-    def side(self, model: Model, device: str | None = None) -> Side:
+    def side(self, model: Model, device: str | None = None) -> LoadedModel:
         runner, config = _loader(model).runner(model, _naming(model.checkpoint), device), model.config
-        side = Side(
+        side = LoadedModel(
             runner,
             model.front_end,
             config.least_samples,
@@ -128,11 +128,11 @@ class Wav2Vec2Family(Family):
             normalises=eps,
         )
 
-    def audition(self, model: Model, clip: Clip) -> Model:
+    def infer_config(self, model: Model, clip: Clip) -> Model:
         open_questions = any(map(model.assumes, ("heads", "norm_first", "vocabulary")))
         in_torch = model.layout not in ("flax", "coreml")
         if not (open_questions and model.vocabulary and in_torch and extras.optional("torch")):
             return model
-        from portamento.families.wav2vec2.audition import audition
+        from portamento.families.wav2vec2.infer_config import infer_config
 
-        return audition(model, _naming(model.checkpoint), clip)
+        return infer_config(model, _naming(model.checkpoint), clip)

@@ -10,8 +10,8 @@ from portamento.families.wav2vec2.flax_net import Wav2Vec2
 from portamento.families.wav2vec2.layouts import Naming
 from portamento.families.wav2vec2.paths import tapped
 from portamento.model import Arrays, Model, Runner
-from portamento.runtimes.jax import JaxRunner, dotted
-from portamento.runtimes.modules import Harness
+from portamento.backends.flax.runner import JaxRunner, dotted
+from portamento.backends.modules import Harness
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32
 

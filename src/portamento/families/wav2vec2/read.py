@@ -15,7 +15,7 @@ from portamento.families.wav2vec2.labels import likely_labels
 from portamento.families.wav2vec2.layouts import Naming
 from portamento.families.wav2vec2.paths import module_paths
 from portamento.families.wav2vec2.stored import Stored, unsupported
-from portamento.model import Assumption, FrontEnd, Model, Reading, Vocabulary
+from portamento.model import Assumption, FrontEnd, Model, LoadOptions, Vocabulary
 from portamento.model.facts import Facts, typed
 from portamento.recipes.conform import conform, unplaced
 from portamento.recipes.ledger import Plan
@@ -74,12 +74,12 @@ def to_canonical(checkpoint: Checkpoint, naming: Naming) -> Plan:
     return plan
 
 
-def read(checkpoint: Checkpoint, naming: Naming, reading: Reading) -> Model:
+def read(checkpoint: Checkpoint, naming: Naming, load_options: LoadOptions) -> Model:
     plan = to_canonical(checkpoint, naming)
     sizes = derive(plan.tensors)
     files = coreml_files if naming.layout == "coreml" else _FILES.get(naming.layout, transformers_files)
-    stored: Stored = files.read(checkpoint, reading, sizes["labels"])
-    facts = Facts(SETTINGS, stored.values, reading, "wav2vec2")
+    stored: Stored = files.read(checkpoint, load_options, sizes["labels"])
+    facts = Facts(SETTINGS, stored.values, load_options, "wav2vec2")
     if naming.layout in _FILES or "hubert" not in (
         naming.base[:-1],
         stored.values.get("architecture", "hubert"),
@@ -100,10 +100,10 @@ def read(checkpoint: Checkpoint, naming: Naming, reading: Reading) -> Model:
         facts.settle("normalize", layer_norm, f"usual with a {config.extractor_norm}-norm extractor"),
         1e-5 if naming.layout in _FILES else 1e-7,
     )
-    vocabulary = _vocabulary(config, naming, stored, facts, reading)
+    vocabulary = _vocabulary(config, naming, stored, facts, load_options)
     notes = facts.overridden + [f"Removed the prefix {naming.outer} from every name."] * bool(naming.outer)
     notes += coreml_files.losses(checkpoint) if naming.layout == "coreml" else []
-    own_config = transformers_files.config_path(checkpoint, reading) == checkpoint.path.with_name("config.json")
+    own_config = transformers_files.config_path(checkpoint, load_options) == checkpoint.path.with_name("config.json")
     return Model(
         "wav2vec2",
         naming.layout,
@@ -194,13 +194,13 @@ def _check_tensors(checkpoint: Checkpoint, plan: Plan, config: Config, naming: N
             raise unsupported(f"quantised weights ({spell(name)} is {tensor.dtype})")
 
 
-def _vocabulary(config: Config, naming: Naming, stored: Stored, facts: Facts, reading: Reading) -> Vocabulary | None:
-    vocabulary, own = stored.vocabulary, stored.vocabulary is not None and reading.gaps_only
+def _vocabulary(config: Config, naming: Naming, stored: Stored, facts: Facts, load_options: LoadOptions) -> Vocabulary | None:
+    vocabulary, own = stored.vocabulary, stored.vocabulary is not None and load_options.gaps_only
     likely = likely_labels(config.labels, config.extractor_norm)
-    if reading.vocab and not own:
+    if load_options.vocab and not own:
         if not config.head:
             raise PortamentoError("--vocab was given, but the model has no head", "Leave --vocab out.")
-        vocabulary = from_tokens(read_tokens(reading.vocab, config.labels))
+        vocabulary = from_tokens(read_tokens(load_options.vocab, config.labels))
         if naming.layout == "fairseq":
             vocabulary = replace(vocabulary, blank=0)
     elif vocabulary is None and naming.layout in _FILES and config.head == "ctc" and likely:

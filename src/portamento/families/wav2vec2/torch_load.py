@@ -14,9 +14,9 @@ from portamento.families.wav2vec2.paths import module_paths, tapped
 from portamento.families.wav2vec2.torch_net import Wav2Vec2
 from portamento.formats.text import read_settings
 from portamento.model import Arrays, Model, Runner
-from portamento.runtimes import pretrained
-from portamento.runtimes.modules import Harness
-from portamento.runtimes.torch import TorchRunner, to_torch
+from portamento.backends.torch import pretrained
+from portamento.backends.modules import Harness
+from portamento.backends.torch.runner import TorchRunner, to_torch
 
 State = dict[str, torch.Tensor]
 

@@ -7,7 +7,7 @@ from portamento.errors import PortamentoError
 from portamento.families.wav2vec2.config import Config
 from portamento.families.wav2vec2.stored import Stored
 from portamento.formats.text import read_settings
-from portamento.model import Model, Reading, Vocabulary
+from portamento.model import Model, LoadOptions, Vocabulary
 from portamento.model.facts import typed
 from portamento.tensors import Checkpoint
 
@@ -27,15 +27,15 @@ _WAVLM_NAMES = {"buckets": "encoder_num_buckets", "max_distance": "encoder_max_d
 _DROPOUTS = ("projection_dropout", "attention_dropout", "ff_interm_dropout", "dropout", "layer_drop")
 
 
-def read(checkpoint: Checkpoint, reading: Reading, labels: int) -> Stored:
+def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
     stored = Stored({"layer_norm_eps": 1e-5})
     own = checkpoint.path.with_name(FILE)
-    path = own if own.is_file() and (reading.gaps_only or not reading.config) else reading.config
+    path = own if own.is_file() and (load_options.gaps_only or not load_options.config) else load_options.config
     if path is None:
         return stored
     settings = read_settings(path)
     arguments = typed(settings.get("arguments", settings), dict[str, Any], f"arguments in {path}")
-    if not set(arguments) & set(_NAMES.values()) and not reading.gaps_only:
+    if not set(arguments) & set(_NAMES.values()) and not load_options.gaps_only:
         raise PortamentoError(
             f"{path} has none of the arguments of torchaudio's wav2vec2_model, and the checkpoint is torchaudio's",
             "Give those arguments as JSON, or state single settings with --set.",

@@ -8,7 +8,7 @@ from portamento.errors import PortamentoError
 from portamento.families.wav2vec2.config import Config
 from portamento.families.wav2vec2.stored import Stored, unsupported
 from portamento.formats.text import read_json, read_settings
-from portamento.model import FrontEnd, Reading, Vocabulary
+from portamento.model import FrontEnd, LoadOptions, Vocabulary
 from portamento.model.facts import typed
 from portamento.speech.vocabularies import tokens_by_id
 from portamento.tensors import Checkpoint
@@ -66,18 +66,18 @@ _CARRIED = (
 )
 
 
-def config_path(checkpoint: Checkpoint, reading: Reading) -> Path | None:
+def config_path(checkpoint: Checkpoint, load_options: LoadOptions) -> Path | None:
     own = checkpoint.path.with_name("config.json")
-    return own if own.is_file() and (reading.gaps_only or not reading.config) else reading.config
+    return own if own.is_file() and (load_options.gaps_only or not load_options.config) else load_options.config
 
 
 def _optional(path: Path) -> dict[str, Any]:
     return read_settings(path) if path.is_file() else {}
 
 
-def read(checkpoint: Checkpoint, reading: Reading, labels: int) -> Stored:
+def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
     stored = Stored()
-    path = config_path(checkpoint, reading)
+    path = config_path(checkpoint, load_options)
     settings = read_settings(path) if path else {}
     for key, what in _UNSUPPORTED.items():
         if settings.get(key):
@@ -97,11 +97,11 @@ def read(checkpoint: Checkpoint, reading: Reading, labels: int) -> Stored:
             "the length of id2label",
         )
     folders = [checkpoint.path.parent, *([path.parent] if path else [])]
-    beside = read_beside(folders, reading, labels, settings.get("pad_token_id", 0))
+    beside = read_beside(folders, load_options, labels, settings.get("pad_token_id", 0))
     return replace(stored, values=stored.values | beside.values, vocabulary=beside.vocabulary)
 
 
-def read_beside(folders: list[Path], reading: Reading, labels: int, loss_blank: Any) -> Stored:
+def read_beside(folders: list[Path], load_options: LoadOptions, labels: int, loss_blank: Any) -> Stored:
     """The preprocessor and the tokenizer, from the first folder that has each."""
     stored = Stored()
     for folder in reversed(folders):
@@ -109,7 +109,7 @@ def read_beside(folders: list[Path], reading: Reading, labels: int, loss_blank: 
         if audio := nested if isinstance(nested, dict) else _optional(folder / "preprocessor_config.json"):
             audio = {"do_normalize": True, "sampling_rate": 16_000} | audio
             stored.take(audio, {"normalize": "do_normalize", "sample_rate": "sampling_rate"})
-        if labels and (folder / "vocab.json").is_file() and (not reading.vocab or reading.gaps_only):
+        if labels and (folder / "vocab.json").is_file() and (not load_options.vocab or load_options.gaps_only):
             stored.vocabulary = _read_tokenizer(folder, labels, loss_blank)
     return stored
 

@@ -9,7 +9,7 @@ from portamento.errors import PortamentoError
 from portamento.families.wenet.config import MaskRule
 from portamento.families.wenet.options import Fbank, part, section, unsupported
 from portamento.formats.text import read_yaml
-from portamento.model import FrontEnd, Reading
+from portamento.model import FrontEnd, LoadOptions
 from portamento.model.facts import typed
 from portamento.tensors import Checkpoint
 
@@ -24,17 +24,17 @@ class Era:
     mask_rule: MaskRule
 
 
-def find_settings(checkpoint: Checkpoint, reading: Reading) -> tuple[dict[str, Any], Path]:
+def find_settings(checkpoint: Checkpoint, load_options: LoadOptions) -> tuple[dict[str, Any], Path]:
     folder = checkpoint.path.parent
     usual = [folder / "train.yaml", folder / "config.yaml", checkpoint.path.with_suffix(".yaml")]
     beside = [path for path in (*usual, *sorted(folder.glob("*.y*ml"))) if path.is_file()]
-    given = [reading.config] if reading.config else []
-    for path in beside + given if reading.gaps_only else given or beside:
+    given = [load_options.config] if load_options.config else []
+    for path in beside + given if load_options.gaps_only else given or beside:
         settings = read_yaml(path)
         if isinstance(settings, dict) and "encoder_conf" in settings:
             return settings, path
     raise PortamentoError(
-        f"{reading.config or folder} has no WeNet config: no YAML there has `encoder_conf`",
+        f"{load_options.config or folder} has no WeNet config: no YAML there has `encoder_conf`",
         "Put the experiment's train.yaml beside the checkpoint, or give it with --config FILE.",
     )
 

@@ -9,7 +9,7 @@ import numpy as np
 from portamento.errors import PortamentoError, some
 from portamento.families.family import Family
 from portamento.families.wenet.config import IGNORE, Config
-from portamento.model import Arrays, Model, Reading, Side, Streaming
+from portamento.model import Arrays, Model, LoadOptions, LoadedModel, Streaming
 from portamento.recipes.ledger import Plan
 from portamento.speech.features import pad
 from portamento.tensors import Checkpoint, Tensors
@@ -96,10 +96,10 @@ class WenetFamily(Family):
         turned = projection is not None and projection.shape[:1] > projection.shape[1:]
         return "paddle" if turned or any(name.endswith("._variance") for name in checkpoint) else "wenet"
 
-    def read(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+    def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
         from portamento.families.wenet.read import read
 
-        return read(checkpoint, str(self.layout_of(checkpoint)), reading)
+        return read(checkpoint, str(self.layout_of(checkpoint)), load_options)
 
     def canonical(self, model: Model) -> Plan:
         from portamento.families.wenet.read import to_canonical
@@ -115,11 +115,11 @@ class WenetFamily(Family):
 
         return load(model)
 
-    def side(self, model: Model, device: str | None = None) -> Side:
+    def side(self, model: Model, device: str | None = None) -> LoadedModel:
         from portamento.families.wenet.load import runner
 
         config: Config = model.config
-        return Side(
+        return LoadedModel(
             runner(model, device),
             model.front_end,
             least_samples(model),

@@ -6,8 +6,8 @@ from typing import Any
 from portamento import extras
 from portamento.families.wenet.config import CMVN
 from portamento.model import Model, Runner
-from portamento.runtimes.live import runner_for
-from portamento.runtimes.modules import Harness
+from portamento.backends.live import runner_for
+from portamento.backends.modules import Harness
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32, is_float
 
@@ -38,7 +38,7 @@ def load(model: Model) -> Any:
     else:
         torch = extras.require("torch", "running a WeNet model")
         from portamento.families.wenet import torch_net
-        from portamento.runtimes.torch import to_torch
+        from portamento.backends.torch.runner import to_torch
 
         with torch.device("meta"):
             network = torch_net.AsrModel(model.config)

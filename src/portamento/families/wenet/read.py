@@ -14,7 +14,7 @@ from portamento.families.wenet.cmvn import read_cmvn
 from portamento.families.wenet.config import CMVN, Config, MaskRule, Stack
 from portamento.families.wenet.experiment import RECORDED, era_of, find_file, find_settings, front_end_of
 from portamento.families.wenet.options import part, section, unsupported
-from portamento.model import Model, Reading, Vocabulary
+from portamento.model import Model, LoadOptions, Vocabulary
 from portamento.model.facts import Facts, typed
 from portamento.recipes.conform import conform, unplaced
 from portamento.recipes.ledger import Plan
@@ -73,7 +73,7 @@ def _size(settings: dict[str, Any], key: str, fallback: int) -> int:
 
 
 def config_of(
-    settings: dict[str, Any], checkpoint: Checkpoint, tensors: Tensors, layout: str, reading: Reading
+    settings: dict[str, Any], checkpoint: Checkpoint, tensors: Tensors, layout: str, load_options: LoadOptions
 ) -> tuple[Config, Facts]:
     encoder = section(options.Encoder, settings["encoder_conf"], "encoder_conf")
     decoder = section(options.Decoder, settings.get("decoder_conf"), "decoder_conf")
@@ -81,7 +81,7 @@ def config_of(
     era, specials = era_of(settings, checkpoint, layout), part(settings, "tokenizer_conf", "special_tokens")
     recorded = {"layer_norm_eps": encoder.norm_eps, "sos": specials.get("<sos>"), "eos": specials.get("<eos>")}
     facts = Facts(
-        SETTINGS, part(settings, RECORDED) | {k: v for k, v in recorded.items() if v is not None}, reading, "WeNet"
+        SETTINGS, part(settings, RECORDED) | {k: v for k, v in recorded.items() if v is not None}, load_options, "WeNet"
     )
     eps = facts.settle("layer_norm_eps", era.eps, f"as in {era.name}")
     # Today's WeNet has a key for each stack's epsilon. One that is left out is 1e-5, whatever the other is.
@@ -180,13 +180,13 @@ def _blame(config: Config, name: str) -> str:
     return f"The config has {', '.join(found)}."
 
 
-def read(checkpoint: Checkpoint, layout: str, reading: Reading) -> Model:
-    settings, path = find_settings(checkpoint, reading)
+def read(checkpoint: Checkpoint, layout: str, load_options: LoadOptions) -> Model:
+    settings, path = find_settings(checkpoint, load_options)
     _refuse_other_models(settings, checkpoint)
     for key, kind in (("encoder_conf", options.Encoder), ("decoder_conf", options.Decoder)):
         section(kind, settings.get(key), key)  # an unsupported option explains odd tensors better than they do
     plan, folders = to_canonical(checkpoint, layout), [path.parent, checkpoint.path.parent]
-    config, facts = config_of(settings, checkpoint, plan.tensors, layout, reading)
+    config, facts = config_of(settings, checkpoint, plan.tensors, layout, load_options)
     shapes = config.shapes()
     counters = [name for name in shapes if name.endswith("num_batches_tracked")]
     conform(plan.tensors, shapes, checkpoint.path, "the model", counters, blame=lambda name: _blame(config, name))
@@ -197,7 +197,7 @@ def read(checkpoint: Checkpoint, layout: str, reading: Reading) -> Model:
     found = [file.name for folder in folders for file in sorted(folder.glob("*.model"))]
     config = replace(config, _pieces=find_file(pieces, found if len(set(found)) == 1 else (), folders))
     units = find_file(tokenizer.get("symbol_table_path") or settings.get("vocab_filepath"), _UNITS, folders)
-    units = reading.vocab if reading.vocab and not (units and reading.gaps_only) else units
+    units = load_options.vocab if load_options.vocab and not (units and load_options.gaps_only) else units
     tokens = tuple(read_tokens(units, config.units)) if units else None
     vocabulary = tokens and Vocabulary(tokens, config.blank, "<space>" if "<space>" in tokens else None)
     front_end = front_end_of(settings, config.mels)

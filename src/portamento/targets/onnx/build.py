@@ -6,11 +6,11 @@ from typing import Any
 from portamento.families import FAMILIES
 from portamento.families.wenet import family as wenet
 from portamento.model import Model
-from portamento.targets.bpu.graph import bpu_graphs
-from portamento.targets.onnx.graph import Graph
-from portamento.targets.onnx.layers import Layers, Precision
-from portamento.targets.onnx.wav2vec2_graph import Wav2Vec2Graph
-from portamento.targets.onnx.wenet_files import runtime_graphs, sherpa_graphs, whole_graph
+from portamento.families.wenet.bpu_graph import bpu_graphs
+from portamento.backends.onnx.builder import Graph
+from portamento.backends.onnx.layers import Layers, Precision
+from portamento.families.wav2vec2.onnx_graph import Wav2Vec2Graph
+from portamento.families.wenet.onnx_files import runtime_graphs, sherpa_graphs, whole_graph
 from portamento.tensors.dtypes import FLOAT16, FLOAT32
 
 

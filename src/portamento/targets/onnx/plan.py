@@ -12,16 +12,16 @@ from portamento.families.wenet.family import streaming_of
 from portamento.families.wenet.write import units_table
 from portamento.formats.reading import read_file
 from portamento.formats.text import json_text
-from portamento.model import Model, Reading
+from portamento.model import Model, LoadOptions
 from portamento.speech.calibration import calibration_clips
 from portamento.speech.features import network_inputs
 from portamento.speech.stream import check_chunks
 from portamento.targets.bpu import drive, lint
 from portamento.targets.onnx import build
-from portamento.targets.onnx.export import UNITS, VERSION, open_export
-from portamento.targets.onnx.graph import MARK, Graph
-from portamento.targets.onnx.layers import Precision
-from portamento.targets.onnx.quantise import CPU_NOTES, quantise, this_cpu
+from portamento.backends.onnx.export import UNITS, VERSION, open_export
+from portamento.backends.onnx.builder import MARK, Graph
+from portamento.backends.onnx.layers import Precision
+from portamento.backends.onnx.quantise import CPU_NOTES, quantise, this_cpu
 from portamento.targets.target import Bundle, Job
 from portamento.tensors import ops
 from portamento.tensors.dtypes import FLOAT16
@@ -142,7 +142,7 @@ def plan(target: str, job: Job) -> Bundle:
 
 
 def _for_the_compiler(folder: Path, graphs: dict[str, Graph], model: Model, job: Job) -> list[str]:
-    export = open_export(read_file(folder / "encoder.onnx"), Reading())
+    export = open_export(read_file(folder / "encoder.onnx"), LoadOptions())
     side, clips = export.side(), job.clips()
     assert isinstance(side.runner, drive.BpuRunner) and side.streaming
     utterances = (network_inputs(model.audio, [clip.samples])["feats"][0] for clip in clips)

@@ -1,0 +1,63 @@
+"""`portamento.json`: where a port came from, and how it was checked."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from portamento import extras
+from portamento.conversion.gather import Opened
+from portamento.errors import DamagedFile, PortamentoError
+from portamento.formats.text import json_text, read_settings
+from portamento.verification.verdict import Levels, Verdict
+from portamento.recipes.recipe import Recipe
+from portamento.report.data import as_data
+
+NAME, VERSION = "portamento.json", 1
+
+_EVIDENCE = ("passed", "levels", "reference", "port", "cases", "padding", "transcripts", "cost", "quantisation")
+
+
+class _Source(BaseModel, extra="allow"):
+    name: str
+    fingerprint: str | None
+
+
+class _Evidence(BaseModel, extra="allow"):
+    levels: Levels
+
+
+class _Record(BaseModel, extra="allow"):
+    target: str
+    sources: list[_Source]
+    evidence: _Evidence
+
+
+def write_record(folder: Path, conversion: Verdict, opened: list[Opened], rules: Recipe | None) -> None:
+    data = as_data(conversion)
+    record = {
+        "version": VERSION,
+        "target": data["target"],
+        "sources": [source.provenance() for source in opened],
+        "recipe": {"user": rules.as_data() if rules else None, "ledger": data["ledger"]},
+        "assumptions": data["assumptions"],
+        "evidence": {key: data[key] for key in (*_EVIDENCE, "notes", "layers", "gradients")},
+        "libraries": extras.versions(),
+    }
+    (folder / NAME).write_text(json_text(record), encoding="utf-8")
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    if not (folder / NAME).is_file():
+        return None
+    record = read_settings(folder / NAME)
+    if record.get("version") != VERSION:
+        raise PortamentoError(
+            f"{folder / NAME} is of version {record.get('version')}, and this Portamento reads {VERSION}",
+            "Upgrade Portamento.",
+        )
+    try:
+        _Record.model_validate(record)
+    except ValidationError as error:
+        raise DamagedFile(folder / NAME, "is not a whole record") from error
+    return record

@@ -1,0 +1,52 @@
+"""A runner with a change that holds for all its runs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from portamento.model.runner import PLAIN, Arrays, Overrides, Runner, Tap
+from portamento.tensors import Held, Tensors
+
+
+class Altered(Runner):
+    def __init__(self, inner: Runner, always: Overrides = PLAIN, inputs: Callable[[Arrays], Arrays] = dict) -> None:
+        self._inner, self._always, self._inputs = inner, always, inputs
+        self.description, self.layers, self.framework = inner.description, inner.layers, inner.framework
+        self.stand_in, self.padding_caveat = inner.stand_in, inner.padding_caveat
+        self.log_probabilities = inner.log_probabilities
+        self.training = inner.training and not always.evaluate
+        self.auxiliary, self.listed = inner.auxiliary, inner.listed
+
+    def _with(self, overrides: Overrides) -> Overrides:
+        always = self._always
+        return replace(
+            overrides,
+            dtype=overrides.dtype or always.dtype,
+            weights={**always.weights, **overrides.weights},
+            evaluate=overrides.evaluate or always.evaluate,
+            earlier=tuple(map(self._inputs, overrides.earlier)),
+        )
+
+    def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
+        return self._inner.run(self._inputs(inputs), tap, self._with(overrides))
+
+    def gradients(self, inputs: Arrays, overrides: Overrides = PLAIN) -> tuple[Arrays, Arrays]:
+        return self._inner.gradients(self._inputs(inputs), self._with(overrides))
+
+    def declines(self, inputs: Arrays) -> str:
+        return self._inner.declines(self._inputs(inputs))
+
+    def weights(self) -> Tensors:
+        return self._inner.weights() | {name: Held(values) for name, values in self._always.weights.items()}
+
+    def constants(self, inputs: Arrays) -> Tensors:
+        return self._inner.constants(self._inputs(inputs))
+
+    def input_names(self, inputs: Arrays) -> dict[str, str]:
+        return self._inner.input_names(inputs)
+
+    def weights_of(self, layer: str) -> list[str]:
+        return self._inner.weights_of(layer)
+
+    def settings(self, layer: str) -> dict[str, Any]:
+        return self._inner.settings(layer)

@@ -1,0 +1,55 @@
+"""What a check can find. The field names are the JSON keys."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["passed", "failed", "not_run"]
+
+
+@dataclass(frozen=True)
+class Divergence:
+    layer: str
+    cause: str = "unknown"
+    fix: str = ""
+    evidence: tuple[str, ...] = ()
+    port_layer: str = ""
+    case: str = ""
+
+
+@dataclass(frozen=True)
+class Transcript:
+    audio: str
+    reference: str
+    port: str
+    equal: bool
+    """In words and in word times."""
+    aligned_within: int | None = None
+    """Where the text is known: the most frames by which its forced word times differ."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a lossy port gives up against the reference at full precision."""
+
+    measure: Literal["labels", "signal"]
+    fraction: float
+    """The share of frame labels changed, or the error's amplitude over the signal's."""
+    snr_db: float
+    budget: float
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one stage of a verification found."""
+
+    status: Status = "not_run"
+    fault: Divergence | None = None
+    notes: tuple[str, ...] = ()
+
+
+NOT_RUN, PASSED = Outcome(), Outcome("passed")
+
+
+def failed(fault: Divergence, *notes: str) -> Outcome:
+    return Outcome("failed", fault, notes)

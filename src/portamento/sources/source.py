@@ -1,0 +1,75 @@
+"""Open what the user named, and recognise the model in it."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from portamento.errors import PortamentoError
+from portamento.families import FAMILIES, LIBRARY, recognise
+from portamento.families.family import Family
+from portamento.model import Model, LoadOptions
+from portamento.recipes.conform import look_inside
+from portamento.recipes.ledger import Plan
+from portamento.recipes.select import select
+from portamento.tensors import Checkpoint
+
+Place = str | os.PathLike[str]
+
+
+def load_options_of(
+    take: str | None, config: Place | None, vocab: Place | None, settings: Mapping[str, Any] | None
+) -> LoadOptions:
+    for flag, place in (("--config", config), ("--vocab", vocab)):
+        if place is not None and not Path(place).is_file():
+            raise PortamentoError(f"{flag} {place} is not a file", "Check the path.")
+    return LoadOptions(take, Path(config) if config else None, Path(vocab) if vocab else None, settings or {})
+
+
+@dataclass(frozen=True)
+class Source:
+    whole: Checkpoint
+    plan: Plan
+    """From everything in the file to the model's own tensors."""
+    composed: bool = False
+    """Several sources, under prefixes."""
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return replace(self.whole, tensors=self.plan.tensors)
+
+    @property
+    def altered(self) -> bool:
+        return any(entry.action != "kept" for entry in self.plan.ledger)
+
+    def family(self, load_options: LoadOptions, among: Collection[str] | None = None) -> Family | None:
+        """The family to read it as: one of `among`, or else one that can be run."""
+        family = recognise(self.checkpoint)
+        if family and (family.runs if among is None else family.name in among):
+            return family
+        # A config beside the file describes the whole file, not a part of it nor several files together.
+        whole = not load_options.take or (load_options.gaps_only and not self.altered)
+        described = load_options.config or (whole and not self.composed and LIBRARY.layout_of(self.checkpoint))
+        if described and (among is None or LIBRARY.name in among):
+            return LIBRARY
+        return family if among is None else None
+
+    def read(self, family: Family, load_options: LoadOptions) -> Model:
+        model = family.read(self.checkpoint, load_options)
+        return replace(model, as_saved=model.as_saved and not self.altered)
+
+
+def take_from(whole: Checkpoint, load_options: LoadOptions) -> Source:
+    if not whole:
+        raise PortamentoError(f"{whole.path} holds no tensors", "Give the file with the model's weights.")
+    return Source(whole, select(whole, load_options.take, if_present=load_options.gaps_only))
+
+
+def unknown_architecture(checkpoint: Checkpoint, *advice: str) -> PortamentoError:
+    known = ", ".join(name for name in FAMILIES if name != LIBRARY.name)
+    return PortamentoError(
+        f"{checkpoint.path.name} is of an unknown architecture: its tensors fit none of the families ({known})",
+        *advice,
+        look_inside(checkpoint.path),
+    )

@@ -1,0 +1,44 @@
+"""Why a layer is wrong. Each cause tries a correction, and speaks only if that removes the error."""
+
+from collections.abc import Callable
+
+from portamento.verification.causes import (
+    activation,
+    attention,
+    channels,
+    epsilon,
+    normalisation,
+    operator,
+    precision,
+    rearranged,
+    replaced,
+    scale,
+    setting,
+    shift,
+    training,
+)
+from portamento.verification.suspect import Finding, Suspect
+
+# Particular causes come before general ones that would fit too: a flipped weight is also a permutation.
+CAUSES: tuple[Callable[[Suspect], Finding | None], ...] = (
+    training.training_mode,
+    precision.overflow,
+    rearranged.packed_order,
+    rearranged.transposed,
+    rearranged.flipped,
+    replaced.wrong_values,
+    epsilon.norm_epsilon,
+    attention.head_count,
+    setting.other_setting,
+    normalisation.input_normalisation,
+    activation.other_activation,
+    scale.scale_or_offset,
+    scale.lost_bias,
+    attention.attention_formula,
+    scale.branch_weight,
+    shift.shift_in_time,
+    channels.permuted,
+    replaced.swapped_nearby,
+    precision.rounding,
+    operator.another_operator,
+)

@@ -1,0 +1,80 @@
+"""Another activation function, or another form of GELU."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import permutations
+
+import numpy as np
+
+from portamento.verification.layout import layouts
+from portamento.verification.suspect import Finding, Suspect, View
+from portamento.speech.ctc import log_softmax
+from portamento.tensors import Array
+
+_SAMPLE = 20_000
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
+
+
+FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    "no activation": lambda x: x,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "exact GELU": lambda x: x * (0.5 + 0.5 * np.vectorize(math.erf)(x / math.sqrt(2))),
+    "GELU's tanh form": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "GELU's sigmoid form": lambda x: x * _sigmoid(1.702 * x),
+    "SiLU": lambda x: x * _sigmoid(x),
+    "sigmoid": _sigmoid,
+    "tanh": np.tanh,
+    "ELU": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "ReLU6": lambda x: np.clip(x, 0, 6),
+    "hard swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    **{f"leaky ReLU ({s})": lambda x, s=s: np.maximum(x, s * x) for s in (0.01, 0.1, 0.2)},
+}
+
+
+def _arguments(suspect: Suspect, view: View) -> Iterator[Array]:
+    """What the activation may have been applied to: a recent value, or half of one, as in a gated unit."""
+    for _, values in suspect.recent():
+        halves = [
+            half
+            for axis, length in enumerate(values.shape)
+            if values.size == 2 * view.ours.size and length % 2 == 0
+            for half in np.split(values, 2, axis)
+        ]
+        for part in halves or [values]:
+            yield from (layout.apply(part) for layout in layouts(part.shape, view.ours.shape)[:2])
+
+
+def _found(right: str, wrong: str) -> Finding:
+    return Finding("another activation", f"Use {right}.", f"The reference applies {right}, and the port {wrong}.")
+
+
+def other_activation(suspect: Suspect) -> Finding | None:
+    for view in (view for view in suspect.views if view.ours.shape == view.theirs.shape and view.ours.ndim):
+        chosen = np.random.default_rng(0).permutation(view.ours.size)[:_SAMPLE]
+        ours, theirs = view.ours.reshape(-1)[chosen], view.theirs.reshape(-1)[chosen]
+        for argument in _arguments(suspect, view):
+            x = argument.reshape(-1)[chosen].astype(np.float64)
+            results = {name: function(x) for name, function in FUNCTIONS.items()}
+            pairs = list(permutations(results.items(), 2))
+            # Those that give the reference's value outright go first: several pairs can share one difference.
+            pairs.sort(key=lambda pair: not np.allclose(pair[0][1][:64], ours[:64], 1e-3, 1e-4))
+            for (right, f), (wrong, g) in pairs:
+                # The result may then be added to a residual, or gate another value.
+                sound = np.abs(f) > 1e-2
+                gated = sound.mean() > 0.3 and not view.agree(ours[sound], theirs[sound])
+                if view.agree(ours + g - f, theirs) or (
+                    gated and view.agree((ours * g)[sound] / f[sound], theirs[sound])
+                ):
+                    return _found(right, wrong)
+        forms = {"log-softmax": log_softmax, "softmax": lambda x: np.exp(log_softmax(x))}
+        for name, form in forms.items():
+            if view.agree(form(view.theirs), view.ours):
+                return _found(name, "something before it")
+            if view.agree(form(view.ours), view.theirs):
+                return _found("no softmax", name)
+    return None

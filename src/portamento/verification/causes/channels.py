@@ -1,0 +1,40 @@
+"""The port has the reference's channels, or labels, in another order."""
+
+import re
+
+import numpy as np
+
+from portamento.verification.suspect import Finding, Suspect
+from portamento.tensors import Array
+
+_SAMPLE = 64
+_MOST_CHANNELS = 60_000
+
+
+def _order(ours: Array, theirs: Array) -> Array:
+    """For each of our rows, the nearest of theirs, judged on a few columns."""
+    columns = np.random.default_rng(0).permutation(ours.shape[1])[:_SAMPLE]
+    a, b = ours[:, columns].astype(np.float64), theirs[:, columns].astype(np.float64)
+    lengths = np.square(b).sum(axis=1)
+    return np.concatenate([(lengths - 2 * a[n : n + 256] @ b.T).argmin(axis=1) for n in range(0, len(a), 256)])
+
+
+def permuted(suspect: Suspect) -> Finding | None:
+    for view in (view for view in suspect.views if view.ours.shape == view.theirs.shape and view.error.finite):
+        for axis, length in reversed(list(enumerate(view.ours.shape))):
+            if not 1 < length <= min(_MOST_CHANNELS, view.ours.size // 2):
+                continue
+            ours, theirs = (np.moveaxis(side, axis, 0).reshape(length, -1) for side in (view.ours, view.theirs))
+            order = _order(ours, theirs)
+            if not view.agree(ours, theirs[order]):
+                continue
+            moved = np.flatnonzero(order != np.arange(length))
+            evidence = (
+                f"{moved.size} of {length} places on axis {axis} of the {view.what} have moved: "
+                f"the reference's {moved[0]} is the port's {order[moved[0]]}."
+            )
+            if length % 3 == 0 and re.search(r"qkv|in_proj|c_attn|query_key", suspect.culprit.reference):
+                return Finding("q, k, v order", "Pack q, k and v as the reference does.", evidence)
+            fix = "Put the layer's outputs, or the labels, in the reference's order."
+            return Finding("permuted channels or vocabulary", fix, evidence)
+    return None

@@ -1,0 +1,54 @@
+"""A norm has another epsilon."""
+
+import math
+
+from portamento.model import Runner, Overrides
+from portamento.verification.suspect import Finding, Suspect
+
+_USUAL = (1e-5, 1e-6, 1e-12, 1e-3, 1e-8, 1e-4, 1e-7, 1e-2, 1e-1, 0.0)
+
+
+def _epsilon(runner: Runner, layer: str) -> tuple[str, float] | None:
+    found = runner.settings(layer).items()
+    return next(((key, float(value)) for key, value in found if "eps" in key and type(value) in (int, float)), None)
+
+
+def norm_epsilon(suspect: Suspect) -> Finding | None:
+    return _everywhere(suspect) or _here(suspect)
+
+
+def _everywhere(suspect: Suspect) -> Finding | None:
+    """One epsilon is usually wrong in every norm, each by too little to fail, until the errors add up."""
+    wrong = {}
+    for pair in [*suspect.earlier[::-1], suspect.victim]:
+        ours, theirs = _epsilon(suspect.reference, pair.reference), _epsilon(suspect.port, pair.port)
+        if ours and theirs and not math.isclose(ours[1], theirs[1], rel_tol=1e-6):
+            wrong[pair] = theirs[0], ours[1], theirs[1]
+    if not wrong or not suspect.mends(
+        Overrides(settings={pair.port: {key: right} for pair, (key, right, _) in wrong.items()})
+    ):
+        return None
+    first, (_, right, used) = next(iter(wrong.items()))
+    evidence = f"The port uses {used:.3g}. With {right:.3g}, in {len(wrong)} of its norms, the error goes."
+    return Finding("norm epsilon", f"Set the epsilon to {right:.3g}: frameworks' defaults differ.", evidence, first)
+
+
+def _here(suspect: Suspect) -> Finding | None:
+    """Where only one side shows its epsilon."""
+    pair = suspect.culprit
+    ours, theirs = _epsilon(suspect.reference, pair.reference), _epsilon(suspect.port, pair.port)
+    if theirs and not ours:
+        for value in _USUAL:
+            if value != theirs[1] and suspect.mends(Overrides(settings={pair.port: {theirs[0]: value}})):
+                evidence = f"The port uses {theirs[1]:.3g}. With {value:.3g} the error goes."
+                return Finding(
+                    "norm epsilon", f"Set the epsilon to {value:.3g}: frameworks' defaults differ.", evidence
+                )
+    elif ours and not theirs:
+        for value in _USUAL:
+            if value != ours[1] and suspect.reproduces(Overrides(settings={pair.reference: {ours[0]: value}})):
+                evidence = f"With an epsilon of {value:.3g}, the reference gives what the port does."
+                return Finding(
+                    "norm epsilon", f"Set the epsilon to {ours[1]:.3g}: frameworks' defaults differ.", evidence
+                )
+    return None

@@ -1,0 +1,25 @@
+"""The port is in training mode."""
+
+import numpy as np
+
+from portamento.model import Overrides
+from portamento.verification.suspect import Finding, Suspect
+
+
+def training_mode(suspect: Suspect) -> Finding | None:
+    if suspect.port.training and suspect.mends(Overrides(evaluate=True)):
+        return Finding("training mode", "Call .eval() on the port.", "In evaluation mode the error goes.")
+    for view in suspect.views:
+        if view.ours.shape != view.theirs.shape:
+            continue
+        alive, kept = view.ours != 0, view.theirs != 0
+        if not 0 < kept[alive].sum() < alive.sum():
+            continue
+        gain = float(np.median(view.theirs[kept & alive] / view.ours[kept & alive]))
+        if gain > 1.001 and view.agree(view.ours * kept * gain, view.theirs):
+            return Finding(
+                "training mode",
+                "Dropout is still on there: pass it the module's own training flag.",
+                f"The port's {view.what} is the reference's under a dropout of {1 - 1 / gain:.2g}.",
+            )
+    return None

@@ -1,0 +1,181 @@
+"""Match a trained model with its untrained twin, by the order that layers run in and by their types."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from itertools import groupby
+
+import numpy as np
+
+from portamento.errors import some
+from portamento.model import Arrays, Runner
+from portamento.verification.matching.links import Link, Mapped, Operations
+from portamento.verification.matching.names import WEIGHT_NORM, packing_place, part_of, resemblance
+from portamento.verification.pairing import kind_of
+from portamento.tensors import Shape, Tensors
+from portamento.tensors.dtypes import is_float
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One layer with weights; or a third of torch's packed attention input, which others keep as a layer."""
+
+    path: str
+    kind: str
+    parts: dict[str, tuple[str, ...]]
+    """Each tensor by its job. Weight norm has two names."""
+    size: tuple[tuple[str, int], ...]
+    third: int | None = None
+
+
+def _units(runner: Runner, inputs: Arrays, other: Tensors) -> list[Unit]:
+    """`other` are the twin's weights: a linear layer that is three of them wide counts as packed."""
+    weights = runner.weights()
+    ran: dict[str, None] = {}
+    runner.run(inputs, lambda name, _: ran.setdefault(name.partition("#")[0]))
+    owned: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)
+    for name in (name for name, tensor in weights.items() if is_float(tensor.dtype)):
+        spelled = next(((g, v) for g, v in WEIGHT_NORM if name.endswith((g, v))), None)
+        if spelled:
+            stem = name.removesuffix(spelled[0]).removesuffix(spelled[1])
+            owned[stem[:-1]]["weight"] = (stem + spelled[0], stem + spelled[1])
+        else:
+            owned[name.rpartition(".")[0]][part_of(name)] = (name,)
+
+    def place(path: str) -> tuple[int, int]:
+        """A layer that isn't called itself, such as torch's out_proj, goes with the nearest one that is."""
+        owner = path
+        while owner and owner not in ran:
+            owner = owner.rpartition(".")[0]
+        return (list(ran).index(owner) if owner else len(ran)), len(path)
+
+    units = []
+    for path in sorted(owned, key=place):
+        parts, kind = owned[path], kind_of(runner.layer(path).kind)
+        shape = sorted(weights[parts["weight"][-1]].shape) if "weight" in parts else []
+        wide = kind == "linear" and len(shape) == 2 and shape[1] == 3 * shape[0]
+        if "in_proj_weight" in parts or (wide and all(tensor.size != shape[0] * shape[1] for tensor in other.values())):
+            parts = {part.removeprefix("in_proj_"): names for part, names in parts.items()}
+            size = tuple(sorted((part, weights[names[-1]].size // 3) for part, names in parts.items()))
+            units += [Unit(f"{path}.{letter}", "linear", parts, size, n) for n, letter in enumerate("qkv")]
+        else:
+            size = tuple(sorted((part, weights[names[-1]].size) for part, names in parts.items()))
+            units.append(Unit(path, kind if runner.layer(path).leaf or kind == "recurrent" else "other", parts, size))
+    return units
+
+
+def _to_torch(framework: str, kind: str, rank: int) -> tuple[int, ...]:
+    """The axes that bring a weight into torch's layout. They come from the layer's type, never from a shape."""
+    kernel = tuple(range(rank - 2))
+    if kind == "linear" and framework != "torch":
+        return (1, 0)
+    if framework == "flax" and kind in ("conv", "transposed conv"):
+        return (rank - 1, rank - 2, *kernel) if kind == "conv" else (rank - 2, rank - 1, *kernel)
+    return tuple(range(rank))
+
+
+def _layout(kind: str, a: Runner, b: Runner, have: Shape, want: Shape, wide: bool) -> Operations:
+    """`wide`: a Flax attention kernel of three axes has its heads last, not first."""
+    operations: Operations = {}
+    if kind == "linear" and len(have) == 3:
+        have = operations["from_shape"] = (have[0], have[1] * have[2]) if wide else (have[0] * have[1], have[2])
+    into, back = _to_torch(a.framework, kind, len(have)), np.argsort(_to_torch(b.framework, kind, len(have)))
+    order = tuple(into[axis] for axis in back)
+    if order != tuple(sorted(order)):
+        operations["transpose"] = order
+    if kind == "transposed conv" and (a.framework == "flax") != (b.framework == "flax"):
+        operations["flip"] = tuple(range(len(have) - 2) if b.framework == "flax" else range(2, len(have)))
+    return operations | ({} if tuple(have[axis] for axis in order) == want else {"reshape": want})
+
+
+def _align(ours: list[Unit], theirs: list[Unit], found: Mapped) -> list[tuple[Unit, Unit]]:
+    def key(unit: Unit) -> object:
+        return (unit.kind, unit.size) if unit.kind != "other" else tuple(sorted(size for _, size in unit.size))
+
+    blocks = SequenceMatcher(None, list(map(key, ours)), list(map(key, theirs)), autojunk=False).get_matching_blocks()
+    pairs = [(ours[a + n], theirs[b + n]) for a, b, count in blocks for n in range(count)]
+    left = [unit for unit in theirs if all(unit is not other for _, other in pairs)]
+    for unit in [unit for unit in ours if all(unit is not other for other, _ in pairs)]:
+        if options := [other for other in left if key(other) == key(unit)]:  # one that runs at another moment
+            other = max(options, key=lambda other: resemblance(f"{unit.path}.", f"{other.path}."))
+            left.remove(other)
+            pairs.append((unit, other))
+            if len(options) > 1:
+                found.ambiguous.append(f"{unit.path} runs out of order, and was paired by name with {other.path}.")
+    # Like layers that run side by side, such as q, k and v, may run in another order in the twin.
+    settled: list[tuple[Unit, Unit]] = []
+    for _, group in groupby(pairs, lambda pair: (key(pair[0]), pair[0].path.rpartition(".")[0])):
+        sources, targets = map(list, zip(*group, strict=True))
+        for label in (
+            lambda unit: unit.path.rpartition(".")[2],
+            lambda unit: packing_place(unit.path.rpartition(".")[2]),
+        ):
+            if sorted(map(label, sources)) == sorted(map(label, targets)) and len(set(map(label, sources))) > 1:
+                sources, targets = sorted(sources, key=label), sorted(targets, key=label)
+                break
+        else:
+            if len(sources) > 1:
+                names = some(f"{a.path} to {b.path}" for a, b in zip(sources, targets, strict=True))
+                found.ambiguous.append(f"Layers of one type and size were paired by their order alone: {names}.")
+        settled += zip(sources, targets, strict=True)
+    return settled
+
+
+def _packed(shapes: list[Shape], framework: str, part: str) -> tuple[int, Shape]:
+    """The axis on which separate q, k and v tensors would be joined, and the shape of the result."""
+    axis = int(part == "weight" and framework != "torch")
+    return axis, (*shapes[0][:axis], 3 * shapes[0][axis], *shapes[0][axis + 1 :])
+
+
+def match_order(a: Runner, b: Runner, inputs: Arrays) -> Mapped:
+    found, ours, theirs = Mapped(), a.weights(), b.weights()
+    pairs = _align(_units(a, inputs, theirs), _units(b, inputs, ours), found)
+    thirds: dict[tuple[str, ...], list[tuple[Unit, Unit]]] = defaultdict(list)
+    for source, target in pairs:
+        packed = source if source.third is not None else target if target.third is not None else None
+        if packed:
+            thirds[packed.parts["weight"]].append((source, target))
+        else:
+            found.links += _links(source, target, a, b, ours, theirs, found)
+    for group in (group for group in thirds.values() if len(group) == 3):
+        group.sort(key=lambda pair: pair[0].third if pair[0].third is not None else pair[1].third or 0)
+        for part in group[0][0].parts:
+            sources, targets = (tuple(dict.fromkeys(pair[side].parts[part][0] for pair in group)) for side in (0, 1))
+            have, want, operations = ours[sources[0]].shape, theirs[targets[0]].shape, {}
+            if len(sources) > 1:
+                operations["join"], have = _packed([have], a.framework, part)
+            if len(targets) > 1:
+                operations["split"], want = _packed([want], b.framework, part)
+            kind = "linear" if part == "weight" else "other"
+            found.links.append(Link(sources, targets, operations | _layout(kind, a, b, have, want, True)))
+    return found
+
+
+def _links(
+    source: Unit, target: Unit, a: Runner, b: Runner, ours: Tensors, theirs: Tensors, found: Mapped
+) -> list[Link]:
+    links, free = [], dict(target.parts)
+    for part, names in sorted(source.parts.items(), key=lambda item: item[0] not in target.parts):
+        options = [part] if part in free else [p for p, n in free.items() if theirs[n[-1]].size == ours[names[-1]].size]
+        if not options:
+            continue
+        others = free.pop(options[0])
+        if len(options) > 1:
+            found.ambiguous.append(f"{names[-1]} has several twins of its size, and was paired with {others[-1]}.")
+        have, want = ours[names[-1]].shape, theirs[others[-1]].shape
+        how = _layout(source.kind if part == "weight" else "other", a, b, have, want, packing_place(source.path) < 3)
+        if source.kind == "other" and len(have) == 2 and have[::-1] == want != have:
+            how = {"transpose": (1, 0)}
+            found.ambiguous.append(
+                f"{names[-1]} belongs to no known layer type, and was transposed to fit {others[-1]}."
+            )
+        if len(names) == len(others) == 2:
+            gains = ours[names[0]].shape, theirs[others[0]].shape
+            links.append(Link(names[:1], others[:1], {"reshape": gains[1]} if gains[0] != gains[1] else {}))
+            names, others = names[1:], others[1:]
+        elif len(names) == 2:
+            how |= {"weight_norm": "fold"}
+        elif len(others) == 2:
+            how |= {"weight_norm": "unfold", "axis": int(np.argmax(theirs[others[0]].shape))}
+        links.append(Link(names, others, how))
+    return links

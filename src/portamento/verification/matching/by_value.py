@@ -1,0 +1,211 @@
+"""Match two sets of weights by their values, whatever their names and layouts.
+
+A tensor's signature is two sums of its bit patterns. No transpose changes it, and the signatures of the parts
+of a tensor add up to that of the whole, so candidates are looked up and never searched for.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from portamento.errors import some
+from portamento.verification.matching.links import Link, Mapped, Operations, arrangements
+from portamento.verification.matching.names import WEIGHT_NORM, packing_place, resemblance
+from portamento.tensors import Array, Tensor, ops
+from portamento.tensors.dtypes import FLOAT32, DType, is_float, is_half, ulp
+from portamento.tensors.parallel import for_each
+from portamento.tensors.tensor import leeway
+
+Signature = tuple[int, int, int]
+Hint = Callable[[str, str], float]
+
+_WRAP = 2**64
+_MOST_PARTS = 16
+
+
+def _bits(values: Array, precision: DType) -> Array:
+    if is_float(values.dtype):
+        with np.errstate(over="ignore"):
+            values = values.astype(FLOAT32, copy=False).astype(precision, copy=False).astype(FLOAT32, copy=False)
+        return values.view(np.uint32).astype(np.uint64)
+    return (np.abs(values) if values.dtype.kind == "c" else values).astype(np.int64).view(np.uint64)
+
+
+def _signature(tensor: Tensor, precision: DType) -> Signature:
+    first = second = 0
+    for block in tensor.blocks():
+        bits = _bits(block, precision)
+        first, second = first + int(bits.sum()), second + int(np.einsum("i,i", bits, bits))
+    return tensor.size, first % _WRAP, second % _WRAP
+
+
+class _Matcher:
+    def __init__(self, a: Mapping[str, Tensor], b: Mapping[str, Tensor], hint: Hint) -> None:
+        self.a, self.b, self.hint, self.found = dict(a), dict(b), hint, Mapped()
+        self._all_a = dict(a)
+
+    def link(self, sources: list[str], targets: list[str], operations: Operations) -> None:
+        ours, theirs = self._all_a[sources[-1]].dtype, self.b[targets[-1]].dtype
+        cast = {"dtype": theirs.name} if ours != theirs and is_float(theirs) else {}
+        self.found.links.append(Link(tuple(sources), tuple(targets), operations | cast))
+        for side, names in ((self.a, sources), (self.b, targets)):
+            for name in names:
+                side.pop(name, None)
+
+    def fit(self, source: Array, target: Array, name: str, tolerance: float = 0.0) -> Operations | None:
+        if is_float(source.dtype) != is_float(target.dtype):
+            return None
+        with np.errstate(over="ignore"):
+            rounded = source.astype(FLOAT32) if is_float(source.dtype) and source.dtype != target.dtype else source
+            options = arrangements(rounded.astype(target.dtype, copy=False), target, tolerance)
+        best = next(options, None)
+        square = target.ndim == 2 and len(target) == target.shape[1] > 1
+        if best is not None and square and np.ptp(target) and np.array_equal(target, target.T):
+            self.found.ambiguous.append(f"{name} is symmetric, so its values can't show a transpose. None was written.")
+        return best
+
+    def index(self, side: Mapping[str, Tensor], precision: DType) -> dict[Signature, list[str]]:
+        found = defaultdict(list)
+        for name, signature in for_each(side, lambda _, t: _signature(t, precision), "Reading weights").items():
+            found[signature].append(name)
+        return found
+
+    def weight_norms(self, side: Mapping[str, Tensor]) -> Iterator[tuple[str, str]]:
+        for gain, direction in WEIGHT_NORM:
+            for name in [name for name in side if name.endswith(gain)]:
+                if name.removesuffix(gain) + direction in side:
+                    yield name, name.removesuffix(gain) + direction
+
+    def folded(self) -> None:
+        """Weight norm that one side has in two tensors, and the other in one."""
+        for side, other in ((self.a, self.b), (self.b, self.a)):
+            normed = {name for pair in self.weight_norms(other) for name in pair}
+            for gain, direction in list(self.weight_norms(side)):
+                try:
+                    weight = ops.fold_weight_norm(side[gain], side[direction])
+                except ValueError:
+                    continue
+                alike = [name for name, tensor in other.items() if tensor.size == weight.size and name not in normed]
+                values = weight.read() if alike else np.zeros(0)
+                for name in sorted(alike, key=lambda name: -resemblance(direction, name)):
+                    tolerance = leeway(weight) + 8 * max(
+                        ulp(dtype) for dtype in (FLOAT32, weight.dtype, other[name].dtype) if is_float(dtype)
+                    )
+                    if side is self.a and (how := self.fit(values, other[name].read(), name, tolerance)) is not None:
+                        self.link([gain, direction], [name], {"weight_norm": "fold"} | how)
+                        break
+                    if side is self.b and (how := self.fit(other[name].read(), values, name, tolerance)) is not None:
+                        axis = int(np.argmax(side[gain].shape or (1,)))
+                        self.link([name], [gain, direction], how | {"weight_norm": "unfold", "axis": axis})
+                        break
+
+    def whole(self, ours: dict[Signature, list[str]], theirs: dict[Signature, list[str]]) -> None:
+        for signature in (signature for signature in ours if signature in theirs):
+            sources, targets = ours[signature], theirs[signature]
+            scored = [(self.hint(s, t) + resemblance(s, t) + 9 * (s == t), s, t) for s in sources for t in targets]
+            scored.sort(key=lambda item: -item[0])
+            chosen = []
+            for _, source, target in scored:
+                if source in self.a and target in self.b:
+                    how = self.fit(self.a[source].read(), self.b[target].read(), target)
+                    if how is not None:
+                        self.link([source], [target], how)
+                        chosen.append((source, target))
+            if chosen and len(sources) == 1:
+                self._tied(chosen[0], [target for target in targets if target in self.b])
+            if chosen and len(sources) > 1 and any(source != target for source, target in chosen):
+                pairs = some((f"{source} to {target}" for source, target in chosen), 3)
+                self.found.ambiguous.append(
+                    f"{len(sources)} tensors have the same values, and were paired by name: {pairs}."
+                )
+
+    def _tied(self, first: tuple[str, str], others: list[str]) -> None:
+        """One tensor that fills several."""
+        link, values = self.found.links[-1], self._all_a[first[0]].read()
+        plain = {key: value for key, value in link.operations.items() if key != "dtype"}
+        if others := [
+            name for name in others if np.ptp(values) and self.fit(values, self.b[name].read(), name) == plain
+        ]:
+            self.found.links[-1] = Link(link.sources, (*link.targets, *others), link.operations | {"repeat": True})
+            for name in others:
+                del self.b[name]
+
+    def packed(self, index: dict[Signature, list[str]], precision: DType, splitting: bool) -> None:
+        """Tensors that are several of the other side's, end to end along one axis."""
+        wholes, parts = (self.a, self.b) if splitting else (self.b, self.a)
+        for name in list(wholes):
+            sizes = sorted({t.size for t in parts.values() if 0 < t.size < wholes[name].size})
+            values = wholes[name].read() if sizes else np.zeros(())
+            for axis in range(values.ndim):
+                if (pieces := self._pieces(name, values, axis, sizes, index, parts, precision)) and self._join(
+                    name, values, pieces, splitting
+                ):
+                    break
+
+    def _pieces(
+        self,
+        name: str,
+        values: Array,
+        axis: int,
+        sizes: list[int],
+        index: dict[Signature, list[str]],
+        parts: Mapping[str, Tensor],
+        precision: DType,
+    ) -> list[str]:
+        bits = np.moveaxis(_bits(values, precision), axis, 0).reshape(values.shape[axis], -1)
+        sums = [
+            np.r_[np.uint64(0), row.cumsum()].tolist() for row in (bits.sum(axis=1), np.einsum("ij,ij->i", bits, bits))
+        ]
+        width, start, doubtful = bits.shape[1], 0, False
+        pieces: list[str] = []
+        while start < len(bits) and len(pieces) < _MOST_PARTS:
+            for stop in (
+                start + size // width for size in sizes if size % width == 0 and start + size // width <= len(bits)
+            ):
+                first, second = ((row[stop] - row[start]) % _WRAP for row in sums)
+                free = [
+                    n for n in index.get(((stop - start) * width, first, second), ()) if n in parts and n not in pieces
+                ]
+                if free:
+                    # Equal parts, such as zero biases, are taken in the order q, k, v.
+                    pieces.append(min(free, key=lambda n: (-resemblance(name, n) // 1.5, packing_place(n))))
+                    start, doubtful = stop, doubtful or len(free) > 1
+                    break
+            else:
+                return []
+        if start == len(bits) and doubtful:
+            self.found.ambiguous.append(
+                f"Parts of {name} have equal values, and were put in order by name: {some(pieces)}."
+            )
+        return pieces if start == len(bits) else []
+
+    def _join(self, name: str, values: Array, pieces: list[str], splitting: bool) -> bool:
+        parts = [(self.b if splitting else self.a)[piece] for piece in pieces]
+        for axis in range(len(parts[0].shape)):
+            try:
+                joined = ops.join(parts, axis).read()
+            except ValueError:
+                continue
+            sizes = [part.shape[axis] for part in parts]
+            uneven = {"sizes": sizes} if len(set(sizes)) > 1 else {}
+            if splitting and (how := self.fit(values, joined, name)) is not None:
+                self.link([name], pieces, how | {"split": axis} | uneven)
+                return True
+            if not splitting and (how := self.fit(joined, values, name)) is not None:
+                self.link(pieces, [name], {"join": axis} | uneven | how)
+                return True
+        return False
+
+
+def match_values(a: Mapping[str, Tensor], b: Mapping[str, Tensor], hint: Hint = lambda a, b: 0.0) -> Mapped:
+    """`hint` scores a pair of names, for choosing among tensors of equal values."""
+    matcher = _Matcher(a, b, hint)
+    matcher.folded()
+    for precision in (FLOAT32, *{tensor.dtype for tensor in b.values() if is_half(tensor.dtype)}):
+        if matcher.a and matcher.b:
+            ours, theirs = matcher.index(matcher.a, precision), matcher.index(matcher.b, precision)
+            matcher.whole(ours, theirs)
+            matcher.packed(theirs, precision, splitting=True)
+            matcher.packed(ours, precision, splitting=False)
+    return matcher.found

@@ -1,0 +1,94 @@
+"""A stream as one run, so that each chunk's layers and caches are compared like any others."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from portamento.model import PLAIN, Arrays, Layer, LoadedModel, Streaming, Tap, Overrides
+from portamento.model import Case
+from portamento.model.altered import Altered
+from portamento.speech.stream import Stream, windows
+from portamento.tensors import Array
+
+STREAM = "stream"
+LEAST_CHUNKS = 10
+
+_CACHES = ("att_cache", "cnn_cache")
+
+
+def stream_cases(utterances: dict[str, Array], shape: Streaming) -> list[Case]:
+    """From (time, mels) features: whole utterances, or streams that fill the cache and end in a short chunk."""
+    size, left = shape.fixed or (-1, -1)
+    if not shape.fixed and len(utterances) == 1:
+        utterances = utterances | {
+            f"{name}, cut": feats[: max(len(feats) * 3 // 5, shape.window(1))] for name, feats in utterances.items()
+        }
+    cases = []
+    for name, feats in utterances.items():
+        needed = (max(LEAST_CHUNKS, left + 3) * size - 1) * shape.stride + shape.window(max(size // 2, 1) + 1)
+        # Later passes run backwards and at another level, so that no two chunks are alike.
+        passes = [feats[:: (-1) ** n] + np.float32(0.3 * n) for n in range(-(-needed // len(feats)))]
+        feats = np.concatenate(passes)[:needed] if shape.fixed and len(feats) < needed else feats
+        inputs = {STREAM: feats[None], "chunk_size": np.array(size), "left_chunks": np.array(left)}
+        cases.append(Case(f"{name}, streamed" if shape.fixed else name, inputs))
+    return cases
+
+
+def _inner(name: str) -> str:
+    return name.partition("/")[2] if name.startswith("chunk ") else name
+
+
+class Streamed(Altered):
+    """Runs a `stream` input chunk by chunk, as the runtimes do. A layer is named `chunk 3/encoder.encoders.1`."""
+
+    def __init__(self, side: LoadedModel) -> None:
+        super().__init__(side.runner)
+        assert side.streaming is not None
+        self._shape = side.streaming
+        self.layers: dict[str, Layer] = dict(side.runner.layers)
+
+    def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
+        if STREAM not in inputs:
+            return super().run(inputs, tap, overrides)
+        feats, size = inputs[STREAM][0], int(inputs["chunk_size"])
+        whole, size = size < 0, len(feats) if size < 0 else size
+        stream, results = Stream(self._inner, self._shape, size, int(inputs["left_chunks"]), primed=True), []
+        for index, window in enumerate(windows([feats], self._shape, size)):
+            prefix = "" if whole else f"chunk {index}/"
+
+            def heard(name: str, values: Array, prefix: str = prefix) -> None:
+                known = Layer("cache", False, name) if name in _CACHES else self._inner.layer(name)
+                self.layers[prefix + name] = replace(known, role=known.role and prefix + known.role)
+                if tap:
+                    tap(prefix + name, values)
+
+            outputs = stream.step(window, tap and heard, _within(overrides, prefix))
+            # After a short chunk the stream is over, and a graph of fixed size leaves padding in its caches.
+            for name in _CACHES if outputs and len(window) == self._shape.window(size) else ():
+                heard(name, outputs[name])
+            if not outputs or (overrides.until or "").startswith(prefix or "-"):
+                return {}
+            results.append({name: values for name, values in outputs.items() if name not in _CACHES})
+        return {name: np.concatenate([result[name] for result in results], axis=1) for name in results[0]}
+
+    def weights_of(self, layer: str) -> list[str]:
+        return super().weights_of(_inner(layer))
+
+    def settings(self, layer: str) -> dict[str, Any]:
+        return super().settings(_inner(layer))
+
+
+def _within(overrides: Overrides, prefix: str) -> Overrides:
+    """A trial as one chunk sees it. Weights and settings hold for all chunks."""
+    return replace(
+        overrides,
+        settings={_inner(name): changes for name, changes in overrides.settings.items()},
+        feed={_inner(name): values for name, values in overrides.feed.items() if name.startswith(prefix)},
+        watch=frozenset(_inner(name) for name in overrides.watch if name.startswith(prefix)),
+        until=_inner(overrides.until) if overrides.until and overrides.until.startswith(prefix) else None,
+    )
+
+
+def streamed(side: LoadedModel) -> LoadedModel:
+    return replace(side, runner=Streamed(side)) if side.streaming else side
