@@ -15,6 +15,7 @@ EXTRA_OF = {
     "flax": "flax",
     "paddle": "paddle",
     "onnx": "onnx",
+    "onnx_ir": "onnx",
     "onnxruntime": "onnx",
     "coremltools": "coreml",
     "distributed": "cluster",

@@ -1,17 +1,18 @@
 """What every model family offers to the layers above."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import Template
 from typing import Any
 
 import yaml
 
-from portamento.model import Model, LoadOptions, LoadedModel
+from portamento.model import Artifact, LoadedModel, LoadOptions, Model, Setting
 from portamento.recipes.ledger import Plan
 from portamento.recipes.recipe import Recipe
 from portamento.speech.audio import Clip
+from portamento.targets.target import Target
 from portamento.tensors import Checkpoint, Tensors
 
 
@@ -41,8 +42,25 @@ class Family(ABC):
         """A runnable model of the layout's own framework."""
 
     @abstractmethod
-    def side(self, model: Model, device: str | None = None) -> LoadedModel:
+    def loaded(self, model: Model, device: str | None = None) -> LoadedModel:
         """The model, loaded in float32 from its own tensors, ready to be run and tapped."""
+
+    def artifact(self, model: Model) -> Artifact:
+        from portamento.families.checkpoint_artifact import CheckpointArtifact
+
+        return CheckpointArtifact(self, model)
+
+    def settings(self, model: Model) -> Mapping[str, Setting]:
+        """What surrounds the network, and changes what a user gets."""
+        return {}
+
+    def open_graph(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact | None:
+        """An ONNX file as a model of this family, if it is one."""
+        return None
+
+    @abstractmethod
+    def exporters(self) -> Sequence[Target]:
+        """How it is written for each library and runtime."""
 
     def infer_config(self, model: Model, clip: Clip) -> Model:
         """Test the model's assumptions on speech whose text is known, where that can tell anything."""

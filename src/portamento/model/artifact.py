@@ -10,6 +10,7 @@ from portamento.model.case import Case
 from portamento.model.findings import NOT_RUN, Divergence, Outcome
 from portamento.model.loaded import LoadedModel
 from portamento.model.model import Assumption
+from portamento.model.runner import Overrides
 from portamento.model.task import Task
 from portamento.tensors import Tensor, Tensors
 
@@ -54,13 +55,14 @@ class Rounding:
     """In a word or two: `float16`, `int8`."""
     without: Callable[[Mapping[str, Tensor]], "Artifact"] | None
     """The artifact computing in float32 throughout, with these values in place of the weights so named, and the
-    stored values of the rest. None if its rounding can't be taken out."""
+    stored values of the rest. Its layers, outputs and weights keep their names. None if its rounding can't be
+    taken out."""
     tensors: Tensors = field(default_factory=dict)
     """Those of its `weights` that are rounded, scalars too: each is `Rounded`, or of a narrow float dtype."""
     obstacle: str = ""
     """Why its rounding can't be taken out, if it can't."""
-    float16: bool = False
-    """Its users will compute in float16, where a value can overflow."""
+    in_float16: Overrides | None = None
+    """If its users will compute in float16, where a value can overflow: how to make what `load` gives do so."""
     calibrated: bool = False
     """Its activations have fixed ranges, so it is not meant for inputs beyond them."""
 

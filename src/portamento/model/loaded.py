@@ -74,6 +74,8 @@ class LoadedModel:
     """Takes what it needs from a file of inputs, and refuses what it can't be fed."""
     examples: tuple[Arrays, ...] = ()
     """Inputs to try if the user gives none and there is no front end."""
+    around_speech: Callable[[Array], Arrays] | None = None
+    """Makes inputs of the shapes that it declares from 16 kHz speech, if there is no front end."""
     complete: Callable[[Arrays, Sequence[str | None]], Arrays] | None = None
     """Adds what else the network takes, such as targets, to a batch made from clips with these texts."""
     hop_samples: int = 0

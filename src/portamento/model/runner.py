@@ -1,10 +1,13 @@
 """The one interface through which any framework's model is run and looked into."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from portamento.errors import PortamentoError, first_line
 from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import DType
 
@@ -15,6 +18,25 @@ Tap = Callable[[str, Array], None]
 
 class CannotRun(Exception):
     """The runner can't do this: an input that the model refuses, or overrides that it has no means for."""
+
+
+# No framework raises MemoryError. These are torch's, onnxruntime's, JAX's and Paddle's words for it.
+_NO_MEMORY = re.compile(
+    r"can't allocate memory|failed to allocate|bad_alloc|out of memory|resource_?exhausted", re.IGNORECASE
+)
+
+
+@contextmanager
+def model_errors() -> Iterator[None]:
+    """Around a model's own code, which may raise anything. Trouble of ours says nothing about the model."""
+    try:
+        yield
+    except (PortamentoError, CannotRun, OSError, MemoryError):
+        raise
+    except Exception as error:
+        if _NO_MEMORY.search(str(error)):
+            raise MemoryError(first_line(error)) from error
+        raise CannotRun(first_line(error)) from error
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from portamento.model import Assumption, Model, LoadOptions
 from portamento.model.facts import typed_choices
 from portamento.recipes.conform import conform
 from portamento.recipes.ledger import Plan
+from portamento.targets.target import Target
+from collections.abc import Sequence
 from portamento.tensors import Checkpoint, Shape, Tensors
 
 COMPONENTS = (VOCODER, DCAE, TRANSFORMER)

@@ -12,6 +12,8 @@ from portamento.formats.text import read_settings
 from portamento.model import Model, LoadOptions, LoadedModel
 from portamento.model.facts import typed_choices
 from portamento.recipes.ledger import Plan, unchanged
+from portamento.targets.target import Target
+from collections.abc import Sequence
 from portamento.tensors import Checkpoint
 
 
@@ -104,7 +106,12 @@ class LibraryFamily(Family):
 
         return load(model, kind)
 
-    def side(self, model: Model, device: str | None = None) -> LoadedModel:
+    def exporters(self) -> Sequence[Target]:
+        from portamento.families.library.exporters import EXPORTERS
+
+        return EXPORTERS
+
+    def loaded(self, model: Model, device: str | None = None) -> LoadedModel:
         network = self.load(model)
         from portamento.families.library.examples import examples
         from portamento.backends.modules import Harness

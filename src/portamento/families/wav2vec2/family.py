@@ -18,6 +18,9 @@ from portamento.formats.text import read_settings
 from portamento.model import Arrays, Model, LoadOptions, LoadedModel
 from portamento.recipes.ledger import Plan
 from portamento.speech.audio import Clip
+from portamento.targets.target import Target
+from portamento.model import Artifact
+from collections.abc import Sequence
 from portamento.tensors import Checkpoint, Tensors, ops
 from portamento.tensors.dtypes import FLOAT32, is_float
 
@@ -106,7 +109,24 @@ class Wav2Vec2Family(Family):
     def load(self, model: Model) -> Any:
         return _loader(model).load(model, _naming(model.checkpoint))
 
-    def side(self, model: Model, device: str | None = None) -> LoadedModel:
+    def exporters(self) -> Sequence[Target]:
+        from portamento.families.wav2vec2.exporters import EXPORTERS
+
+        return EXPORTERS
+
+    def open_graph(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact | None:
+        from portamento.families.wav2vec2.onnx_artifact import open_graph
+
+        return open_graph(checkpoint, load_options)
+
+    def artifact(self, model: Model) -> Artifact:
+        if model.layout != "coreml":
+            return super().artifact(model)
+        from portamento.families.wav2vec2.coreml_artifact import AudioProgramArtifact
+
+        return AudioProgramArtifact(self, model)
+
+    def loaded(self, model: Model, device: str | None = None) -> LoadedModel:
         runner, config = _loader(model).runner(model, _naming(model.checkpoint), device), model.config
         side = LoadedModel(
             runner,

@@ -12,6 +12,8 @@ from portamento.families.wenet.config import IGNORE, Config
 from portamento.model import Arrays, Model, LoadOptions, LoadedModel, Streaming
 from portamento.recipes.ledger import Plan
 from portamento.speech.features import pad
+from portamento.targets.target import Target
+from portamento.model import Artifact
 from portamento.tensors import Checkpoint, Tensors
 from portamento.tensors.dtypes import FLOAT32, is_float
 
@@ -115,7 +117,17 @@ class WenetFamily(Family):
 
         return load(model)
 
-    def side(self, model: Model, device: str | None = None) -> LoadedModel:
+    def exporters(self) -> Sequence[Target]:
+        from portamento.families.wenet.exporters import EXPORTERS
+
+        return EXPORTERS
+
+    def open_graph(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact | None:
+        from portamento.families.wenet.onnx_artifact import open_graph
+
+        return open_graph(checkpoint, load_options)
+
+    def loaded(self, model: Model, device: str | None = None) -> LoadedModel:
         from portamento.families.wenet.load import runner
 
         config: Config = model.config
