@@ -2,16 +2,18 @@
 
 from functools import partial
 
-from portamento.formats.writing import CONTAINERS, shards
+from portamento.formats import writing
 from portamento.recipes.ledger import unchanged
 from portamento.targets.target import Bundle, Job, Target, WeightFile
 
 
 def _plan(container: str, job: Job) -> Bundle:
     tensors = job.checkpoint.tensors
-    name = "model.safetensors" if len(shards(tensors, job.shard_bytes)) > 1 else ""
+    name = "model.safetensors" if len(writing.shards(tensors, job.shard_bytes)) > 1 else ""
     weights = [WeightFile(name, container, tensors, job.shard_bytes)]
     return Bundle(unchanged(tensors), weights, unchecked="these are plain tensors, with no network to run")
 
 
-TARGETS = [Target(name, partial(_plan, name), shards=name == "safetensors") for name in CONTAINERS]
+CONTAINERS: tuple[Target, ...] = tuple(
+    Target(name, partial(_plan, name), shards=name == "safetensors") for name in writing.CONTAINERS
+)

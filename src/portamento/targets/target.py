@@ -73,10 +73,10 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Target:
+    """One way to write a model. A family lists its own; a container takes any tensors."""
+
     name: str
     plan: Callable[[Job], Bundle]
-    families: tuple[str, ...] = ()
-    """The families that it writes. A container has none, and takes any tensors."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """The keys of --option, and their types."""
     shards: bool = False

@@ -7,7 +7,7 @@ from portamento.families.acestep.family import split, tensors_of
 from portamento.families.library.family import Config
 from portamento.formats.text import json_text
 from portamento.model import Model
-from portamento.families.library.exporters import weight_file
+from portamento.targets.folders import weight_file
 from portamento.targets.target import Bundle, Job, Target
 
 
@@ -27,4 +27,4 @@ def _plan(job: Job) -> Bundle:
     return bundle
 
 
-TARGET = Target("ace-step", _plan, ("acestep",), options={"run": bool}, shards=True)
+EXPORTERS: tuple[Target, ...] = (Target("ace-step", _plan, options={"run": bool}, shards=True),)

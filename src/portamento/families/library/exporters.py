@@ -1,23 +1,21 @@
 """A folder for any class of transformers or diffusers: the weights under their own names, and the config."""
 
+from functools import partial
+
 from portamento.families import LIBRARY
 from portamento.formats.text import json_text
-from portamento.targets.target import SHARD_BYTES, Bundle, Job, Target, WeightFile
-from portamento.tensors import Tensors
+from portamento.targets.folders import weight_file
+from portamento.targets.target import Bundle, Job, Target
 from portamento.tensors.dtypes import is_float
-
-WEIGHTS = {"diffusers": "diffusion_pytorch_model.safetensors", "transformers": "model.safetensors"}
 
 _COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
-def weight_file(library: str, tensors: Tensors, job: Job, folder: str = "") -> WeightFile:
-    return WeightFile(folder + WEIGHTS[library], "safetensors", tensors, job.shard_bytes or SHARD_BYTES)
-
-
-def plan(library: str, job: Job) -> Bundle:
+def _plan(library: str, job: Job) -> Bundle:
     assert job.model is not None
     config, checked = job.model.config, LIBRARY.checked(job.model)
+    if "head" in job.options:
+        checked.notes.append("--option head was not used: this model keeps the class that its config names.")
     settings = dict(config.settings)
     settings.pop("_name_or_path", None)
     floats = [tensor for tensor in checked.tensors.values() if is_float(tensor.dtype)]
@@ -34,4 +32,7 @@ def plan(library: str, job: Job) -> Bundle:
     return Bundle(checked, [weight_file(library, checked.tensors, job)], {"config.json": json_text(settings)}, copies)
 
 
-DIFFUSERS = Target("diffusers", lambda job: plan("diffusers", job), ("library",), shards=True)
+EXPORTERS: tuple[Target, ...] = (
+    Target("transformers", partial(_plan, "transformers"), options={"head": str}, shards=True),
+    Target("diffusers", partial(_plan, "diffusers"), shards=True),
+)

@@ -1,10 +1,13 @@
-"""An experiment folder in today's WeNet layout, and one for PaddleSpeech."""
+"""How a WeNet model is written: as an experiment folder for WeNet or PaddleSpeech, or as graphs for a runtime."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from portamento.families.wenet import write
 from portamento.model import Model
+from portamento.targets.graphs import CPU_OPTION, ONNX_OPTIONS, require_onnx
 from portamento.targets.target import Bundle, Caveat, Job, Target, WeightFile
 
 
@@ -42,5 +45,21 @@ def _plan_paddle(job: Job) -> Bundle:
     return bundle
 
 
-WENET = Target("wenet", _plan_wenet, ("wenet",))
-PADDLE = Target("paddle", _plan_paddle, ("wenet",))
+def _plan_graphs(target: str, job: Job) -> Bundle:
+    require_onnx(f"--to {target}")
+    from portamento.families.wenet.onnx_export import plan
+
+    return plan(target, job)
+
+
+def _graphs(name: str, options: dict[str, object], quantises: bool) -> Target:
+    return Target(name, partial(_plan_graphs, name), options, graph=True, streams=True, quantises=quantises)
+
+
+EXPORTERS: tuple[Target, ...] = (
+    Target("wenet", _plan_wenet),
+    Target("paddle", _plan_paddle),
+    _graphs("onnx", ONNX_OPTIONS, quantises=True),
+    _graphs("sherpa-onnx", {"streaming": bool} | CPU_OPTION, quantises=True),
+    _graphs("bpu", {"layer_norm": Literal["plain", "conv"]}, quantises=False),
+)

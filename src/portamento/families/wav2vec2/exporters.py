@@ -1,0 +1,90 @@
+"""How a wav2vec2 model is written for each library and runtime. A graph's builder is imported when it is asked for."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from portamento.errors import PortamentoError
+from portamento.families.wav2vec2 import torchaudio_files, write
+from portamento.families.wav2vec2.config import Config
+from portamento.formats.text import json_text
+from portamento.targets.folders import weight_file
+from portamento.targets.graphs import ONNX_OPTIONS, require_onnx
+from portamento.targets.target import Bundle, Job, Target, WeightFile
+
+_SAMPLES = Annotated[int, Field(gt=0, lt=2**31)]
+_COREML_OPTIONS: dict[str, Any] = {
+    "min_length": _SAMPLES,
+    "max_length": _SAMPLES,
+    "default_length": _SAMPLES,
+    "lengths": tuple[_SAMPLES, ...],
+    "deployment_target": str,
+    "normalize": bool,
+    "quantize_all": bool,
+}
+
+
+def _plan_transformers(job: Job) -> Bundle:
+    """A folder that `from_pretrained` loads."""
+    assert job.model is not None
+    model = write.with_head(job.model, job.options.get("head"))
+    if model.config.head == "frames" and model.config.architecture == "hubert":
+        raise PortamentoError(
+            "transformers has no frame classifier for HuBERT",
+            "Use --option head=ctc, or --set architecture=wav2vec2, which computes the same.",
+        )
+    plan = write.in_layout(model, "transformers")
+    return Bundle(plan, [weight_file("transformers", plan.tensors, job)], write.transformers_texts(model, plan))
+
+
+def _plan_torchaudio(job: Job) -> Bundle:
+    """A state dict, and the arguments that build its model."""
+    assert job.model is not None
+    if beyond := torchaudio_files.limits(job.model.config):
+        raise PortamentoError(f"torchaudio's model can't have {beyond[0]}", "Use --to transformers or --to flax.")
+    plan = write.in_layout(job.model, "torchaudio")
+    texts = {torchaudio_files.FILE: json_text(torchaudio_files.describe(job.model))}
+    return Bundle(plan, [WeightFile("model.pt", "torch", plan.tensors)], texts)
+
+
+def _beyond_transformers_flax(config: Config) -> str:
+    beyond = {
+        "norm-last models": not config.norm_first,
+        "group-norm extractors": config.extractor_norm == "group",
+        "HuBERT or WavLM": config.architecture != "wav2vec2",
+        "a frame classifier": config.head == "frames",
+    }
+    return next((what for what, used in beyond.items() if used), "")
+
+
+def _plan_flax(job: Job) -> Bundle:
+    """A folder for our Flax NNX model, in the layout of transformers 4's Flax classes."""
+    assert job.model is not None
+    model = write.with_head(job.model, job.options.get("head"))
+    plan = write.in_layout(model, "flax")
+    if beyond := _beyond_transformers_flax(model.config):
+        plan.notes.append(f"Load it with portamento.load_model: transformers 4 has no Flax class for {beyond}.")
+    weights = WeightFile("flax_model.msgpack", "msgpack", plan.tensors)
+    return Bundle(plan, [weights], write.transformers_texts(model, plan))
+
+
+def _plan_onnx(job: Job) -> Bundle:
+    require_onnx("--to onnx")
+    from portamento.families.wav2vec2.onnx_export import plan
+
+    return plan(job)
+
+
+def _plan_coreml(job: Job) -> Bundle:
+    from portamento.families.wav2vec2.coreml_export import plan
+
+    return plan(job)
+
+
+EXPORTERS: tuple[Target, ...] = (
+    Target("transformers", _plan_transformers, write.OPTIONS, shards=True),
+    Target("torchaudio", _plan_torchaudio),
+    Target("flax", _plan_flax, write.OPTIONS),
+    Target("onnx", _plan_onnx, ONNX_OPTIONS, graph=True, streams=True, quantises=True),
+    Target("coreml", _plan_coreml, _COREML_OPTIONS, graph=True, quantises=True),
+)
