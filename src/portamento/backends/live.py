@@ -1,13 +1,16 @@
-"""Recognise a live model or tensor, without importing any framework that the caller hasn't."""
+"""A live model as an artifact. It is recognised without importing any framework that the caller hasn't."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from portamento.errors import PortamentoError
 from portamento.backends.modules import Harness, ModuleRunner
-from portamento.tensors import Array
+from portamento.errors import PortamentoError
+from portamento.model import Artifact, LoadedModel
+from portamento.tasks import SIGNAL
+from portamento.tensors import Array, Tensors
 
 
 def _is(value: Any, module: str, name: str) -> bool:
@@ -44,3 +47,18 @@ def as_numpy(value: Any) -> Array | None:
 
         return from_paddle(value)
     return np.array(value) if isinstance(value, np.ndarray) or _is(value, "jax", "Array") else None
+
+
+class LiveArtifact(Artifact):
+    def __init__(self, model: Any, constants: Mapping[str, Any]) -> None:
+        self._model, self._constants = model, constants
+        self._runner = runner_for(model, Harness(constants=constants))
+
+    def load(self, device: str | None = None, threads: int = 0) -> LoadedModel:
+        return LoadedModel(runner_for(self._model, Harness(device=device, constants=self._constants)), SIGNAL)
+
+    def native(self) -> Any:
+        return self._model
+
+    def weights(self) -> Tensors:
+        return self._runner.weights()

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from portamento.errors import PortamentoError, first_line
-from portamento.model import PLAIN, Arrays, CannotRun, Layer, Runner, Tap, Overrides
 from portamento.backends.structure import call_with, leaves
+from portamento.errors import PortamentoError, first_line
+from portamento.model import PLAIN, Arrays, CannotRun, Layer, Overrides, Runner, Tap
 from portamento.tensors import Array, Computed, Tensors
 from portamento.tensors.dtypes import DType, is_float
 
@@ -35,6 +35,8 @@ class Harness:
     """The modules to tap, by path: the name to give each, and its role. None taps them all."""
     crop: Callable[[str, Array, Arrays], Array] | None = None
     """Removes what the model itself padded: called with a layer's role, its output and the inputs."""
+    auxiliary: Collection[str] = frozenset()
+    """Outputs that a port may leave out."""
 
 
 class _Reached(BaseException):
@@ -91,6 +93,7 @@ class ModuleRunner(Runner):
         self.model, self.harness = model, harness
         self.description = harness.description or f"{self.framework} {version} {type(model).__name__}"
         self.stand_in, self.padding_caveat = harness.stand_in, harness.padding_caveat
+        self.auxiliary = set(harness.auxiliary)
         modules = self.modules(model)
         parents = {path[:end] for path in modules for end, char in enumerate(path) if char == "."}
         known = harness.layers
@@ -204,7 +207,9 @@ class ModuleRunner(Runner):
 
     def _outputs(self, model: Any, inputs: Arrays, overrides: Overrides) -> dict[str, Any]:
         fed = {
-            name: self.from_numpy(values.astype(overrides.dtype) if overrides.dtype and is_float(values.dtype) else values)
+            name: self.from_numpy(
+                values.astype(overrides.dtype) if overrides.dtype and is_float(values.dtype) else values
+            )
             for name, values in inputs.items()
         }
         if self.harness.forward:
