@@ -12,9 +12,9 @@ from support import cli, cli_json, close, refusal, without
 from tiny import LAYER_NORM, saved_transformers
 
 import portamento
+from portamento.backends.coreml.builder import Builder
 from portamento.formats.reading import open_checkpoint
 from portamento.speech.audio import bundled_clip
-from portamento.backends.coreml.builder import Builder
 
 SHORT = {"min_length": 4000, "default_length": 8000, "max_length": 24_000}
 

@@ -1,1 +1,1 @@
-"""Core ML: build a package, and hold any program to the Neural Engine's limits."""
+"""Core ML: build a package, run any program, and hold any program to the Neural Engine's limits."""

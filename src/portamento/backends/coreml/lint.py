@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from portamento.formats.coreml.flow import MOVES
-from portamento.formats.coreml.program import CoreMLCheckpoint, Input, Operation
-from portamento.families.wav2vec2.coreml_export import MOST_CHOICES
 from portamento.backends.findings import Finding, Linted
+from portamento.formats.coreml.flow import MOVES
+from portamento.formats.coreml.program import MOST_CHOICES, CoreMLCheckpoint, Input, Operation
 from portamento.tensors import Tensor
 from portamento.tensors.dtypes import is_float
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from portamento.backends.coreml.builder import to_int8
+from portamento.backends.coreml.mil.machine import Machine
 from portamento.formats.coreml.constants import constants_of
 from portamento.formats.coreml.program import Program
 from portamento.measure.sensitivity import Choice, Damage, Scheme, choose, damage_measure
 from portamento.model import PLAIN, Arrays, Overrides, Task
-from portamento.backends.coreml.mil.machine import Machine
-from portamento.backends.coreml.builder import to_int8
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32
 
@@ -53,7 +53,9 @@ def quantise(
 
     def damage(levels: Mapping[str, int]) -> Damage:
         chosen = [part for part, level in levels.items() if not level]
-        overrides = Overrides(weights={name: rounded[name][0] * rounded[name][1] for part in chosen for name in parts[part]})
+        overrides = Overrides(
+            weights={name: rounded[name][0] * rounded[name][1] for part in chosen for name in parts[part]}
+        )
         start = min((starts[part] for part in chosen), default=len(machine.steps))
         return measure([finish(kept, start, overrides) for kept in runs])
 

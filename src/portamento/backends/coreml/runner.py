@@ -5,15 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from portamento.backends.coreml.mil.machine import Changes, Machine
+from portamento.backends.coreml.unrounded import float_constants
 from portamento.errors import PortamentoError, some
-from portamento.formats.coreml.program import CoreMLCheckpoint, meant, numpy_type
-from portamento.model import PLAIN, Arrays, CannotRun, Layer, Runner, Tap, Overrides
-from portamento.model.altered import Altered
-from portamento.backends.coreml.mil.machine import Machine
-from portamento.tensors import Array, Tensors
-from portamento.tensors.dtypes import FLOAT16, FLOAT32, is_float
+from portamento.formats.coreml.flow import MOVES
+from portamento.formats.coreml.program import CoreMLCheckpoint, Operation, meant, numpy_type
+from portamento.model import PLAIN, Arrays, CannotRun, Layer, Overrides, Runner, Tap
+from portamento.model.randomness import nudged, one_ulp_away
+from portamento.model.runner import model_errors
+from portamento.tensors import Array, Held, Tensors
+from portamento.tensors.dtypes import FLOAT16, DType, is_float
 
 _SETTINGS = ("epsilon", "alpha", "beta", "mode")
+
+
+def _as_written(value: Any, dtype: DType) -> Any:
+    """A stored scalar as its author would have typed it."""
+    if dtype == FLOAT16:
+        return meant(value)
+    return float(str(dtype.type(value))) if is_float(dtype) else value
 
 
 class MilRunner(Runner):
@@ -37,21 +47,11 @@ class MilRunner(Runner):
         self.layers: dict[str, Layer] = {}
         self.outputs = {name: name for name in self.program.outputs}
         """What a run returns, and the variable that holds each."""
-        self.intended: Arrays = {}
-        """Scalars that float16 has spoilt, as they were meant."""
         for layer, variable in self._taps.items():
             self._heard.setdefault(variable, []).append(layer)
             leaf = not taps or (self._heard[variable][0] == layer and bool(self.weights_of(layer)))
             kind = steps[self._made[variable][0]].kind
             self.layers[layer] = Layer(kind if leaf else "block", leaf, layer if taps else None)
-
-    @property
-    def half(self) -> bool:
-        return any(variable.dtype == "fp16" for _, variable in self._made.values())
-
-    def unrounded(self, weights: Arrays | None = None) -> Runner:
-        """Computing in float32 throughout, and with these weights in place of its own."""
-        return Altered(self, Overrides(FLOAT32, self.intended | (weights or {})))
 
     def bind(self, inputs: Arrays) -> Arrays:
         """By name, or in the declared order where none of the names is the program's."""
@@ -71,6 +71,27 @@ class MilRunner(Runner):
             return str(error)
         return ""
 
+    def input_names(self, inputs: Arrays) -> dict[str, str]:
+        declared = self.program.inputs
+        if len(inputs) == len(declared) and set(inputs).isdisjoint(declared):
+            return dict(zip(inputs, declared, strict=True))
+        return super().input_names(inputs)
+
+    def constants(self, inputs: Arrays) -> Tensors:
+        found = {name: one for name, one in float_constants(self.checkpoint).items() if name not in self.checkpoint}
+        varying = self._carried | self.program.drawn()
+        wanted = {name for name, (_, out) in self._made.items() if name not in varying and out.dtype.startswith("fp")}
+        if not wanted:
+            return found
+        values = self._entered(inputs, PLAIN)
+        for _, operation in self.machine.run(values, PLAIN, {}):
+            for name in wanted.intersection(variable.name for variable in operation.outputs):
+                found[name] = Held(self._given_out(name, values, PLAIN))
+                wanted.remove(name)
+            if not wanted:
+                break
+        return found
+
     def weights(self) -> Tensors:
         return dict(self.checkpoint.tensors)
 
@@ -83,7 +104,7 @@ class MilRunner(Runner):
     def settings(self, layer: str) -> dict[str, Any]:
         given = {key: self._constants.get(name) for key, name in self._arguments(layer).items() if key in _SETTINGS}
         found = {key: (t.read().item(), t.dtype) for key, t in given.items() if t is not None and not t.shape}
-        return {key: meant(value) if dtype == FLOAT16 else value for key, (value, dtype) in found.items()}
+        return {key: _as_written(value, dtype) for key, (value, dtype) in found.items()}
 
     def _entrance(self, layer: str) -> tuple[int, str, str] | None:
         """A layer's place, and the argument and the variable by which its input comes in."""
@@ -92,31 +113,58 @@ class MilRunner(Runner):
         key = "x" if "x" in carried else next(iter(carried), None)
         return (self._made[self._taps[layer]][0], key, carried[key]) if key else None
 
-    def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
-        def given_out(name: str) -> Array:
-            found = values[name] if name in values else self.machine.constant(name, overrides)
-            dtype = numpy_type(self._made[name][1].dtype) if name in self._made else found.dtype
-            return found if overrides.dtype and is_float(dtype) else found.astype(dtype, copy=False)
+    def _entered(self, inputs: Arrays, overrides: Overrides) -> Arrays:
+        declared, bound = self.program.inputs, self.bind(inputs)
+        with model_errors(), np.errstate(over="ignore"):
+            return {name: self.machine.stored(bound[name], declared[name].variable, overrides.dtype) for name in bound}
 
-        declared, results = self.program.inputs, {}
-        values = {n: self.machine.stored(a, declared[n].variable, overrides.dtype) for n, a in self.bind(inputs).items()}
+    def _given_out(self, name: str, values: Arrays, overrides: Overrides) -> Array:
+        """In the type that the program declares, where the machine holds float16 in float32."""
+        found = values[name] if name in values else self.machine.constant(name, overrides)
+        dtype = numpy_type(self._made[name][1].dtype) if name in self._made else found.dtype
+        return found if overrides.dtype and is_float(dtype) else found.astype(dtype, copy=False)
+
+    def _changes(self, overrides: Overrides) -> Changes:
         changes = {self._made[self._taps[layer]][0]: dict(new) for layer, new in overrides.settings.items()}
         for layer, fed in overrides.feed.items():
             if entrance := self._entrance(layer):
                 changes.setdefault(entrance[0], {})[entrance[1]] = fed
-        watched = {entrance[0]: (layer, entrance[2]) for layer in overrides.watch if (entrance := self._entrance(layer))}
-        for index, operation in self.machine.run(values, overrides, changes):
+        return changes
+
+    def _disturb(
+        self, operation: Operation, values: Arrays, overrides: Overrides, jitter: np.random.Generator | None
+    ) -> None:
+        for name in (variable.name for variable in operation.outputs if variable.name in self._heard):
+            held = values[name].dtype
+            # Moves, and arithmetic on whole numbers such as a mask's, come out the same in any order.
+            if jitter and operation.kind not in MOVES and (values[name] != np.rint(values[name])).any():
+                values[name] = one_ulp_away(self._given_out(name, values, overrides), jitter).astype(held)
+            for layer in self._heard[name]:
+                if layer in overrides.nudge:
+                    values[name] = nudged(values[name], overrides.nudge[layer])
+
+    def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
+        values = self._entered(inputs, overrides)
+        returned = set(self.outputs.values())
+        results = {name: self._given_out(name, values, overrides) for name in returned if name not in self._made}
+        entrances = {layer: self._entrance(layer) for layer in overrides.watch}
+        watched = {entrance[0]: (layer, entrance[2]) for layer, entrance in entrances.items() if entrance}
+        jitter = None if overrides.jitter is None else np.random.default_rng(overrides.jitter)
+        for index, operation in self.machine.run(values, overrides, self._changes(overrides)):
+            self._disturb(operation, values, overrides, jitter)
             if tap and index in watched:
-                tap(f"{watched[index][0]}<", values[watched[index][1]])
-            for variable in operation.outputs:
-                if variable.name in self.outputs.values():
-                    results[variable.name] = given_out(variable.name)
-                for layer in self._heard.get(variable.name, ()) if tap else ():
-                    assert tap is not None
-                    tap(layer, given_out(variable.name))
+                layer, entered = watched[index]
+                tap(f"{layer}<", values[entered])
+            for name in (variable.name for variable in operation.outputs):
+                if name in returned:
+                    results[name] = self._given_out(name, values, overrides)
+                if tap is None:
+                    continue
+                for layer in self._heard.get(name, ()):
+                    tap(layer, self._given_out(name, values, overrides))
                     if layer == overrides.until:
                         return {}
-        return {name: results[own] if own in results else given_out(own) for name, own in self.outputs.items()}
+        return {output: results[name] for output, name in self.outputs.items()}
 
     def predict(self, inputs: Arrays) -> Arrays:
         """As coremltools' `MLModel.predict`: arrays by name in, and arrays by name out."""

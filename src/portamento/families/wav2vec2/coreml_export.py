@@ -5,23 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from portamento.backends.coreml.builder import Builder
+from portamento.backends.coreml.quantise import INT8, parts_of, quantise
 from portamento.errors import PortamentoError
 from portamento.families import FAMILIES
 from portamento.families.wav2vec2 import coreml_files
 from portamento.families.wav2vec2.config import MASK_EMBEDDING
+from portamento.families.wav2vec2.coreml_program import Wav2Vec2Program, own_name
 from portamento.formats.coreml import spec
 from portamento.formats.coreml.bundle import write_package
-from portamento.formats.coreml.program import OPSETS, Input, Program, Variable
+from portamento.formats.coreml.program import MOST_CHOICES, OPSETS, Input, Program, Variable
 from portamento.model import Model
 from portamento.speech.calibration import calibration_clips
 from portamento.speech.features import network_inputs
-from portamento.backends.coreml.builder import Builder
-from portamento.backends.coreml.quantise import INT8, parts_of, quantise
-from portamento.families.wav2vec2.coreml_program import Wav2Vec2Program, own_name
 from portamento.targets.target import Bundle, Job
+from portamento.tasks import CTC, SIGNAL
 
 LEAST, DEFAULT, MOST = 16_000, 64_000, 320_000
-MOST_CHOICES = 128  # Core ML's own limit
 
 
 def _audio(options: Mapping[str, Any], shortest: int) -> Input:
@@ -86,7 +86,7 @@ def plan(job: Job) -> Bundle:
         clips = calibration_clips(job.clips(), model.audio.sample_rate)
         heard = [network_inputs(model.audio, [clip])["audio"] for clip in clips]
         exact = Wav2Vec2Program(Builder(ios, "fp32"), config, tensors, free, None).program
-        bundle.choice = choice = quantise(exact, constants, heard, bool(config.head), job.budget)
+        bundle.choice = choice = quantise(exact, constants, heard, CTC if config.head else SIGNAL, job.budget)
         weights = [name for part, scheme in choice.schemes.items() if scheme == INT8 for name in parts[part]]
 
     def program() -> Program:
@@ -96,9 +96,9 @@ def plan(job: Job) -> Bundle:
 
     def write(folder: Path) -> list[str]:
         write_package(program(), folder)
-        return ["Xcode and coremltools open a package only if its name ends in .mlpackage."] * (
-            folder.suffix != ".mlpackage"
-        )
+        if folder.suffix == ".mlpackage":
+            return []
+        return ["Xcode and coremltools open a package only if its name ends in .mlpackage."]
 
     bundle.write = write
     return bundle

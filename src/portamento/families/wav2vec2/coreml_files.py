@@ -9,13 +9,13 @@ from pydantic import BaseModel, Json, ValidationError
 
 from portamento.errors import DamagedFile, first_line, some
 from portamento.families.wav2vec2 import transformers_files
-from portamento.families.wav2vec2.config import POSITIONS, Architecture, Config, Head, bucket_table
+from portamento.families.wav2vec2.config import POSITIONS, Architecture, Head, bucket_table
 from portamento.families.wav2vec2.coreml_survey import EMBEDDING, Survey, survey
 from portamento.families.wav2vec2.stored import Stored
 from portamento.formats.coreml.program import CoreMLCheckpoint
-from portamento.model import Model, LoadOptions, Vocabulary
+from portamento.model import LoadOptions, Model, Vocabulary
 from portamento.recipes.ledger import Plan
-from portamento.tensors import Array, Checkpoint, Computed, Rounded, Tensor, Tensors, ops
+from portamento.tensors import Array, Checkpoint, Computed, Rounded, Tensor, ops
 from portamento.tensors.dtypes import FLOAT16
 
 MARK = "portamento"
@@ -75,7 +75,7 @@ def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stor
     return stored
 
 
-def _buckets(frames: int, buckets: int, reach: int) -> Array:
+def buckets_by_pair(frames: int, buckets: int, reach: int) -> Array:
     """(frames, frames), by query and key."""
     steps = np.arange(frames)
     return np.asarray(bucket_table(frames, buckets, reach)[steps - steps[:, None] + frames - 1])
@@ -86,7 +86,7 @@ def _unfolded(bias: Tensor) -> Tensor:
 
     def table() -> Array:
         values = np.zeros((_BUCKETS, bias.size // frames**2), bias.dtype)
-        values[_buckets(frames, _BUCKETS, _REACH)] = bias.read().reshape(-1, frames, frames).transpose(1, 2, 0)
+        values[buckets_by_pair(frames, _BUCKETS, _REACH)] = bias.read().reshape(-1, frames, frames).transpose(1, 2, 0)
         return values
 
     return Computed((_BUCKETS, bias.size // frames**2), bias.dtype, table)
@@ -116,24 +116,6 @@ def to_canonical(checkpoint: Checkpoint) -> Plan:
     return plan
 
 
-def held_values(checkpoint: Checkpoint, config: Config, weights: Tensors) -> dict[str, list[tuple[str, Tensor]]]:
-    """What each constant should hold, by every layer that reads it, if the program is a port of these weights."""
-    found = surveyed(checkpoint)
-    wanted: dict[str, list[tuple[str, Tensor]]] = {}
-    for name, (constant, _) in found.holders.items():
-        if name in weights and not found.packed.get(name):
-            thirds = [weights[name.replace("q_proj", f"{letter}_proj")] for letter in "qkv" if name in found.packed]
-            wanted.setdefault(constant, []).append((name, ops.join(thirds, 0) if thirds else weights[name]))
-    if found.folded and EMBEDDING in weights:
-        table, buckets = (
-            weights[EMBEDDING],
-            _buckets(checkpoint[found.folded].shape[-1], config.buckets, config.max_distance),
-        )
-        bias = Computed((table.shape[1], *buckets.shape), table.dtype, lambda: table.read().T[:, buckets])
-        wanted[found.folded] = [(EMBEDDING, bias)]
-    return wanted
-
-
 def losses(checkpoint: Checkpoint) -> list[str]:
     """What the program no longer has of the model that it was made from."""
     assert isinstance(checkpoint, CoreMLCheckpoint)
@@ -141,11 +123,10 @@ def losses(checkpoint: Checkpoint) -> list[str]:
     held = [checkpoint.constants[constant] for constant in {constant for constant, _ in found.holders.values()}]
     schemes = Counter(t.scheme if isinstance(t, Rounded) else "float16" * (t.dtype == FLOAT16) for t in held)
     if lossy := [f"{count} as {scheme}" for scheme, count in schemes.most_common() if scheme]:
+        how_far = ", each up to 1/254 of its channel's peak off" if "int8" in schemes else ""
         notes.append(
             f"Of its {len(held)} weights the program stores {some(lossy)}. What that quantisation lost can't be "
-            "recovered: these are the rounded values"
-            + ", each up to 1/254 of its channel's peak off."
-            * ("int8" in schemes)
+            f"recovered: these are the rounded values{how_far}."
         )
     if found.folded:
         notes.append(
@@ -154,4 +135,4 @@ def losses(checkpoint: Checkpoint) -> list[str]:
         )
     if any(checkpoint.constants[name].dtype == FLOAT16 for name in found.intended):
         notes.append("The program finds WavLM's buckets in float16, which picks a wrong one at some distances.")
-    return [note if note.endswith(".") else f"{note}." for note in notes]
+    return notes

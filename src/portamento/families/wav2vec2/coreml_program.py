@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from portamento.backends.coreml.builder import Builder
 from portamento.families.wav2vec2.config import EXTRACTOR_EPS, POSITIONS, Config
 from portamento.families.wav2vec2.layouts import naming_for
 from portamento.formats.coreml.program import Input, Program, Variable
-from portamento.backends.coreml.builder import Builder
 from portamento.tensors import Tensors
 
 

@@ -5,6 +5,7 @@ After a 64-byte header, each blob is a 64-byte record and then its data, both al
 
 import math
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -21,6 +22,15 @@ _ALIGN, _VERSION, _MARK = 64, 2, 0xDEADBEEF
 _HEADER, _RECORD = struct.Struct("<II56x"), struct.Struct("<IIQQQ32x")
 _TYPES = "fp16 fp32 uint8 int8 bf16 int16 uint16 int4 uint1 uint2 uint4 uint3 uint6 int32 uint32 fp8e4m3fn fp8e5m2"
 _CODES = {dtype: code for code, dtype in enumerate(_TYPES.split(), 1)}
+
+
+class Packed(Computed):
+    """Integers that may be stored in less than a byte, which their dtype doesn't show."""
+
+    def __init__(self, shape: Shape, kind: str, compute: Callable[[], Array]) -> None:
+        super().__init__(shape, numpy_type(kind), compute)
+        self.kind = kind
+        """As MIL names it, such as `int4`."""
 
 
 def unpack(packed: Array, bits: int, shape: Shape, signed: bool = False) -> Array:
@@ -56,7 +66,7 @@ class Blobs:
             def absent() -> Array:
                 raise missing_weights(name, self._owner.parent)
 
-            return Computed(shape, numpy_type(dtype), absent)
+            return Packed(shape, dtype, absent) if dtype in NARROW_BITS else Computed(shape, numpy_type(dtype), absent)
         if name not in self.files:
             self.files[name] = sibling(self._owner, name)
         bits = NARROW_BITS.get(dtype, 8 * numpy_type(dtype).itemsize)
@@ -64,7 +74,7 @@ class Blobs:
         if dtype not in NARROW_BITS:
             return Stored(span, shape, numpy_type(dtype))
         packed = Stored(span, (span.nbytes,), np.dtype(np.uint8))
-        return Computed(shape, numpy_type(dtype), lambda: unpack(packed.read(), bits, shape, dtype == "int4"))
+        return Packed(shape, dtype, lambda: unpack(packed.read(), bits, shape, dtype == "int4"))
 
 
 def _data(path: Path, offset: int, dtype: str, nbytes: int) -> Span:

@@ -1,19 +1,28 @@
-"""A program's constants as lazy tensors: the `constexpr_` operators are ways to compress a weight."""
+"""A program's constants as lazy tensors: the `constexpr_` operators are ways to compress a weight.
+
+Each gives its dense values, and the bounds of what they can have been made from. One may feed another.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from portamento.errors import PortamentoError, first_line
-from portamento.formats.coreml.blobs import unpack
+from portamento.formats.coreml import cells
+from portamento.formats.coreml.blobs import Packed, unpack
 from portamento.formats.coreml.program import Operation, Program, numpy_type
 from portamento.formats.storage import valid_shape
-from portamento.tensors import Array, Rounded, Shape, Tensor
-from portamento.tensors.dtypes import FLOAT32, is_float, ulp
+from portamento.tensors import Array, Computed, Rounded, Shape, Tensor, ops
+from portamento.tensors.dtypes import FLOAT32
+from portamento.tensors.tensor import Bounds
 
-Expanded = tuple[Array, Callable[[Array], Array]]
-"""The dense values, and for the values that they were made from, how far off each may rightly be."""
+
+@dataclass(frozen=True)
+class Expanded:
+    values: Callable[[], Array]
+    bounds: Callable[[], Bounds]
 
 
 def _spread(blocks: Array, shape: Shape) -> Array:
@@ -23,52 +32,97 @@ def _spread(blocks: Array, shape: Shape) -> Array:
     return blocks
 
 
-def _blockwise_shift_scale(data: Array, scale: Array, offset: Array | None = None) -> Expanded:
-    values, step = data.astype(FLOAT32), _spread(scale.astype(FLOAT32), data.shape)
-    if offset is not None:
-        values -= _spread(offset.astype(FLOAT32), data.shape)
-    values *= step
-    # A scale that was itself rounded moves the far end of the grid; one in float16 may even be subnormal.
-    drift = _spread(np.spacing(np.abs(scale)).astype(FLOAT32), data.shape) * 255
-    return values, lambda exact: np.abs(step) / 2 + drift
+def _blockwise_shift_scale(data: Tensor, scale: Tensor, offset: Tensor | None = None) -> Expanded:
+    step = _spread(scale.read(), data.shape)
+    shift = FLOAT32.type(0) if offset is None else _spread(offset.read().astype(FLOAT32), data.shape)
+
+    def values() -> Array:
+        dense = data.read().astype(FLOAT32)
+        if offset is not None:
+            dense -= shift
+        dense *= step.astype(FLOAT32)
+        return dense
+
+    def bounds() -> Bounds:
+        low, high = cells.of_stored(data)
+        return cells.scaled((low - shift, high - shift), data.read() - shift, step)
+
+    return Expanded(values, bounds)
 
 
-def _affine_dequantize(quantized_data: Array, zero_point: Array, scale: Array, axis: Array) -> Expanded:
-    along = [-1 if n == axis % quantized_data.ndim else 1 for n in range(quantized_data.ndim)]
-    return _blockwise_shift_scale(quantized_data, scale.reshape(along), zero_point.reshape(along))
+def _affine_dequantize(quantized_data: Tensor, zero_point: Tensor, scale: Tensor, axis: Tensor) -> Expanded:
+    rank = len(quantized_data.shape)
+    along = int(axis.read()) % rank
+
+    def per_channel(tensor: Tensor) -> Tensor:
+        return ops.reshape(tensor, tuple(tensor.size if n == along else 1 for n in range(rank)))
+
+    return _blockwise_shift_scale(quantized_data, per_channel(scale), per_channel(zero_point))
 
 
-def _lut_to_dense(indices: Array, lut: Array, shape: Array | None = None, vector_axis: Array | None = None) -> Expanded:
+def _lut_to_dense(
+    indices: Tensor, lut: Tensor, shape: Tensor | None = None, vector_axis: Tensor | None = None
+) -> Expanded:
+    chosen, layout = indices.read(), lut.shape
     if shape is not None:  # before iOS 18: one table, and packed indices
-        indices = unpack(indices, lut.size.bit_length() - 1, tuple(shape.tolist()))
-        lut = lut.reshape(*[1] * indices.ndim, -1, 1)
-    tables = lut.reshape(-1, *lut.shape[-2:])
-    which = _spread(np.arange(len(tables)).reshape(lut.shape[:-2]), indices.shape)
+        chosen = unpack(chosen, lut.size.bit_length() - 1, tuple(shape.read().tolist()))
+        layout = (*[1] * chosen.ndim, lut.size, 1)
+    tables = lut.read().reshape(-1, *layout[-2:])  # (tables, entries, components)
+    which = _spread(np.arange(len(tables)).reshape(layout[:-2]), chosen.shape)
+    axis = 0 if vector_axis is None else int(vector_axis.read()) % chosen.ndim
 
     def laid_out(entries: Array) -> Array:
-        axis = 0 if vector_axis is None else int(vector_axis) % indices.ndim
-        moved = np.moveaxis(entries[which, indices], -1, axis + 1)
-        return moved.reshape(*indices.shape[:axis], -1, *indices.shape[axis + 1 :])
+        moved = np.moveaxis(entries[which, chosen], -1, axis + 1)
+        return moved.reshape(*chosen.shape[:axis], -1, *chosen.shape[axis + 1 :])
 
-    def slack(exact: Array) -> Array:
-        """Half the table's widest gap, and however far a value is beyond its ends."""
-        ordered = np.sort(tables.astype(FLOAT32), axis=1)
-        parts = ordered[:, :1], ordered[:, -1:], np.diff(ordered, axis=1).max(axis=1, keepdims=True)
-        least, most, gap = (laid_out(np.broadcast_to(part, tables.shape)) for part in parts)
-        return np.asarray(gap / 2 + np.abs(exact - exact.clip(least, most)))
+    def bounds() -> Bounds:
+        low, high = cells.of_palettes(tables, cells.largest_error(lut).reshape(tables.shape))
+        return laid_out(low), laid_out(high)
 
-    return laid_out(tables), slack
+    return Expanded(partial(laid_out, tables), bounds)
 
 
-def _sparse_to_dense(nonzero_data: Array, mask: Array, shape: Array | None = None) -> Expanded:
-    kept = (mask if shape is None else unpack(mask, 1, tuple(shape.tolist()))).astype(bool)
-    values = np.zeros(kept.shape, nonzero_data.dtype)
-    values[kept] = nonzero_data
-    return values, lambda exact: np.where(kept, 0, np.abs(exact))
+def _scattered(values: Array, kept: Array, fill: float = 0) -> Array:
+    dense = np.full(kept.shape, fill, values.dtype)
+    dense[kept] = values
+    return dense
 
 
-def _cast(source_val: Array, output_dtype: Array) -> Expanded:
-    return source_val, lambda exact: np.abs(exact) * ulp(source_val.dtype) + 2.0**-24
+def _sparse_to_dense(nonzero_data: Tensor, mask: Tensor, shape: Tensor | None = None) -> Expanded:
+    kept = (mask.read() if shape is None else unpack(mask.read(), 1, tuple(shape.read().tolist()))).astype(bool)
+
+    def bounds() -> Bounds:
+        """Pruning by blocks, or n of every m, drops weights of any size."""
+        low, high = cells.of_stored(nonzero_data)
+        return _scattered(low, kept, -np.inf), _scattered(high, kept, np.inf)
+
+    return Expanded(lambda: _scattered(nonzero_data.read(), kept), bounds)
+
+
+def _where_kept(expand: Callable[[Tensor], Expanded], codes: Tensor, mask: Tensor) -> Expanded:
+    """Only the codes of weights that weren't pruned are stored, but a scale or a table goes by the dense place."""
+    kept = mask.read().astype(bool)
+    dense = expand(Packed(kept.shape, cells.stored_type(codes), lambda: _scattered(codes.read(), kept)))
+
+    def bounds() -> Bounds:
+        low, high = dense.bounds()
+        return low[kept], high[kept]
+
+    return Expanded(lambda: dense.values()[kept], bounds)
+
+
+def _sparse_blockwise_shift_scale(
+    data_mask: Tensor, nonzero_data: Tensor, scale: Tensor, offset: Tensor | None = None
+) -> Expanded:
+    return _where_kept(partial(_blockwise_shift_scale, scale=scale, offset=offset), nonzero_data, data_mask)
+
+
+def _lut_to_sparse(indices_mask: Tensor, indices_nonzero_data: Tensor, lut: Tensor) -> Expanded:
+    return _where_kept(partial(_lut_to_dense, lut=lut), indices_nonzero_data, indices_mask)
+
+
+def _cast(source_val: Tensor, output_dtype: Tensor) -> Expanded:
+    return Expanded(source_val.read, partial(cells.of_stored, source_val))
 
 
 EXPANDERS: dict[str, Callable[..., Expanded]] = {
@@ -76,48 +130,61 @@ EXPANDERS: dict[str, Callable[..., Expanded]] = {
     "constexpr_affine_dequantize": _affine_dequantize,
     "constexpr_lut_to_dense": _lut_to_dense,
     "constexpr_sparse_to_dense": _sparse_to_dense,
+    "constexpr_sparse_blockwise_shift_scale": _sparse_blockwise_shift_scale,
+    "constexpr_lut_to_sparse": _lut_to_sparse,
     "constexpr_cast": _cast,
 }
 
 
-def _expand(operation: Operation, operands: dict[str, Tensor]) -> Expanded:
+def _values(operation: Operation, operands: dict[str, Tensor]) -> Array:
     if operation.kind not in EXPANDERS:
         raise PortamentoError(
             f"{operation.name} is stored by the operator {operation.kind}, which can't be read",
             "Give the model from before that compression.",
         )
+    output = operation.outputs[-1]
     try:
-        values, slack = EXPANDERS[operation.kind](**{key: tensor.read() for key, tensor in operands.items()})
-        if values.shape != operation.outputs[0].shape:
-            raise ValueError(f"it has the shape {values.shape}, not {operation.outputs[0].shape}")
+        values = EXPANDERS[operation.kind](**operands).values()
+        if values.shape != output.shape:
+            raise ValueError(f"it has the shape {values.shape}, not {output.shape}")
     except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
         raise PortamentoError(
             f"{operation.name} can't be decompressed ({first_line(error)})", "The program is damaged. Copy it again."
         ) from error
-    return values.astype(numpy_type(operation.outputs[0].dtype), copy=False), slack
+    return values.astype(numpy_type(output.dtype), copy=False)
 
 
-def _fits(expand: Callable[[], Expanded], exact: Array) -> bool:
-    values, slack = expand()
-    rounding = np.spacing(np.abs(values)) if is_float(values.dtype) else 0
-    return values.shape == exact.shape and bool((np.abs(exact - values) <= slack(exact) + rounding).all())
+def _bounds(operation: Operation, operands: dict[str, Tensor]) -> Bounds:
+    values = _values(operation, operands)  # which also refuses what is damaged
+    low, high = EXPANDERS[operation.kind](**operands).bounds()
+    return np.minimum(low, values), np.maximum(high, values)
 
 
-def _compressed(operation: Operation, operands: dict[str, Tensor]) -> Rounded:
+def _scheme(operation: Operation, operands: dict[str, Tensor]) -> str:
     stored = operands.get("data") or operands.get("quantized_data") or operands.get("source_val")
-    scheme = stored.dtype.name if stored else "sparse" if "sparse" in operation.kind else "palettised"
-    output, expand = operation.outputs[0], partial(_expand, operation, operands)
-    shape, dtype = valid_shape(output.shape), numpy_type(output.dtype)
-    return Rounded(shape, dtype, lambda: expand()[0], scheme, partial(_fits, expand))
+    if stored is None:
+        return "sparse" if "sparse" in operation.kind else "palettised"
+    if isinstance(stored, Rounded):
+        return stored.scheme
+    return stored.kind if isinstance(stored, Packed) else stored.dtype.name
+
+
+def _compressed(operation: Operation, operands: dict[str, Tensor]) -> dict[str, Tensor]:
+    *masks, output = operation.outputs
+    values, bounds = partial(_values, operation, operands), partial(_bounds, operation, operands)
+    dense = Rounded(valid_shape(output.shape), numpy_type(output.dtype), values, _scheme(operation, operands), bounds)
+    # An operator on sparse codes hands its mask on, as its first output.
+    mask = operands.get("data_mask") or operands.get("indices_mask") or Computed(dense.shape, dense.dtype, values)
+    return {one.name: mask for one in masks} | {output.name: dense}
 
 
 def constants_of(program: Program) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
-    for operation in (one for one in program.operations if one.is_constant):
+    for operation in (one for one in program.operations if one.is_constant and one.outputs):
         given = operation.arguments.items()
         operands = {key: value if isinstance(value, Tensor) else found[str(value)] for key, value in given}
         if operation.kind != "const":
-            found |= dict.fromkeys((one.name for one in operation.outputs), _compressed(operation, operands))
+            found |= _compressed(operation, operands)
         elif "val" in operands:
             found[operation.name] = operands["val"]
     return found

@@ -15,6 +15,9 @@ Argument = str | Tensor | tuple[str | Tensor, ...]
 OPSETS = {"CoreML5": 15, "CoreML6": 16, "CoreML7": 17, "CoreML8": 18, "CoreML9": 26}
 """The iOS version that each operator set came with."""
 
+MOST_CHOICES = 128
+"""Core ML's limit on an input's enumerated shapes."""
+
 NARROW_BITS = {"int4": 4, "uint1": 1, "uint2": 2, "uint3": 3, "uint4": 4, "uint6": 6}
 _FLOATS = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
 _FLOATS |= {"fp8e4m3fn": "float8_e4m3fn", "fp8e5m2": "float8_e5m2"}
@@ -33,7 +36,8 @@ def meant(value: float) -> float:
         return value
     inverses = (1 / max(round(size**-power), 1) ** (1 / power) for power in (1, 2, 4) if 0.02 < size < 1)
     guesses = (float(f"{size:.0e}"), *inverses, float(f"{size:.1e}"), float(f"{size:.2e}"))
-    return float(np.copysign(next((guess for guess in guesses if np.float16(guess) == half), size), value))
+    with np.errstate(over="ignore"):
+        return float(np.copysign(next((guess for guess in guesses if np.float16(guess) == half), size), value))
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,10 @@ class Program:
             if operation.kind not in ("shape", "fill_like") and not found.isdisjoint(operation.reads()):
                 found.update(output.name for output in operation.outputs)
         return found
+
+    def drawn(self) -> set[str]:
+        """The variables that depend on random numbers."""
+        return self.carried(*(one.name for one in self.operations if one.kind.startswith("random_")))
 
 
 @dataclass(eq=False, repr=False)

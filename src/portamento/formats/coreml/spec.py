@@ -12,7 +12,7 @@ import numpy as np
 
 from portamento import extras
 from portamento.errors import PortamentoError
-from portamento.formats.coreml.blobs import FILE, Blobs, BlobWriter, unpack
+from portamento.formats.coreml.blobs import FILE, Blobs, BlobWriter, Packed, unpack
 from portamento.formats.coreml.program import NARROW_BITS, OPSETS, Input, Operation, Program, Variable, numpy_type
 from portamento.formats.storage import valid_shape
 from portamento.tensors import Held, Tensor
@@ -59,7 +59,8 @@ def _tensor(value: Any, blobs: Blobs) -> Tensor:
     field = value.immediateValue.tensor.WhichOneof("value")
     stored: Any = getattr(value.immediateValue.tensor, field).values if field else []
     if dtype in NARROW_BITS and field == "bytes":
-        return Held(unpack(np.frombuffer(stored, np.uint8), NARROW_BITS[dtype], shape, dtype == "int4"))
+        codes = unpack(np.frombuffer(stored, np.uint8), NARROW_BITS[dtype], shape, dtype == "int4")
+        return Packed(shape, dtype, lambda: codes)
     if field == "bytes":
         return Held(np.frombuffer(stored, numpy_type(dtype)).reshape(shape))
     return Held(np.array(stored, numpy_type(dtype) if field and dtype != "string" else str).reshape(shape))

@@ -11,8 +11,8 @@ import numpy as np
 from lark import Lark, Token, Transformer, UnexpectedInput, v_args
 
 from portamento.errors import PortamentoError, first_line
-from portamento.formats.coreml.blobs import Blobs
-from portamento.formats.coreml.program import Input, Operation, Program, Variable, numpy_type
+from portamento.formats.coreml.blobs import Blobs, Packed
+from portamento.formats.coreml.program import NARROW_BITS, Input, Operation, Program, Variable, numpy_type
 from portamento.formats.storage import valid_shape
 from portamento.formats.text import read_text
 from portamento.tensors import Held, Tensor
@@ -85,6 +85,8 @@ class _Builder(Transformer[Token, Program]):
             return Held(words.astype(str))
         with np.errstate(over="ignore"):
             values = np.array([_number(word, kind.dtype) for word in words.flat], numpy_type(kind.dtype))
+        if kind.dtype in NARROW_BITS:
+            return Packed(words.shape, kind.dtype, lambda: values.reshape(words.shape))
         return Held(values.reshape(words.shape))
 
     def blob(self, kind: _Type, place: dict[str, Tensor]) -> Tensor:

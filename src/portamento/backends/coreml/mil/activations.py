@@ -58,6 +58,22 @@ def softmax(x: Array, axis: int = -1) -> Array:
     return np.asarray(result)
 
 
+def _along(values: Any, axis: int | None, rank: int) -> Array:
+    """One value, or one for each index of `axis`."""
+    return np.reshape(values, [-1 if axis is not None and n == axis % rank else 1 for n in range(rank)])
+
+
+def quantize(input: Array, scale: Array, output_dtype: str, zero_point: Any = 0, axis: int | None = None) -> Array:
+    grid = np.iinfo(output_dtype)
+    codes = np.rint(input / _along(scale, axis, input.ndim)) + _along(zero_point, axis, input.ndim)
+    return np.asarray(np.clip(codes, grid.min, grid.max))
+
+
+def dequantize(input: Array, scale: Array, zero_point: Any = 0, axis: int | None = None) -> Array:
+    steps = input.astype(scale.dtype) - _along(zero_point, axis, input.ndim)
+    return np.asarray(steps * _along(scale, axis, input.ndim))
+
+
 def _of_x(function: Callable[[Array], Array]) -> Callable[..., Array]:
     return lambda x: function(x)
 
@@ -78,6 +94,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "atan": _of_x(np.arctan),
     "cast": lambda x, dtype: x,  # every result is cast to its declared type anyway
     "clip": lambda x, alpha, beta: np.clip(x, alpha, beta),
+    "dequantize": dequantize,
     "elu": lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
     "erf": lambda x: _odd_tanh(x * 2**0.5, _GELU["EXACT"]),
     "gelu": gelu,
@@ -86,6 +103,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda x, alpha: np.where(x >= 0, x, alpha * x),
     "log": lambda x, epsilon=1e-45: np.log(x + epsilon),
     "prelu": lambda x, alpha: np.where(x >= 0, x, alpha.reshape(-1, *[1] * (x.ndim - 2)) * x),
+    "quantize": quantize,
     "relu": lambda x: np.maximum(x, 0),
     "relu6": lambda x: np.clip(x, 0, 6),
     "rsqrt": lambda x, epsilon=1e-12: 1 / np.sqrt(x + epsilon),

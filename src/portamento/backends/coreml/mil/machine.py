@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from portamento.errors import PortamentoError, first_line, some
+from portamento.backends.coreml.mil import activations, layers, noise, shapes, windows
+from portamento.errors import PortamentoError, some
 from portamento.formats.coreml.constants import EXPANDERS
 from portamento.formats.coreml.program import NARROW_BITS, Argument, Operation, Program, Variable, meant, numpy_type
 from portamento.model import Arrays, CannotRun, Overrides
-from portamento.backends.coreml.mil import activations, layers, shapes, windows
+from portamento.model.randomness import Draws
+from portamento.model.runner import model_errors
 from portamento.tensors import Array, Tensor
 from portamento.tensors.dtypes import FLOAT16, FLOAT32, DType, is_float
 
@@ -33,7 +35,7 @@ def _unknown(program: Program) -> Iterator[str]:
         ):
             yield f"the type {variable.dtype}"
     for operation in (one for one in program.operations if one.kind != "const"):
-        function = OPERATORS.get(operation.kind) or EXPANDERS.get(operation.kind)
+        function = OPERATORS.get(operation.kind) or noise.OPERATORS.get(operation.kind) or EXPANDERS.get(operation.kind)
         if function is None:
             yield f"the operator {operation.kind}"
         else:
@@ -46,7 +48,7 @@ def _takes(function: Callable[..., Any]) -> frozenset[str]:
 
 
 class Machine:
-    """With a trial's dtype, every float has that type and nothing is rounded."""
+    """Where the overrides name a dtype, every float has that type and nothing is rounded."""
 
     def __init__(self, program: Program, constants: Mapping[str, Tensor], name: str) -> None:
         if unknown := dict.fromkeys(_unknown(program)):
@@ -86,19 +88,30 @@ class Machine:
             found = values[given] if given in values else self.constant(given, overrides)
         return found.item() if found.dtype.kind == "U" else found
 
-    def run(self, values: Arrays, overrides: Overrides, changes: Changes, start: int = 0) -> Iterator[tuple[int, Operation]]:
+    def _step(
+        self, operation: Operation, values: Arrays, overrides: Overrides, changed: Mapping[str, Any], draws: Draws
+    ) -> None:
+        arguments = {key: self._argument(given, values, overrides) for key, given in operation.arguments.items()}
+        if operation.kind in noise.OPERATORS:
+            results: Any = noise.OPERATORS[operation.kind](draws, **arguments | dict(changed))
+        else:
+            results = OPERATORS[operation.kind](**arguments | dict(changed))
+        for variable, result in zip(
+            operation.outputs, results if isinstance(results, list) else [results], strict=True
+        ):
+            values[variable.name] = self.stored(result, variable, overrides.dtype)
+
+    def run(
+        self, values: Arrays, overrides: Overrides, changes: Changes, start: int = 0
+    ) -> Iterator[tuple[int, Operation]]:
         """Works on `values` in place, pausing after each operation. Whatever is no longer needed is then dropped."""
+        draws = Draws()
         for index, operation in enumerate(self.steps[start:], start):
             try:
-                arguments = {key: self._argument(given, values, overrides) for key, given in operation.arguments.items()}
-                with np.errstate(all="ignore"):
-                    results = OPERATORS[operation.kind](**arguments | dict(changes.get(index, {})))
-                    results = results if isinstance(results, list) else [results]
-                    for variable, result in zip(operation.outputs, results, strict=True):
-                        values[variable.name] = self.stored(result, variable, overrides.dtype)
-            except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-                raise CannotRun(f"{operation.kind} failed at {operation.name} ({first_line(error)})") from error
-            del arguments, results, result
+                with model_errors(), np.errstate(all="ignore"):
+                    self._step(operation, values, overrides, changes.get(index, {}), draws)
+            except CannotRun as error:
+                raise CannotRun(f"{operation.kind} failed at {operation.name} ({error})") from error
             yield index, operation
             for name in (*operation.reads(), *(variable.name for variable in operation.outputs)):
                 if self._last_use.get(name, index) <= index:
