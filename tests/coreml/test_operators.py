@@ -43,6 +43,9 @@ for kind in (*UNARY.split(), "square", "tan", "tanh"):
 for kind in ("log", "rsqrt", "inverse"):
     case(kind, x=np.abs(X) + 0.1, epsilon=0.25)
 case("sqrt", x=np.abs(X))
+GRID = {"scale": np.abs(Y[:, 0]) / 50, "zero_point": np.array([0, 3, -9, 100], np.int8), "axis": 1}
+case("quantize", input=X, output_dtype="int8", **GRID)
+case("dequantize", input=(X * 30).astype(np.int8), **GRID)
 for (
     kind
 ) in "add sub mul real_div floor_div maximum minimum mod equal not_equal greater greater_equal less less_equal".split():  # noqa: SIM905
@@ -288,7 +291,8 @@ def test_an_operator_gives_what_its_oracle_gives(found, number):
     else:
         with Function({}, target_of(number)):
             results = listed(getattr(mb, kind)(**arguments))
-        wanted = [one.op.materialized_val_inference() if kind.startswith("constexpr") else one.val for one in results]
+        lazy = kind.startswith(("constexpr", "dequantize"))
+        wanted = [one.op.materialized_val_inference() if lazy else one.val for one in results]
     for index, values in enumerate(wanted):
         assert values is not None
         values, ours = np.asarray(values, np.float32), found[f"case_{number}_{index}"]
