@@ -45,6 +45,10 @@ class Family(ABC):
     def loaded(self, model: Model, device: str | None = None) -> LoadedModel:
         """The model, loaded in float32 from its own tensors, ready to be run and tapped."""
 
+    def computes_as_stored(self, model: Model) -> bool:
+        """Whether those who have it in float16 compute in float16 too."""
+        return True
+
     def artifact(self, model: Model) -> Artifact:
         from portamento.families.checkpoint_artifact import CheckpointArtifact
 

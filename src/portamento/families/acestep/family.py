@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,12 +13,11 @@ from portamento.families.acestep.transformer import TRANSFORMER
 from portamento.families.acestep.vocoder import VOCODER
 from portamento.families.family import Family, builtin_recipe
 from portamento.formats.text import read_settings
-from portamento.model import Assumption, Model, LoadOptions
+from portamento.model import Assumption, LoadOptions, Model
 from portamento.model.facts import typed_choices
 from portamento.recipes.conform import conform
 from portamento.recipes.ledger import Plan
 from portamento.targets.target import Target
-from collections.abc import Sequence
 from portamento.tensors import Checkpoint, Shape, Tensors
 
 COMPONENTS = (VOCODER, DCAE, TRANSFORMER)
@@ -119,7 +119,9 @@ class AceStepFamily(Family):
             if defaults:
                 reason = "the released model's, since no shape shows them"
                 assumptions.append(Assumption(component.folder, defaults, reason, "--config FILE"))
-        if load_options.config and not any(_stated(checkpoint, load_options, c) for c in COMPONENTS if c.folder in configs):
+        if load_options.config and not any(
+            _stated(checkpoint, load_options, c) for c in COMPONENTS if c.folder in configs
+        ):
             classes = ", ".join(config["_class_name"] for config in configs.values())
             raise PortamentoError(
                 f"{load_options.config} is for none of this checkpoint's components",
@@ -130,10 +132,16 @@ class AceStepFamily(Family):
     def canonical(self, model: Model) -> Plan:
         return split(model.checkpoint)
 
-    def load(self, model: Model, device: str | None = None) -> NoReturn:
+    def load(self, model: Model) -> NoReturn:
         raise PortamentoError(
             "ACE-Step's networks are not part of Portamento, so this checkpoint can't be run",
             "To compare the weights alone: portamento diff A B",
         )
 
-    side = load
+    def loaded(self, model: Model, device: str | None = None) -> NoReturn:
+        self.load(model)
+
+    def exporters(self) -> Sequence[Target]:
+        from portamento.families.acestep.exporters import EXPORTERS
+
+        return EXPORTERS

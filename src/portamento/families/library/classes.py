@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from portamento.backends.structure import leaves
+from portamento.backends.torch import pretrained
+from portamento.backends.torch.runner import to_torch
 from portamento.errors import PortamentoError, first_line, some
 from portamento.model import Model
 from portamento.recipes.conform import conform
 from portamento.recipes.ledger import Plan
-from portamento.backends.torch import pretrained
-from portamento.backends.structure import leaves
-from portamento.backends.torch.runner import to_torch
 from portamento.tensors import Shape, Tensor
 
 _OLD_SPELLINGS = {
@@ -158,7 +158,8 @@ def load(model: Model, kind: Any) -> torch.nn.Module:
     """In float32: from its folder where that is the model, and from its tensors otherwise."""
     checkpoint, settings = model.checkpoint, model.config.settings
     tensors = conform_to_class(model, kind).tensors
-    folder = checkpoint.path.parent if model.as_saved and pretrained.is_plain_folder(checkpoint) else None
+    untouched = model.as_saved and not model.edited
+    folder = checkpoint.path.parent if untouched and pretrained.is_plain_folder(checkpoint) else None
     state = {} if folder else {name: to_torch(tensor.read()) for name, tensor in tensors.items()}
     state = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in state.items()}
     if model.layout == "transformers":

@@ -1,20 +1,24 @@
 """A model that is known only by its library's config: no renaming, and the library's own class to run it."""
 
 import importlib.util
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from portamento import extras
 from portamento.errors import MissingExtra, PortamentoError
+from portamento.families.checkpoint_artifact import CheckpointArtifact
+from portamento.families.companions import narrowing_notes
 from portamento.families.family import Family
+from portamento.families.weight_norms import with_norms_folded
 from portamento.formats.text import read_settings
-from portamento.model import Model, LoadOptions, LoadedModel
+from portamento.model import Account, Artifact, Canonical, LoadedModel, LoadOptions, Model, Setting
 from portamento.model.facts import typed_choices
 from portamento.recipes.ledger import Plan, unchanged
 from portamento.targets.target import Target
-from collections.abc import Sequence
-from portamento.tensors import Checkpoint
+from portamento.tasks import SIGNAL
+from portamento.tensors import Checkpoint, Tensors
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,19 @@ def _installed_class(model: Model) -> Any:
     return find_class(model)
 
 
+class _LibraryArtifact(CheckpointArtifact):
+    def account(self, source: Canonical) -> Account | None:
+        """Right folders of one class differ in their names: tied weights, saved buffers, a prefix, old spellings."""
+        account = super().account(source)
+        if account is None or set(source.tensors) == set(self.family.comparable(self.model)):
+            return account
+        try:
+            LibraryFamily().checked(self.model)
+        except PortamentoError:
+            return account
+        return None  # the class finds nothing amiss, so its weights are compared once it has loaded them
+
+
 class LibraryFamily(Family):
     name = "library"
 
@@ -77,10 +94,25 @@ class LibraryFamily(Family):
         named = settings.get("_class_name") or settings.get("architectures") or ""
         name = str(named[0] if isinstance(named, list) else named)
         config = Config(name, settings, own.parent if path == own else None)
-        return Model(self.name, library, checkpoint, config, None, as_saved=path == own)
+        notes = narrowing_notes(settings, checkpoint) if library == "transformers" and path == own else []
+        return Model(self.name, library, checkpoint, config, None, notes=tuple(notes), as_saved=path == own)
 
     def canonical(self, model: Model) -> Plan:
         return unchanged(model.checkpoint.tensors)
+
+    def comparable(self, model: Model) -> Tensors:
+        return with_norms_folded(model.checkpoint)
+
+    def artifact(self, model: Model) -> Artifact:
+        return _LibraryArtifact(self, model)
+
+    def settings(self, model: Model) -> Mapping[str, Setting]:
+        """Only the class knows their defaults. Without it the model can't be run either."""
+        if (kind := _installed_class(model)) is None:
+            return {}
+        from portamento.families.library.settings import settings_of
+
+        return settings_of(model, kind)
 
     def checked(self, model: Model) -> Plan:
         """The tensors to write, held strictly to the class where that is installed."""
@@ -113,9 +145,11 @@ class LibraryFamily(Family):
 
     def loaded(self, model: Model, device: str | None = None) -> LoadedModel:
         network = self.load(model)
-        from portamento.families.library.examples import examples
         from portamento.backends.modules import Harness
         from portamento.backends.torch.runner import TorchRunner
+        from portamento.families.library.examples import examples
 
         description = f"{model.layout} {extras.versions()[model.layout]} {type(network).__name__}"
-        return LoadedModel(TorchRunner(network, Harness(description, device=device)), examples=examples(network))
+        return LoadedModel(
+            TorchRunner(network, Harness(description, device=device)), SIGNAL, examples=examples(network)
+        )

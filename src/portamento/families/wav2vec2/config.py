@@ -57,6 +57,10 @@ class Config:
     labels: int = 0
     carried: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """transformers settings that don't affect inference, such as dropout, kept for the way back."""
+    _preprocessor: Mapping[str, Any] | None = field(default=None, compare=False)
+    """The arguments of its transformers feature extractor, if it came with one."""
+    _tokenizer: Mapping[str, Any] | None = field(default=None, compare=False)
+    """The same, of its tokenizer."""
 
     @property
     def hop_samples(self) -> int:

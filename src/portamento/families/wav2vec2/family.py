@@ -1,6 +1,6 @@
 """The wav2vec2 family, as the layers above see it."""
 
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,13 +14,13 @@ from portamento.families.wav2vec2 import read, transformers_files
 from portamento.families.wav2vec2.config import MASK_EMBEDDING, POSITIONS, Config
 from portamento.families.wav2vec2.coreml_survey import survey
 from portamento.families.wav2vec2.layouts import Naming, naming_of
+from portamento.families.wav2vec2.settings import settings_of
 from portamento.formats.text import read_settings
-from portamento.model import Arrays, Model, LoadOptions, LoadedModel
+from portamento.model import Arrays, Artifact, LoadedModel, LoadOptions, Model, Setting
 from portamento.recipes.ledger import Plan
 from portamento.speech.audio import Clip
 from portamento.targets.target import Target
-from portamento.model import Artifact
-from collections.abc import Sequence
+from portamento.tasks import CTC, SIGNAL
 from portamento.tensors import Checkpoint, Tensors, ops
 from portamento.tensors.dtypes import FLOAT32, is_float
 
@@ -55,7 +55,7 @@ def _is_relative(checkpoint: Checkpoint) -> bool:
     return str(stated) not in transformers_files.CLASS_PREFIX
 
 
-def _check_inputs(config: Config, inputs: Arrays) -> Arrays:
+def check_inputs(config: Config, inputs: Arrays) -> Arrays:
     audio, lengths = inputs.get("audio", inputs.get("0")), inputs.get("lengths", inputs.get("1"))
     if audio is None or audio.ndim not in (1, 2) or not is_float(audio.dtype):
         found = some(f"{name} {array.shape}" for name, array in inputs.items())
@@ -127,26 +127,27 @@ class Wav2Vec2Family(Family):
         return AudioProgramArtifact(self, model)
 
     def loaded(self, model: Model, device: str | None = None) -> LoadedModel:
-        runner, config = _loader(model).runner(model, _naming(model.checkpoint), device), model.config
-        side = LoadedModel(
-            runner,
+        if model.layout == "coreml":
+            from portamento.families.wav2vec2 import coreml_load
+
+            return coreml_load.loaded(model, device)
+        config = model.config
+        return LoadedModel(
+            _loader(model).runner(model, _naming(model.checkpoint), device),
+            CTC if config.head else SIGNAL,
             model.front_end,
             config.least_samples,
             model.vocabulary,
-            bool(config.head),
             model.assumptions,
-            partial(_check_inputs, config),
+            partial(check_inputs, config),
             hop_samples=config.hop_samples,
         )
-        if model.layout != "coreml":
-            return side
-        eps, lengths = runner.survey.normalises, runner.lengths
-        return replace(
-            side,
-            front_end=replace(model.audio, normalize=model.audio.normalize and eps is None),
-            lengths=replace(lengths, least=max(lengths.least, config.least_samples)),
-            normalises=eps,
-        )
+
+    def computes_as_stored(self, model: Model) -> bool:
+        return model.layout != "flax"  # our Flax model computes in float32 whatever is stored
+
+    def settings(self, model: Model) -> Mapping[str, Setting]:
+        return settings_of(model)
 
     def infer_config(self, model: Model, clip: Clip) -> Model:
         open_questions = any(map(model.assumes, ("heads", "norm_first", "vocabulary")))

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 from flax import nnx
 
+from portamento.backends.flax.runner import JaxRunner, dotted
+from portamento.backends.modules import Harness
 from portamento.families.wav2vec2.flax_net import Wav2Vec2
 from portamento.families.wav2vec2.layouts import Naming
 from portamento.families.wav2vec2.paths import tapped
 from portamento.model import Arrays, Model, Runner
-from portamento.backends.flax.runner import JaxRunner, dotted
-from portamento.backends.modules import Harness
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32
 

@@ -15,7 +15,7 @@ from portamento.families.wav2vec2.labels import likely_labels
 from portamento.families.wav2vec2.layouts import Naming
 from portamento.families.wav2vec2.paths import module_paths
 from portamento.families.wav2vec2.stored import Stored, unsupported
-from portamento.model import Assumption, FrontEnd, Model, LoadOptions, Vocabulary
+from portamento.model import Assumption, FrontEnd, LoadOptions, Model, Vocabulary
 from portamento.model.facts import Facts, typed
 from portamento.recipes.conform import conform, unplaced
 from portamento.recipes.ledger import Plan
@@ -101,7 +101,9 @@ def read(checkpoint: Checkpoint, naming: Naming, load_options: LoadOptions) -> M
         1e-5 if naming.layout in _FILES else 1e-7,
     )
     vocabulary = _vocabulary(config, naming, stored, facts, load_options)
-    notes = facts.overridden + [f"Removed the prefix {naming.outer} from every name."] * bool(naming.outer)
+    notes = facts.overridden + stored.notes
+    if naming.outer:
+        notes.append(f"Removed the prefix {naming.outer} from every name.")
     notes += coreml_files.losses(checkpoint) if naming.layout == "coreml" else []
     own_config = transformers_files.config_path(checkpoint, load_options) == checkpoint.path.with_name("config.json")
     return Model(
@@ -152,6 +154,8 @@ def _settle(sizes: dict[str, Any], naming: Naming, stored: Stored, facts: Facts,
         conv_activation=facts.known("conv_activation") or "gelu",
         head=head if sizes["labels"] else None,
         carried=stored.carried,
+        _preprocessor=stored.preprocessor,
+        _tokenizer=stored.tokenizer,
         **sizes,
     )
     faults = {
@@ -194,7 +198,9 @@ def _check_tensors(checkpoint: Checkpoint, plan: Plan, config: Config, naming: N
             raise unsupported(f"quantised weights ({spell(name)} is {tensor.dtype})")
 
 
-def _vocabulary(config: Config, naming: Naming, stored: Stored, facts: Facts, load_options: LoadOptions) -> Vocabulary | None:
+def _vocabulary(
+    config: Config, naming: Naming, stored: Stored, facts: Facts, load_options: LoadOptions
+) -> Vocabulary | None:
     vocabulary, own = stored.vocabulary, stored.vocabulary is not None and load_options.gaps_only
     likely = likely_labels(config.labels, config.extractor_norm)
     if load_options.vocab and not own:

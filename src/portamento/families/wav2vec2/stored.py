@@ -22,6 +22,9 @@ class Stored:
     """What the library calls each, for messages."""
     vocabulary: Vocabulary | None = None
     carried: dict[str, Any] = field(default_factory=dict)
+    preprocessor: dict[str, Any] | None = None
+    tokenizer: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
 
     def take(self, settings: dict[str, Any], names: dict[str, str]) -> None:
         """`names` maps ours to the library's."""

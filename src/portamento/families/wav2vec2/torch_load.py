@@ -6,6 +6,9 @@ from typing import Any
 import torch
 
 from portamento import extras
+from portamento.backends.modules import Harness
+from portamento.backends.torch import pretrained
+from portamento.backends.torch.runner import TorchRunner, to_torch
 from portamento.errors import PortamentoError, some
 from portamento.families.wav2vec2 import torchaudio_files, transformers_files
 from portamento.families.wav2vec2.config import MASK_EMBEDDING, Config
@@ -14,9 +17,6 @@ from portamento.families.wav2vec2.paths import module_paths, tapped
 from portamento.families.wav2vec2.torch_net import Wav2Vec2
 from portamento.formats.text import read_settings
 from portamento.model import Arrays, Model, Runner
-from portamento.backends.torch import pretrained
-from portamento.backends.modules import Harness
-from portamento.backends.torch.runner import TorchRunner, to_torch
 
 State = dict[str, torch.Tensor]
 
@@ -99,7 +99,8 @@ def _transformers(library: Any, model: Model, naming: Naming) -> torch.nn.Module
     else:
         masked = any(name.endswith(MASK_EMBEDDING) for name in checkpoint)
         settings = transformers_files.describe(model.config, model.vocabulary, masked)
-    from_folder = model.as_saved and pretrained.is_plain_folder(checkpoint) and "folded" not in naming.traits
+    untouched = model.as_saved and not model.edited
+    from_folder = untouched and pretrained.is_plain_folder(checkpoint) and "folded" not in naming.traits
     weights = checkpoint.path.parent if from_folder else _library_state(model, naming)
     network, missing, _ = pretrained.load_transformers(kind, settings, weights)
     if missing := [name for name in missing if not name.endswith(MASK_EMBEDDING)]:

@@ -7,7 +7,7 @@ from portamento.errors import PortamentoError
 from portamento.families.wav2vec2.config import Config
 from portamento.families.wav2vec2.stored import Stored
 from portamento.formats.text import read_settings
-from portamento.model import Model, LoadOptions, Vocabulary
+from portamento.model import LoadOptions, Model, Vocabulary
 from portamento.model.facts import typed
 from portamento.tensors import Checkpoint
 

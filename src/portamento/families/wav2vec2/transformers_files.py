@@ -1,16 +1,17 @@
 """The config, preprocessor and tokenizer files of transformers, which the Flax layout shares."""
 
+import hashlib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from portamento.errors import PortamentoError
+from portamento.families.companions import compact, narrowing_notes, optional_settings, preprocessor_in, tokenizer_in
+from portamento.families.wav2vec2 import tokenizer_files
 from portamento.families.wav2vec2.config import Config
 from portamento.families.wav2vec2.stored import Stored, unsupported
-from portamento.formats.text import read_json, read_settings
+from portamento.formats.text import read_settings
 from portamento.model import FrontEnd, LoadOptions, Vocabulary
-from portamento.model.facts import typed
-from portamento.speech.vocabularies import tokens_by_id
 from portamento.tensors import Checkpoint
 
 CLASS_PREFIX = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
@@ -71,10 +72,6 @@ def config_path(checkpoint: Checkpoint, load_options: LoadOptions) -> Path | Non
     return own if own.is_file() and (load_options.gaps_only or not load_options.config) else load_options.config
 
 
-def _optional(path: Path) -> dict[str, Any]:
-    return read_settings(path) if path.is_file() else {}
-
-
 def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
     stored = Stored()
     path = config_path(checkpoint, load_options)
@@ -98,56 +95,57 @@ def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stor
         )
     folders = [checkpoint.path.parent, *([path.parent] if path else [])]
     beside = read_beside(folders, load_options, labels, settings.get("pad_token_id", 0))
-    return replace(stored, values=stored.values | beside.values, vocabulary=beside.vocabulary)
+    stored.notes = narrowing_notes(settings, checkpoint)
+    return replace(
+        stored,
+        values=stored.values | beside.values,
+        vocabulary=beside.vocabulary,
+        preprocessor=beside.preprocessor,
+        tokenizer=beside.tokenizer,
+    )
 
 
 def read_beside(folders: list[Path], load_options: LoadOptions, labels: int, loss_blank: Any) -> Stored:
     """The preprocessor and the tokenizer, from the first folder that has each."""
     stored = Stored()
     for folder in reversed(folders):
-        nested = _optional(folder / "processor_config.json").get("feature_extractor")
-        if audio := nested if isinstance(nested, dict) else _optional(folder / "preprocessor_config.json"):
-            audio = {"do_normalize": True, "sampling_rate": 16_000} | audio
-            stored.take(audio, {"normalize": "do_normalize", "sample_rate": "sampling_rate"})
-        if labels and (folder / "vocab.json").is_file() and (not load_options.vocab or load_options.gaps_only):
-            stored.vocabulary = _read_tokenizer(folder, labels, loss_blank)
+        if (audio := preprocessor_in(folder)) is not None:
+            # The library only asks whether do_normalize is truthy, so null turns it off.
+            stated = {"sampling_rate": 16_000} | audio | {"do_normalize": bool(audio.get("do_normalize", True))}
+            stored.take(stated, {"normalize": "do_normalize", "sample_rate": "sampling_rate"})
+            stored.preprocessor = audio
+        if labels and has_tokenizer(folder, load_options):
+            stored.tokenizer = tokenizer_arguments(folder)
+            stored.vocabulary = tokenizer_files.read_vocabulary(folder, stored.tokenizer, labels, loss_blank)
     return stored
 
 
-def _read_tokenizer(folder: Path, labels: int, loss_blank: Any) -> Vocabulary:
-    settings = _optional(folder / "special_tokens_map.json") | _optional(folder / "tokenizer_config.json")
+def has_tokenizer(folder: Path, load_options: LoadOptions) -> bool:
+    """Whether it has one that --vocab doesn't replace."""
+    return (folder / "vocab.json").is_file() and (not load_options.vocab or load_options.gaps_only)
 
-    def token(key: str, default: str) -> Any:
-        value = settings.get(key, default)
-        return value.get("content") if isinstance(value, dict) else value
 
-    ids = read_json(folder / "vocab.json")
-    if isinstance(ids, dict) and isinstance(language := ids.get(str(settings.get("target_lang"))), dict):
-        ids = language
-    tokens = tokens_by_id(ids, folder / "vocab.json")
-    decoder = typed(settings.get("added_tokens_decoder") or {}, dict[int, dict[str, Any]], "added_tokens_decoder")
-    added = {str(index): name for name, index in _optional(folder / "added_tokens.json").items()}
-    added |= {str(index): str(entry.get("content")) for index, entry in decoder.items()}
-    tokens = [*tokens, *(added.get(str(n), f"<unused{n}>") for n in range(len(tokens), labels))][:labels]
-    pad = token("pad_token", "<pad>")
-    if pad not in tokens and loss_blank not in range(labels):
-        raise PortamentoError(
-            f"{folder} names no blank: neither its pad_token {pad!r} nor its pad_token_id is one of the head's labels",
-            "Mend tokenizer_config.json, or give the labels with --vocab FILE.",
-        )
-    blank = tokens.index(pad) if pad in tokens else loss_blank
-    conflict = ""
-    if pad not in tokens or loss_blank not in (blank, None):
-        conflict = f"Its tokenizer's pad_token is {pad!r}, and its config's pad_token_id is {loss_blank}."
-    delimiter = token("word_delimiter_token", "|")
-    lower_case = bool(settings.get("do_lower_case"))
-    return Vocabulary(
-        tuple(tokens),
-        blank,
-        delimiter if delimiter in tokens and delimiter != pad else None,
-        lower_case,
-        conflict,
-    )
+def tokenizer_arguments(folder: Path) -> dict[str, Any]:
+    """With what the folder's other files say about decoding."""
+    arguments = tokenizer_in(folder)
+    if not arguments.get("tokenizer_class"):
+        arguments["tokenizer_class"] = optional_settings(folder / "config.json").get("tokenizer_class")
+    arguments["missing_language"] = tokenizer_files.listed_tokens(folder, arguments)[1]
+    arguments["language_model"] = _language_model(folder)
+    return arguments
+
+
+def _language_model(folder: Path) -> dict[str, Any]:
+    """What Wav2Vec2ProcessorWithLM decodes with. An n-gram file has gigabytes, and is known by its size and start."""
+    if not (folder / "language_model").is_dir():
+        return {}
+    found = optional_settings(folder / "language_model" / "attrs.json") | optional_settings(folder / "alphabet.json")
+    for path in sorted((folder / "language_model").iterdir()):
+        if path.is_file() and path.suffix in (".bin", ".binary", ".arpa", ".txt"):
+            with path.open("rb") as file:
+                start = hashlib.sha256(file.read(2**20)).hexdigest()[:12]
+            found[f"{path.suffix} file"] = f"{path.stat().st_size} bytes, digest {start}"
+    return dict(compact(found))
 
 
 def class_name(config: Config) -> str:
@@ -168,10 +166,9 @@ def describe(config: Config, vocabulary: Vocabulary | None, mask_embedding: bool
         settings |= {"mask_time_prob": 0.0, "mask_feature_prob": 0.0}
     if config.head:
         settings["vocab_size"] = config.labels
-    names = settings.pop("id2label", None)
+    settings.pop("id2label", None)
     if config.head == "frames":
-        if not isinstance(names, dict) or len(names) != config.labels:
-            names = dict(enumerate(vocabulary.tokens if vocabulary else (f"LABEL_{n}" for n in range(config.labels))))
+        names = frame_names(config, vocabulary)
         settings |= {"id2label": names, "label2id": {name: int(index) for index, name in names.items()}}
     if vocabulary:
         ids = {token: index for index, token in enumerate(vocabulary.tokens)}
@@ -183,40 +180,38 @@ def describe(config: Config, vocabulary: Vocabulary | None, mask_embedding: bool
     return settings
 
 
+def frame_names(config: Config, vocabulary: Vocabulary | None) -> dict[str, str]:
+    """A frame classifier's id2label."""
+    names = config.carried.get("id2label")
+    if isinstance(names, dict) and len(names) == config.labels:
+        return {str(index): str(name) for index, name in names.items()}
+    return {str(n): vocabulary.tokens[n] if vocabulary else f"LABEL_{n}" for n in range(config.labels)}
+
+
+def padding_of(stated: Mapping[str, Any] | None, extractor_norm: str | None) -> dict[str, Any]:
+    """How clips are made into a batch: as a preprocessor's arguments have it, or else as such a model needs it."""
+    if stated is None:
+        # Group-norm models were trained on zero padding without a mask.
+        stated = {"return_attention_mask": extractor_norm == "layer"}
+    masked = bool(stated.get("return_attention_mask"))
+    side = stated.get("padding_side", "right")
+    # No real frame sees what lies behind a mask, unless a group norm counts it.
+    hidden = masked and side == "right" and extractor_norm == "layer"
+    return {
+        "feature_extractor_type": stated.get("feature_extractor_type") or "Wav2Vec2FeatureExtractor",
+        "feature_size": stated.get("feature_size", 1),
+        "padding_side": side,
+        "padding_value": 0.0 if hidden else stated.get("padding_value", 0.0),
+        "return_attention_mask": masked,
+    }
+
+
 def describe_audio(config: Config, front_end: FrontEnd) -> dict[str, Any]:
     """preprocessor_config.json"""
-    return {
-        "feature_extractor_type": "Wav2Vec2FeatureExtractor",
-        "feature_size": 1,
-        "sampling_rate": front_end.sample_rate,
-        "do_normalize": front_end.normalize,
-        "padding_side": "right",
-        "padding_value": 0.0,
-        # Group-norm models were trained on zero padding without a mask.
-        "return_attention_mask": config.extractor_norm == "layer",
-    }
+    audio = {"sampling_rate": front_end.sample_rate, "do_normalize": front_end.normalize}
+    return padding_of(config._preprocessor, config.extractor_norm) | audio
 
 
-def describe_tokenizer(vocabulary: Vocabulary) -> dict[str, Any]:
-    """The tokenizer's files, by name."""
-    tokens = vocabulary.tokens
-    pad = tokens[vocabulary.blank]
-
-    def first(*names: str) -> str | None:
-        return next((name for name in names if name in tokens), None)
-
-    # A special token that the head lacks would be added as a label that can never be predicted.
-    settings = {
-        "tokenizer_class": "Wav2Vec2CTCTokenizer",
-        "processor_class": "Wav2Vec2Processor",
-        "pad_token": pad,
-        "unk_token": first("<unk>", "[UNK]") or pad,
-        "bos_token": first("<s>"),
-        "eos_token": first("</s>"),
-        "word_delimiter_token": vocabulary.delimiter or pad,
-        "do_lower_case": vocabulary.lower_case,
-    }
-    return {
-        "vocab.json": {token: index for index, token in enumerate(tokens)},
-        "tokenizer_config.json": settings,
-    }
+def describe_tokenizer(vocabulary: Vocabulary, config: Config | None = None) -> dict[str, Any]:
+    """The tokenizer's files, by name. Only with `config` are the source tokenizer's own settings carried over."""
+    return tokenizer_files.describe(vocabulary, config._tokenizer if config else None)

@@ -52,5 +52,5 @@ def transformers_texts(model: Model, plan: Plan) -> dict[str, str]:
         "preprocessor_config.json": transformers_files.describe_audio(model.config, model.audio),
     }
     if model.vocabulary:
-        files |= transformers_files.describe_tokenizer(model.vocabulary)
+        files |= transformers_files.describe_tokenizer(model.vocabulary, model.config)
     return {name: json_text(settings) for name, settings in files.items()}
