@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from portamento.measure.sensitivity import Choice, Damage, Scheme, choose, damage_measure
-from portamento.model import Arrays, Task
-from portamento.backends.onnx.runner import open_session
 from portamento.backends.onnx.builder import Graph
 from portamento.backends.onnx.layers import FLOAT, INT8, INT8_FRAMES, Layers, Precision
+from portamento.backends.onnx.runner import open_session
+from portamento.measure.sensitivity import Choice, Damage, Scheme, choose, damage_measure
+from portamento.model import Arrays, Task
 
 SCHEMES = (Scheme(INT8, 0.3), Scheme(INT8_FRAMES, 0.42), Scheme(FLOAT, 1.0))
 CPU_NOTES = {

@@ -10,8 +10,8 @@ import onnx
 import yaml
 from onnx import helper
 
-from portamento.backends.onnx.scopes import carrying
 from portamento.backends.findings import Finding, Linted
+from portamento.backends.onnx.scopes import carrying
 from portamento.tensors import Checkpoint, Shape
 
 RULES = yaml.safe_load(Path(__file__).with_name("xj3.yaml").read_text("utf-8"))

@@ -25,7 +25,7 @@ def _texts(model: Model, normalises: bool) -> dict[str, str]:
     front_end = replace(model.audio, normalize=model.audio.normalize and not normalises)
     files = {"preprocessor_config.json": transformers_files.describe_audio(model.config, front_end)}
     if model.vocabulary:
-        files |= transformers_files.describe_tokenizer(model.vocabulary)
+        files |= transformers_files.describe_tokenizer(model.vocabulary, model.config)
     return {name: json_text(settings) for name, settings in files.items()}
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from portamento.families.wav2vec2.config import EXTRACTOR_EPS, POSITIONS, Config
 from portamento.backends.onnx.builder import Graph, Value
 from portamento.backends.onnx.layers import Layers, Precision
+from portamento.families.wav2vec2.config import EXTRACTOR_EPS, POSITIONS, Config
 from portamento.tensors import Tensors
 from portamento.tensors.dtypes import FLOAT32, FLOAT64, DType
 

@@ -8,11 +8,11 @@ import numpy as np
 import yaml
 
 from portamento.families.wenet.config import sinusoids
-from portamento.model import PLAIN, Arrays, CannotRun, Streaming, Tap, Overrides
+from portamento.families.wenet.onnx_drive import Graphs
+from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Streaming, Tap
 from portamento.speech.calibration import spread
 from portamento.speech.ctc import log_softmax
 from portamento.speech.stream import Stream, windows
-from portamento.families.wenet.onnx_drive import Graphs
 from portamento.tensors import Array
 
 CALIBRATION = "calibration"

@@ -8,11 +8,11 @@ from operator import add
 
 import numpy as np
 
-from portamento.families.wenet.config import CMVN, Config, Stack
-from portamento.families.wenet.family import streaming_of
-from portamento.backends.onnx.xj3 import RULES
 from portamento.backends.onnx.builder import Graph, Value
 from portamento.backends.onnx.layers import Precision
+from portamento.backends.onnx.xj3 import RULES
+from portamento.families.wenet.config import CMVN, Config, Stack
+from portamento.families.wenet.family import streaming_of
 from portamento.families.wenet.onnx_graph import EncoderPlan
 from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import FLOAT32

@@ -1,6 +1,6 @@
 """The WeNet family, as the layers above see it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,12 +8,13 @@ import numpy as np
 
 from portamento.errors import PortamentoError, some
 from portamento.families.family import Family
+from portamento.families.wenet import parts
 from portamento.families.wenet.config import IGNORE, Config
-from portamento.model import Arrays, Model, LoadOptions, LoadedModel, Streaming
+from portamento.model import Arrays, Artifact, LoadedModel, LoadOptions, Model, Setting, Streaming
 from portamento.recipes.ledger import Plan
 from portamento.speech.features import pad
 from portamento.targets.target import Target
-from portamento.model import Artifact
+from portamento.tasks import CTC
 from portamento.tensors import Checkpoint, Tensors
 from portamento.tensors.dtypes import FLOAT32, is_float
 
@@ -127,20 +128,33 @@ class WenetFamily(Family):
 
         return open_graph(checkpoint, load_options)
 
+    def settings(self, model: Model) -> Mapping[str, Setting]:
+        config: Config = model.config
+        if not config.decoder:
+            return {}
+        presumed = [key for key in ("sos", "eos") if model.assumes(key)]
+        return parts.decoding_settings(config.sos, config.eos, config.reverse_weight, presumed)
+
     def loaded(self, model: Model, device: str | None = None) -> LoadedModel:
-        from portamento.families.wenet.load import runner
+        from portamento.families.wenet import load
 
         config: Config = model.config
+        runner = load.runner(model, device)
+        own_parts = {parts.WHOLE: parts.whole_part(runner, separate=False)}
+        if config.decoder:
+            sizes = config.units, config.width
+            own_parts[parts.DECODER] = parts.decoder_part(runner, *sizes, config.reverse_weight, separate=False)
         return LoadedModel(
-            runner(model, device),
+            runner,
+            CTC,
             model.front_end,
             least_samples(model),
             model.vocabulary,
-            True,
             model.assumptions,
             partial(check_inputs, model),
             complete=partial(with_targets, model),
             hop_samples=hop_samples(model),
             streaming=streaming_of(config),
             rescoring=(config.eos, config.reverse_weight) if config.decoder else None,
+            parts=own_parts,
         )

@@ -4,10 +4,11 @@ import re
 from typing import Any
 
 from portamento import extras
-from portamento.families.wenet.config import CMVN
-from portamento.model import Model, Runner
 from portamento.backends.live import runner_for
 from portamento.backends.modules import Harness
+from portamento.families.wenet.config import CMVN
+from portamento.families.wenet.parts import AUXILIARY
+from portamento.model import Model, Runner
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32, is_float
 
@@ -37,8 +38,8 @@ def load(model: Model) -> Any:
         assert not state
     else:
         torch = extras.require("torch", "running a WeNet model")
-        from portamento.families.wenet import torch_net
         from portamento.backends.torch.runner import to_torch
+        from portamento.families.wenet import torch_net
 
         with torch.device("meta"):
             network = torch_net.AsrModel(model.config)
@@ -78,4 +79,7 @@ def runner(model: Model, device: str | None) -> Runner:
     framework, library = ("paddle", "PaddleSpeech") if model.layout == "paddle" else ("torch", "WeNet")
     description = f"Portamento's stand-in for {library}, on {framework} {extras.versions()[framework]}"
     layers = {path: (path, path) for path in paths}
-    return runner_for(network, Harness(description, True, device=device, forward=_forward, layers=layers, owned=True))
+    harness = Harness(
+        description, True, device=device, forward=_forward, layers=layers, owned=True, auxiliary=AUXILIARY
+    )
+    return runner_for(network, harness)

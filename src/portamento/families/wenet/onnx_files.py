@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from portamento.families.wenet.config import Config
 from portamento.backends.onnx.builder import Graph, Value
 from portamento.backends.onnx.layers import Precision
+from portamento.families.wenet.config import Config
 from portamento.families.wenet.onnx_graph import WenetGraph
 from portamento.tensors import Tensors
 

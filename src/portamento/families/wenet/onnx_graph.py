@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from portamento.families.wenet.config import CMVN, Config, Stack, frequencies
 from portamento.backends.onnx.builder import Graph, Value
 from portamento.backends.onnx.layers import Layers, Precision
+from portamento.families.wenet.config import CMVN, Config, Stack, frequencies
 from portamento.tensors import Tensors
 from portamento.tensors.dtypes import FLOAT32
 

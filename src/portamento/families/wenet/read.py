@@ -14,7 +14,7 @@ from portamento.families.wenet.cmvn import read_cmvn
 from portamento.families.wenet.config import CMVN, Config, MaskRule, Stack
 from portamento.families.wenet.experiment import RECORDED, era_of, find_file, find_settings, front_end_of
 from portamento.families.wenet.options import part, section, unsupported
-from portamento.model import Model, LoadOptions, Vocabulary
+from portamento.model import LoadOptions, Model, Vocabulary
 from portamento.model.facts import Facts, typed
 from portamento.recipes.conform import conform, unplaced
 from portamento.recipes.ledger import Plan

@@ -1,0 +1,159 @@
+"""Hold a graph's initialisers to a source's tensors, each by the way that the graph's nodes use it.
+
+Nothing here, or in a family's account, comes from the builders: a mistake in one must not be made twice.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import dropwhile
+
+import numpy as np
+
+from portamento.backends.onnx.patterns import Product, joined_product, product_giving
+from portamento.backends.onnx.wiring import Miswired, Operand, Wiring
+from portamento.errors import some
+from portamento.model import Divergence, Expected
+from portamento.tensors import Array, Computed, Shape, Tensors
+from portamento.tensors.dtypes import FLOAT32
+from portamento.tensors.tensor import Folded
+
+_EXPORT_AGAIN = "Export it again from this source."
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Values that are worked out from the source when they are asked for."""
+
+    shape: Shape
+    read: Callable[[], Array]
+    sources: tuple[str, ...] = ()
+    terms: int = 0
+    """Of the weight norm that was folded into them, if one was."""
+
+    def arranged(self, move: Callable[[Array], Array]) -> "Wanted":
+        """`move` only selects, repeats or reorders."""
+        shape = move(np.broadcast_to(False, self.shape)).shape
+        return replace(self, shape=shape, read=lambda: move(self.read()))
+
+
+def computed(formula: Callable[..., Array], *parts: Wanted) -> Wanted:
+    """For small tensors, since it is worked out at once. With no parts, a constant of the architecture."""
+    values = np.asarray(formula(*(part.read() for part in parts)), FLOAT32)
+    return Wanted(values.shape, lambda: values, tuple(name for part in parts for name in part.sources))
+
+
+def filled(shape: Shape, value: float) -> Wanted:
+    return Wanted(shape, lambda: np.full(shape, value, FLOAT32))
+
+
+def stacked(parts: Sequence[Wanted]) -> Wanted:
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    sources = tuple(name for part in parts for name in part.sources)
+    return Wanted(shape, lambda: np.concatenate([part.read() for part in parts]), sources)
+
+
+def _broadcast(shape: Shape) -> Shape:
+    return tuple(dropwhile(lambda length: length == 1, shape))
+
+
+class Audit:
+    """Of one file. `stored` are its weights as real numbers, and `prefix` goes before their names."""
+
+    def __init__(self, wiring: Wiring, stored: Tensors, source: Tensors, prefix: str = "") -> None:
+        self.wiring = wiring
+        self.expected: list[Expected] = []
+        self.faults: list[Divergence] = []
+        self._stored = stored
+        self._source = source
+        self._prefix = prefix
+        self._claimed: set[str] = set()
+
+    @contextmanager
+    def layer(self, path: str) -> Iterator[None]:
+        """A layer that isn't wired as it should be is a fault, and the rest is still read."""
+        try:
+            yield
+        except Miswired as error:
+            evidence = f"{path} in {self.wiring.checkpoint.path.name} is not the source's layer: {error}."
+            self.faults.append(Divergence(path, "different weights", _EXPORT_AGAIN, (evidence,)))
+
+    def source(self, name: str) -> Wanted:
+        tensor = self._source[name]
+        terms = tensor.terms if isinstance(tensor, Folded) else 0
+        return Wanted(tensor.shape, lambda: tensor.read().astype(FLOAT32, copy=False), (name,), terms)
+
+    def bias(self, path: str) -> Wanted | None:
+        return self.source(f"{path}.bias") if f"{path}.bias" in self._source else None
+
+    def _weight_name(self, initialiser: str) -> str:
+        """An int8 initialiser is listed as the matrix that it stands for."""
+        stem = initialiser.removesuffix(".int8")
+        for name in (initialiser, f"{stem}.matrix", f"{stem.removesuffix('.smoothed')}.matrix"):
+            if name in self._stored:
+                return name
+        raise Miswired(f"{initialiser} holds no real numbers")
+
+    def hold(self, operand: Operand, wanted: Wanted) -> None:
+        """The node must receive the wanted values."""
+        self._claimed.add(operand.name)
+        if _broadcast(operand.shape) != _broadcast(wanted.shape):
+            raise Miswired(f"{operand.name} is used with the shape {operand.shape}, not {wanted.shape}")
+        name = self._weight_name(operand.name)
+        stored = self._stored[name]
+
+        def read() -> Array:
+            return operand.as_stored(wanted.read())
+
+        lazy = (
+            Folded(stored.shape, FLOAT32, read, wanted.terms) if wanted.terms else Computed(stored.shape, FLOAT32, read)
+        )
+        self.expected.append(Expected(self._prefix + name, stored, lazy, wanted.sources))
+
+    def hold_bias(self, operand: Operand | None, wanted: Wanted | None) -> None:
+        if operand and wanted:
+            self.hold(operand, wanted)
+        elif wanted:
+            raise Miswired(f"it doesn't add {some(wanted.sources)}")
+        elif operand:
+            raise Miswired(f"it adds {operand.name}, and the source has no bias there")
+
+    def product(self, value: str, weight: Wanted, bias: Wanted | None) -> Product:
+        """The product that gives this value. `weight` is (outputs, inputs), with any further axes flattened."""
+        found = product_giving(self.wiring, value)
+        self._claimed.update(found.scales)
+        matrix = weight.arranged(lambda values: values.reshape(len(values), -1))
+        self.hold(found.matrix, matrix if found.transposed else matrix.arranged(np.transpose))
+        self.hold_bias(found.bias, bias)
+        return found
+
+    def linear(self, path: str, layer: str | None = None) -> None:
+        """`layer` is the graph's layer that does its job, if that was found by the wiring."""
+        with self.layer(path):
+            self.product(self.wiring.result(layer or path), self.source(f"{path}.weight"), self.bias(path))
+
+    def linears(self, layers: dict[str, str]) -> None:
+        """Several that read one input, as one product or apart. `layers` has the graph's layer for each path."""
+        if not all(self.wiring.within(layer, "Identity") for layer in layers.values()):
+            for path, layer in layers.items():
+                self.linear(path, layer)
+            return
+        value, shares = joined_product(self.wiring, list(layers.values()))
+        paths = [path for _, path in sorted(zip(shares, layers, strict=True))]
+        weight = stacked([self.source(f"{path}.weight") for path in paths])
+        self.product(value, weight, stacked([self.source(f"{path}.bias") for path in paths]))
+
+    def layer_norm(self, path: str) -> None:
+        with self.layer(path):
+            node = self.wiring.only(path, "LayerNormalization")
+            self.hold(self.wiring.constant(node, 1), self.source(f"{path}.weight"))
+            self.hold(self.wiring.constant(node, 2), self.source(f"{path}.bias"))
+
+    def close(self) -> None:
+        """Whatever no layer has claimed is a fault. A single number is part of the arithmetic, and no weight."""
+        checkpoint = self.wiring.checkpoint
+        weights = (name for name, tensor in checkpoint.items() if tensor.dtype.name != "int64" and tensor.size > 1)
+        if extra := [name for name in weights if name not in self._claimed]:
+            evidence = f"Nothing in the source accounts for {some(extra)} in {checkpoint.path.name}."
+            layer = extra[0].rpartition(".")[0] or extra[0]
+            self.faults.append(Divergence(layer, "different weights", _EXPORT_AGAIN, (evidence,)))

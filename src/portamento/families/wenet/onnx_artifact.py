@@ -1,0 +1,147 @@
+"""Our export of a WeNet model, for its own runtime, sherpa-onnx or the BPU, as something to run and verify."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from portamento.backends.onnx.export import Export, damaged_record, open_export
+from portamento.backends.onnx.graph_set import GraphSet
+from portamento.backends.onnx.interface import another_interface, differences, interface_faults
+from portamento.families.wenet import parts
+from portamento.families.wenet.bpu_account import BpuAudit
+from portamento.families.wenet.bpu_drive import BpuRunner
+from portamento.families.wenet.config import Config
+from portamento.families.wenet.onnx_account import WenetAudit
+from portamento.families.wenet.onnx_drive import Graphs, RuntimeRunner, SherpaRunner
+from portamento.families.wenet.onnx_interface import interfaces
+from portamento.model import (
+    Account,
+    Artifact,
+    Canonical,
+    Divergence,
+    Expected,
+    FrontEnd,
+    LoadedModel,
+    LoadOptions,
+    Setting,
+    Streaming,
+    Vocabulary,
+)
+from portamento.speech.vocabularies import read_tokens
+from portamento.tasks import CTC
+from portamento.tensors import Checkpoint
+
+FAMILY = "wenet"
+UNITS = {"onnx": "units.txt", "sherpa-onnx": "tokens.txt", "bpu": "units.txt"}
+
+_RUNNERS: dict[str, type[Graphs]] = {"onnx": RuntimeRunner, "sherpa-onnx": SherpaRunner, "bpu": BpuRunner}
+_RECORDED = {"lossy", "least_samples", "hop_samples", "units", "blank", "sos", "eos", "reverse_weight", "positions"}
+
+
+class WenetExport(GraphSet):
+    def __init__(self, export: Export, load_options: LoadOptions) -> None:
+        super().__init__(export)
+        self._record = record = export.record
+        self._load_options = load_options
+        self._has_decoder = "decoder.onnx" in export.files
+        try:
+            self._runner_class = _RUNNERS[record["target"]]
+            self._front_end = FrontEnd(**record["front_end"])
+            streaming = Streaming(**record["streaming"])
+            fixed = (streaming.fixed[0], streaming.fixed[1]) if streaming.fixed else None
+        except (KeyError, TypeError, IndexError) as error:
+            raise damaged_record(export.first) from error
+        if not record.keys() >= _RECORDED:
+            raise damaged_record(export.first)
+        # sherpa-onnx's graph for whole utterances is the only one that takes a batch.
+        self._streaming = replace(streaming, fixed=fixed, only=list(export.files) != ["model.onnx"])
+
+    def _vocabulary(self) -> Vocabulary | None:
+        record, options = self._record, self._load_options
+        beside = self.export.folder / UNITS[record["target"]]
+        path = beside if beside.is_file() and (options.gaps_only or not options.vocab) else options.vocab
+        if path is None:
+            return None
+        tokens = tuple(read_tokens(path, record["units"]))
+        return Vocabulary(tokens, record["blank"], "<space>" if "<space>" in tokens else None)
+
+    def load(self, device: str | None = None, threads: int = 0) -> LoadedModel:
+        record = self._record
+        runner = self._runner_class(self.runners(device, threads), record)
+        own_parts = {}
+        if self._has_decoder:
+            sizes = record["units"], self._streaming.width
+            own_parts[parts.DECODER] = parts.decoder_part(runner, *sizes, record["reverse_weight"], separate=True)
+        if "model.onnx" in self.export.files and self._streaming.only:
+            own_parts[parts.WHOLE] = parts.whole_part(runner, separate=True)
+        return LoadedModel(
+            runner,
+            CTC,
+            self._front_end,
+            record["least_samples"],
+            self._vocabulary(),
+            hop_samples=record["hop_samples"],
+            streaming=self._streaming,
+            rescoring=(record["eos"], record["reverse_weight"]) if self._has_decoder else None,
+            parts=own_parts,
+        )
+
+    def settings(self) -> Mapping[str, Setting]:
+        if not self._has_decoder:
+            return {}
+        return parts.decoding_settings(self._symbol("sos"), self._symbol("eos"), self._record["reverse_weight"])
+
+    def _symbol(self, name: str) -> Any:
+        """As WeNet's runtime reads it: from the encoder's metadata."""
+        stated = str(self.export.first.settings.get(f"{name}_symbol", self._record[name]))
+        return int(stated) if stated.isdecimal() else stated
+
+    def account(self, source: Canonical) -> Account | None:
+        if source.family != FAMILY or not self.as_exported:
+            return None
+        config: Config = source.config
+        wanted = interfaces(config, self._record)
+        expected: list[Expected] = []
+        faults: list[Divergence] = []
+        for file in self.export.files:
+            reader = (BpuAudit if self._record["target"] == "bpu" else WenetAudit)(
+                self.audit(file, source.tensors), config
+            )
+            reader.file(file)
+            expected += reader.audit.expected
+            faults += reader.audit.faults
+            if file in wanted:
+                faults += interface_faults(file, reader.wiring, wanted[file])
+        found = asdict(self._streaming) | self._record | {"files": list(self.export.files)}
+        evidence = differences("The export's record", found, _as_recorded(config) | {"files": list(wanted)})
+        faults += another_interface(self.export.first.path.name, evidence)
+        return Account(expected, _left_out(source, decodes=self._record["target"] == "onnx"), faults)
+
+
+def _as_recorded(config: Config) -> dict[str, Any]:
+    """What a stream is driven by."""
+    return {
+        "stride": config.stride,
+        "right_context": config.right_context,
+        "layers": config.encoder.layers,
+        "heads": config.encoder.heads,
+        "width": config.width,
+        "history": config.history,
+        "positions": config.positions,
+    }
+
+
+def _left_out(source: Canonical, decodes: bool) -> list[str]:
+    """WeNet keeps a last norm even in a stack that norms after each sublayer, and never uses it there."""
+    config: Config = source.config
+    unused = [] if config.encoder.norm_first else ["encoder.after_norm."]
+    if not decodes:
+        unused.append("decoder.")
+    elif config.decoder and not config.decoder.norm_first:
+        unused += [f"{root}.after_norm." for root in config.decoders()]
+    return [name for name in source.tensors if name.startswith(tuple(unused))]
+
+
+def open_graph(checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact | None:
+    export = open_export(checkpoint, FAMILY)
+    return WenetExport(export, load_options) if export else None
