@@ -26,6 +26,8 @@ def _misfits(found: Survey, weights: Tensors) -> dict[str, Divergence]:
             faults[name] = _fault(
                 name, f"{name} is {weights[name].shape} in the reference, and {shape} in the program."
             )
+    for name in (name for name in found.neutral if name not in weights):
+        faults.setdefault(name, _fault(name, f"The program has a layer for {name}, and the reference has none."))
     return faults
 
 

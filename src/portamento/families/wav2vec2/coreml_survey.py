@@ -56,6 +56,8 @@ class _Surveyor:
             or projection not in self._flow.between(convs[-1], positions)
         ):
             raise ValueError("no extractor")
+        # If any of them has a bias, one that has none has zeros.
+        self._conv_bias = any("bias" in conv.arguments for conv in convs)
         self._front(convs[0])
         self._extractor(convs, projection)
         self._width = self._shape(projection)[0]
@@ -84,7 +86,7 @@ class _Surveyor:
             outputs, tapped = outputs // 3, False
             self.found.packed |= dict.fromkeys((f"{path}.weight", f"{path}.bias"), third)
         self._hold(f"{path}.weight", operation.arguments["weight"], (outputs, *rest))
-        if "bias" in operation.arguments or not path.startswith("feature_extractor"):
+        if self._conv_bias or not path.startswith("feature_extractor"):
             self._hold(f"{path}.bias", operation.arguments.get("bias"), (outputs,))
         if tapped:
             self.found.taps[path] = operation.name
