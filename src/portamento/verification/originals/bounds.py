@@ -44,7 +44,7 @@ class Stored:
     def reshape(self, *shape: int) -> "Stored":
         return Stored(self.values.reshape(shape), self.low.reshape(shape), self.high.reshape(shape))
 
-    def holds(self, exact: Array, leeway: float = 0.0, margin: float = 0.0) -> Array:
+    def holds(self, exact: Array, leeway: Array | float = 0.0, margin: Array | float = 0.0) -> Array:
         """Which elements are within their bounds, give or take the share `leeway` and the amount `margin`."""
         with np.errstate(invalid="ignore", over="ignore"):
             reach = np.abs(exact) * (ARITHMETIC + leeway) + margin
@@ -97,7 +97,7 @@ def _grid(dtype: DType) -> Stored:
         top = steps[-1] + (steps[-1] - steps[-2]) / 2
         edges = np.concatenate([[-np.inf], (steps[1:] + steps[:-1]) / 2, [np.inf]])
     # The ends are open, since a cast may saturate.
-    place = np.searchsorted(steps, values).clip(max=steps.size - 1)
+    place = np.searchsorted(steps, np.where(np.isnan(values), 0, values)).clip(max=steps.size - 1)
     low, high = edges[place], edges[place + 1]
     low[values == np.inf] = top
     high[values == -np.inf] = -top

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 _ADDED = re.compile(r"(_(to_fp16|cast_fp16|quantized|palettized|sparsified))+$")
+_WRAPPING = re.compile(r"^(params|batch_stats)[./]|[./]value$")  # Flax's collections and variables
 
 
 def plain_name(name: str) -> str:
@@ -35,3 +36,10 @@ class Namesakes:
         longer = self._endings.get(parts, [])
         # An ending that many share, such as `bias`, names none of them.
         return found + longer if len(longer) == 1 else found
+
+
+def layer_and_role(name: str) -> tuple[tuple[str, ...], str]:
+    """`bn.running_var` and `batch_stats/bn/var` are both the `var` of the layer `bn`."""
+    parts = words(_WRAPPING.sub("", name))
+    layer = parts[:-2] if parts[-2:-1] in (("running",), ("moving",)) else parts[:-1]
+    return layer, "".join(parts[-1:])
