@@ -21,7 +21,7 @@ from portamento.recipes.ledger import Plan
 from portamento.speech.audio import Clip
 from portamento.targets.target import Target
 from portamento.tasks import CTC, SIGNAL
-from portamento.tensors import Checkpoint, Tensors, ops
+from portamento.tensors import Array, Checkpoint, Tensors, ops
 from portamento.tensors.dtypes import FLOAT32, is_float
 
 
@@ -55,8 +55,24 @@ def _is_relative(checkpoint: Checkpoint) -> bool:
     return str(stated) not in transformers_files.CLASS_PREFIX
 
 
+def _first_of(inputs: Arrays, *names: str) -> Array | None:
+    return next((inputs[name] for name in names if name in inputs), None)
+
+
+def _mask_lengths(mask: Array) -> Array | None:
+    """From transformers' attention mask, of shape (batch, samples). None if it hides nothing."""
+    lengths = np.count_nonzero(mask, axis=1)
+    if not np.array_equal(mask, np.arange(mask.shape[1]) < lengths[:, None]):
+        raise PortamentoError(
+            "the attention mask is not ones followed by zeros", "Pad each clip at its end, or give `lengths`."
+        )
+    return None if mask.all() else np.asarray(lengths)
+
+
 def check_inputs(config: Config, inputs: Arrays) -> Arrays:
-    audio, lengths = inputs.get("audio", inputs.get("0")), inputs.get("lengths", inputs.get("1"))
+    """They may have transformers' names, as a feature extractor gives them."""
+    audio = _first_of(inputs, "audio", "input_values", "0")
+    lengths = _first_of(inputs, "lengths", "attention_mask", "1")
     if audio is None or audio.ndim not in (1, 2) or not is_float(audio.dtype):
         found = some(f"{name} {array.shape}" for name, array in inputs.items())
         raise PortamentoError(
@@ -65,6 +81,8 @@ def check_inputs(config: Config, inputs: Arrays) -> Arrays:
         )
     checked = {"audio": np.atleast_2d(audio).astype(FLOAT32)}
     batch, samples = checked["audio"].shape
+    if lengths is not None and lengths.shape == (batch, samples):
+        lengths = _mask_lengths(lengths)
     if lengths is not None:
         if lengths.size != batch or lengths.max() > samples or (lengths != lengths.astype(np.int64)).any():
             raise PortamentoError(

@@ -1,14 +1,13 @@
 """What surrounds a wav2vec2 network, by its effect: settings that give a user the same results have one value.
 
 The sample rate and normalising are in the FrontEnd, and the labels, the blank and their case in the Vocabulary.
-To carry these into a folder, write `describe_audio(config, front_end)` and `describe_tokenizer(vocabulary, config)`.
 """
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from portamento.families.companions import preprocessor_in, table
+from portamento.families.companions import optional_settings, preprocessor_in, table
 from portamento.families.wav2vec2 import tokenizer_files, transformers_files
 from portamento.families.wav2vec2.config import Config
 from portamento.families.wav2vec2.tokenizer_files import PHONEMES, PHONEMIZER
@@ -32,7 +31,8 @@ def settings_of(model: Model) -> dict[str, Setting]:
 
 def settings_beside(folder: Path, load_options: LoadOptions, labels: int | None = None) -> dict[str, Setting]:
     """For a graph, from the files in its folder. `labels` is its head's width, if that isn't vocab.json's length."""
-    settings = _audio(preprocessor_in(folder), None)
+    extractor_norm = optional_settings(folder / "config.json").get("feat_extract_norm")
+    settings = _audio(preprocessor_in(folder), extractor_norm)
     if transformers_files.has_tokenizer(folder, load_options):
         arguments = transformers_files.tokenizer_arguments(folder)
         labels = labels or len(tokenizer_files.listed_tokens(folder, arguments)[0])

@@ -212,6 +212,6 @@ def describe_audio(config: Config, front_end: FrontEnd) -> dict[str, Any]:
     return padding_of(config._preprocessor, config.extractor_norm) | audio
 
 
-def describe_tokenizer(vocabulary: Vocabulary, config: Config | None = None) -> dict[str, Any]:
-    """The tokenizer's files, by name. Only with `config` are the source tokenizer's own settings carried over."""
-    return tokenizer_files.describe(vocabulary, config._tokenizer if config else None)
+def describe_tokenizer(vocabulary: Vocabulary, config: Config) -> dict[str, Any]:
+    """The tokenizer's files, by name."""
+    return tokenizer_files.describe(vocabulary, config._tokenizer)
