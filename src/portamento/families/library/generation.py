@@ -28,10 +28,10 @@ def _words_in(kind: Any) -> frozenset[str]:
     return frozenset(word for name in modules for word in re.findall(r"\w+", inspect.getsource(sys.modules[name])))
 
 
-def generation_of(library: Any, kind: Any, folder: Path | None, config: dict[str, Any]) -> dict[str, Any]:
+def generation_of(library: Any, kind: Any, folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     """From generation_config.json, or else, as in the library, from the model's config."""
-    path = folder / "generation_config.json" if folder else None
-    stated = read_settings(path) if path and path.is_file() else None
+    path = folder / "generation_config.json"
+    stated = read_settings(path) if path.is_file() else None
     try:
         if stated is None:
             loaded = library.GenerationConfig.from_dict(pretrained.trusted(config) | {"_from_model_config": True})
@@ -41,10 +41,10 @@ def generation_of(library: Any, kind: Any, folder: Path | None, config: dict[str
     except (ValueError, TypeError, AttributeError) as error:
         return {"refused by transformers": first_line(error)}
     standard = library.GenerationConfig().to_dict()
-    defaults = getattr(library.GenerationConfig, "_get_default_generation_params", dict)()
+    defaults: dict[str, Any] = getattr(library.GenerationConfig, "_get_default_generation_params", dict)()
     read = {key: value for key, value in values.items() if key in standard or key in _words_in(kind)}
-    stated = {key: value for key, value in read.items() if value is not None and value != []}
-    return _without_idle(defaults | stated)
+    given = {key: value for key, value in read.items() if value is not None and value != []}
+    return _without_idle(defaults | given)
 
 
 def _without_idle(values: dict[str, Any]) -> dict[str, Any]:

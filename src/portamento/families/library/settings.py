@@ -43,9 +43,9 @@ def settings_of(model: Model, kind: Any) -> dict[str, Setting]:
         labels: Values = {}
         if "Classification" in kind.__name__ and isinstance(names := config.get("id2label"), dict):
             labels["id2label"] = table([names[index] for index in sorted(names, key=int)])
-        if model.layout == "transformers" and kind.can_generate():
-            after["generation_config"] = generation_of(library, kind, folder, model.config.settings)
         if model.layout == "transformers" and folder:
+            if kind.can_generate():
+                after["generation_config"] = generation_of(library, kind, folder, model.config.settings)
             before |= _preprocessor(library, folder)
             labels |= _tokenizer(library, folder)
     return (
