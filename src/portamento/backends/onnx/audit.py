@@ -6,7 +6,7 @@ Nothing here, or in a family's account, comes from the builders: a mistake in on
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 
 import numpy as np
 
@@ -148,6 +148,13 @@ class Audit:
             node = self.wiring.only(path, "LayerNormalization")
             self.hold(self.wiring.constant(node, 1), self.source(f"{path}.weight"))
             self.hold(self.wiring.constant(node, 2), self.source(f"{path}.bias"))
+
+    def in_order(self, layers: Sequence[str]) -> None:
+        """Each of these reads what the one before gives, so in any valid graph it ends later."""
+        for earlier, later in pairwise(layers):
+            with self.layer(later):
+                if self.wiring.end(later) < self.wiring.end(earlier):
+                    raise Miswired(f"it runs before {earlier}, not after")
 
     def close(self) -> None:
         """Whatever no layer has claimed is a fault. A single number is part of the arithmetic, and no weight."""

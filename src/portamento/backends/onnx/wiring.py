@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -93,8 +94,11 @@ class Wiring:
         self._layers: dict[str, list[Node]] = defaultdict(list)
         self.nodes = self._needed()
         """Only those that an output depends on."""
-        for node in self.nodes:
+        self._ends: dict[str, int] = {}
+        for position, node in enumerate(self.nodes):
             self._layers[node.layer].append(node)
+            for layer in accumulate(node.layer.split("."), "{}.{}".format):
+                self._ends[layer] = position
             for name in node.inputs:
                 self._readers[name].append(node)
 
@@ -134,12 +138,14 @@ class Wiring:
             raise Miswired(f"it needs one {operator} node, and has {len(nodes)}")
         return nodes[0]
 
+    def end(self, layer: str) -> int:
+        """The position of a layer's last node, which may be in a layer inside it."""
+        if layer not in self._ends:
+            raise Miswired("no output depends on any node of it")
+        return self._ends[layer]
+
     def result(self, layer: str) -> str:
-        """The value that a layer gives, which may come from a layer inside it."""
-        for node in reversed(self.nodes):
-            if node.layer == layer or node.layer.startswith(f"{layer}."):
-                return node.outputs[0]
-        raise Miswired("no output depends on any node of it")
+        return self.nodes[self.end(layer)].outputs[0]
 
     def maker(self, value: str, *operators: str) -> Node:
         node = self._makers.get(value)

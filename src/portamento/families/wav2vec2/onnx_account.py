@@ -55,11 +55,25 @@ def account(audit: Audit, config: Config, record: Mapping[str, Any]) -> Account:
         audit.layer_norm(f"{block}.final_layer_norm")
     if config.head:
         audit.linear("head")
+    audit.in_order(_running_order(config))
     audit.close()
     faults = audit.faults + interface_faults(FILE, audit.wiring, _interface(config, record["options"]))
     timing = {"least_samples": config.least_samples, "hop_samples": config.hop_samples}
     faults += another_interface(FILE, differences("Its record", record, timing))
     return Account(audit.expected, left_out, faults)
+
+
+def _running_order(config: Config) -> list[str]:
+    dense = ["feed_forward.intermediate_dense", "feed_forward.output_dense"]
+    if config.norm_first:
+        parts = ["layer_norm", "attention", "final_layer_norm", *dense]
+    else:
+        parts = ["attention", "layer_norm", *dense, "final_layer_norm"]
+    stack = [f"encoder.layers.{index}.{part}" for index in range(config.layers) for part in parts]
+    stack.insert(len(stack) if config.norm_first else 0, "encoder.layer_norm")
+    convs = [f"feature_extractor.conv_layers.{index}" for index in range(len(config.kernels))]
+    norm = ["feature_projection.layer_norm"] if config.projection_norm else []
+    return [*convs, *norm, "feature_projection.projection", "encoder.pos_conv_embed", *stack]
 
 
 def _interface(config: Config, options: Mapping[str, Any]) -> Interface:

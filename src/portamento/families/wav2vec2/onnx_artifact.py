@@ -1,6 +1,6 @@
 """An ONNX graph from audio to frames: our export of a wav2vec2 model, or anyone's with its settings beside it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import numpy as np
@@ -43,9 +43,14 @@ def _fed(names: tuple[str, ...], inputs: Arrays) -> Arrays:
 class AudioRunner(Altered):
     """A graph that takes audio, and perhaps `lengths`, fed as the family's other models are."""
 
-    def __init__(self, graph: Runner, names: tuple[str, ...]) -> None:
+    def __init__(self, graph: Runner, names: tuple[str, ...], auxiliary: Collection[str]) -> None:
         super().__init__(graph, inputs=partial(_fed, names))
         self._takes_lengths = len(names) > 1
+        self._auxiliary = auxiliary
+
+    @property
+    def auxiliary(self) -> Collection[str]:  # type: ignore[override]
+        return self._auxiliary
 
     def declines(self, inputs: Arrays) -> str:
         audio = next(iter(inputs.values()))
@@ -87,9 +92,8 @@ class AudioGraph(GraphSet):
         recorded = FrontEnd(**record.get("front_end", {}))
         normalises = recorded.normalize_eps if record.get("options", {}).get("normalize") else None
         normalize = stored.values.get("normalize", recorded.normalize and normalises is None)
-        runner = AudioRunner(self.runners(device, threads)[self._file], tuple(self.wiring(self._file).inputs))
-        if record:
-            runner.auxiliary = {"frame_lengths"}
+        graph, names = self.runners(device, threads)[self._file], tuple(self.wiring(self._file).inputs)
+        runner = AudioRunner(graph, names, auxiliary=["frame_lengths"] if record else [])
         return LoadedModel(
             runner,
             CTC if labels else SIGNAL,

@@ -10,7 +10,7 @@ import numpy as np
 from portamento.backends.onnx.audit import Audit, Wanted, computed
 from portamento.backends.onnx.patterns import attention_in, check_windows
 from portamento.backends.onnx.wiring import Miswired
-from portamento.families.wenet.config import CMVN, Config
+from portamento.families.wenet.config import CMVN, Config, Stack
 from portamento.tensors import Array
 
 
@@ -40,24 +40,40 @@ class WenetAudit:
                 self.cmvn()
         with self.audit.layer("encoder.embed"):
             self.subsampling()
+        order = ["encoder.embed"]
         for index in range(config.encoder.layers):
-            self._encoder_layer(f"encoder.encoders.{index}")
+            order += self._encoder_layer(f"encoder.encoders.{index}")
         if config.encoder.norm_first:
             self.layer_norm("encoder.after_norm", config.encoder.eps)
+            order.append("encoder.after_norm")
+        self.audit.in_order(order)
 
-    def _encoder_layer(self, block: str) -> None:
-        config = self.config
-        norms = ["norm_mha", "norm_ff"] if config.conformer else ["norm1", "norm2"]
+    def _encoder_layer(self, block: str) -> list[str]:
+        """Returns its parts, in the order that they must run."""
+        config, norms = self.config, {}
         if config.macaron:
             self.feed_forward(f"{block}.feed_forward_macaron")
-            norms.append("norm_ff_macaron")
+            norms["feed_forward_macaron"] = "norm_ff_macaron"
         self.attention(f"{block}.self_attn", config.relative)
+        norms["self_attn"] = "norm_mha" if config.conformer else "norm1"
         if config.kernel:
             self._conv_module(f"{block}.conv_module")
-            norms += ["norm_conv", "norm_final"]
+            norms["conv_module"] = "norm_conv"
         self.feed_forward(f"{block}.feed_forward")
-        for norm in norms:
-            self.layer_norm(f"{block}.{norm}", config.encoder.eps)
+        norms["feed_forward"] = "norm_ff" if config.conformer else "norm2"
+        order = self._norms(block, norms, config.encoder)
+        if config.kernel:
+            self.layer_norm(f"{block}.norm_final", config.encoder.eps)
+            order.append(f"{block}.norm_final")
+        return order
+
+    def _norms(self, block: str, norms: dict[str, str], stack: Stack) -> list[str]:
+        """`norms` has each sublayer's. Returns sublayers and norms, in the order that they must run."""
+        order: list[str] = []
+        for sublayer, norm in norms.items():
+            self.layer_norm(f"{block}.{norm}", stack.eps)
+            order += [norm, sublayer] if stack.norm_first else [sublayer, norm]
+        return [f"{block}.{name}" for name in order]
 
     def _conv_module(self, path: str) -> None:
         with self.audit.layer(path):
@@ -78,21 +94,25 @@ class WenetAudit:
         self.linear(f"{path}.pointwise_conv2")
 
     def decoders(self) -> None:
-        stack = self.config.decoder
-        for root, depth in self.config.decoders().items():
+        wiring, stack = self.wiring, self.config.decoder
+        for output, (root, depth) in zip(("score", "r_score"), self.config.decoders().items(), strict=False):
             assert stack is not None
-            with self.audit.layer(f"{root}.embed"):
+            with self.audit.layer(root):
                 self._embedding(root)
+                if wiring.maker(output, "LogSoftmax").inputs[0] != wiring.result(f"{root}.output_layer"):
+                    raise Miswired(f"it doesn't give the output {output}")
+            order: list[str] = []
             for index in range(depth):
                 block = f"{root}.decoders.{index}"
                 self.attention(f"{block}.self_attn", relative=False)
                 self.attention(f"{block}.src_attn", relative=False)
                 self.feed_forward(f"{block}.feed_forward")
-                for norm in ("norm1", "norm2", "norm3"):
-                    self.layer_norm(f"{block}.{norm}", stack.eps)
+                order += self._norms(block, {"self_attn": "norm1", "src_attn": "norm2", "feed_forward": "norm3"}, stack)
             if stack.norm_first:
                 self.layer_norm(f"{root}.after_norm", stack.eps)
+                order.append(f"{root}.after_norm")
             self.linear(f"{root}.output_layer")
+            self.audit.in_order([*order, f"{root}.output_layer"])
 
     def _embedding(self, root: str) -> None:
         lookups = [node for node in self.wiring.within(root, "Gather") if self.wiring.operand(node.inputs[0])]
@@ -177,3 +197,4 @@ class WenetAudit:
     def feed_forward(self, path: str) -> None:
         self.linear(f"{path}.w_1")
         self.linear(f"{path}.w_2")
+        self.audit.in_order([f"{path}.w_1", f"{path}.w_2"])

@@ -28,8 +28,11 @@ class DecoderScores(Altered):
 
     def __init__(self, model: Runner, reverse_weight: float) -> None:
         super().__init__(model)
-        self.auxiliary = frozenset()
         self._used = ["decoder_logits", "r_decoder_logits"] if reverse_weight else ["decoder_logits"]
+
+    @property
+    def auxiliary(self) -> Collection[str]:  # type: ignore[override]
+        return ()
 
     def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
         steps = np.arange(inputs["targets"].shape[1] + 1)
