@@ -63,6 +63,7 @@ class Audit:
     def __init__(self, wiring: Wiring, stored: Tensors, source: Tensors, prefix: str = "") -> None:
         self.wiring = wiring
         self.expected: list[Expected] = []
+        self.left_out: list[str] = []
         self.faults: list[Divergence] = []
         self._stored = stored
         self._source = source
@@ -111,12 +112,13 @@ class Audit:
         self.expected.append(Expected(self._prefix + name, stored, lazy, wanted.sources))
 
     def hold_bias(self, operand: Operand | None, wanted: Wanted | None) -> None:
-        if operand and wanted:
-            self.hold(operand, wanted)
-        elif wanted:
+        """No bias, on either side, is the same as a bias of zeros."""
+        if operand:
+            self.hold(operand, wanted or filled(operand.shape, 0))
+        elif wanted and wanted.read().any():
             raise Miswired(f"it doesn't add {some(wanted.sources)}")
-        elif operand:
-            raise Miswired(f"it adds {operand.name}, and the source has no bias there")
+        elif wanted:
+            self.left_out += wanted.sources
 
     def product(self, value: str, weight: Wanted, bias: Wanted | None) -> Product:
         """The product that gives this value. `weight` is (outputs, inputs), with any further axes flattened."""

@@ -60,7 +60,7 @@ def account(audit: Audit, config: Config, record: Mapping[str, Any]) -> Account:
     faults = audit.faults + interface_faults(FILE, audit.wiring, _interface(config, record["options"]))
     timing = {"least_samples": config.least_samples, "hop_samples": config.hop_samples}
     faults += another_interface(FILE, differences("Its record", record, timing))
-    return Account(audit.expected, left_out, faults)
+    return Account(audit.expected, left_out + audit.left_out, faults)
 
 
 def _running_order(config: Config) -> list[str]:

@@ -103,19 +103,20 @@ class WenetExport(GraphSet):
         wanted = interfaces(config, self._record)
         expected: list[Expected] = []
         faults: list[Divergence] = []
+        left_out = _left_out(source, decodes=self._record["target"] == "onnx")
+        reader_class = BpuAudit if self._record["target"] == "bpu" else WenetAudit
         for file in self.export.files:
-            reader = (BpuAudit if self._record["target"] == "bpu" else WenetAudit)(
-                self.audit(file, source.tensors), config
-            )
+            reader = reader_class(self.audit(file, source.tensors), config)
             reader.file(file)
             expected += reader.audit.expected
+            left_out += reader.audit.left_out
             faults += reader.audit.faults
             if file in wanted:
                 faults += interface_faults(file, reader.wiring, wanted[file])
         found = asdict(self._streaming) | self._record | {"files": list(self.export.files)}
         evidence = differences("The export's record", found, _as_recorded(config) | {"files": list(wanted)})
         faults += another_interface(self.export.first.path.name, evidence)
-        return Account(expected, _left_out(source, decodes=self._record["target"] == "onnx"), faults)
+        return Account(expected, left_out, faults)
 
 
 def _as_recorded(config: Config) -> dict[str, Any]:
