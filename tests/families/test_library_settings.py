@@ -110,3 +110,12 @@ def test_a_scaling_factor_that_the_network_never_applies(tmp_path):
     assert surroundings(tmp_path / "reference", tmp_path / "port").decoding.status == "passed"
     edit_json(tmp_path / "port/config.json", scaling_factor=0.5)
     assert "scaling_factor" in fault_between(tmp_path / "reference", tmp_path / "port").evidence[0]
+
+
+def test_a_folder_that_transformers_saved_again_is_the_same(whisper, tmp_path):
+    reference = shutil.copytree(whisper, tmp_path / "reference")
+    (reference / "normalizer.json").write_text(json.dumps({"colour": "color"}))
+    for loader in (transformers.AutoProcessor, transformers.WhisperForConditionalGeneration):
+        loader.from_pretrained(reference).save_pretrained(tmp_path / "port")
+    found = surroundings(reference, tmp_path / "port")
+    assert (found.input.status, found.decoding.status) == ("passed", "passed")

@@ -17,15 +17,10 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vo
 _BOOKKEEPING = ("processor_class", "transformers_version", "auto_map", "name_or_path", "tokenizer_class", "backend")
 # Keys of config.json that the network never reads, and a pipeline around it does.
 _BEFORE = ("sampling_rate", "sample_rate")
-_AFTER = ("scaling_factor", "shift_factor", "latents_mean", "latents_std", "problem_type")
-_TOKENIZER_KEYS = (
-    "padding_side",
-    "truncation_side",
-    "model_max_length",
-    "model_input_names",
-    "chat_template",
-    "english_spelling_normalizer",
-)
+_AFTER = ("scaling_factor", "shift_factor", "latents_mean", "latents_std")
+_TOKENIZER_KEYS = ("padding_side", "truncation_side", "model_max_length", "model_input_names")
+# Used only on request, which fails aloud without them. The library itself doesn't always save them again.
+_ON_REQUEST = ("chat_template", "english_spelling_normalizer")
 # Case, accents in both forms, digits, runs of spaces, other scripts, and what clean_up_tokenization_spaces joins.
 _TEXTS = ("Hello World, it 's 1,024 .", "HELLO WORLD", " caf\u00e9  cafe\u0301\t\ufb01n\n", "你好 привет 🙂")
 _IDS_DECODED = 200
@@ -43,6 +38,7 @@ def settings_of(model: Model, kind: Any) -> dict[str, Setting]:
         labels: Values = {}
         if "Classification" in kind.__name__ and isinstance(names := config.get("id2label"), dict):
             labels["id2label"] = table([names[index] for index in sorted(names, key=int)])
+            after["a sigmoid for each label"] = config.get("problem_type") == "multi_label_classification"
         if model.layout == "transformers" and folder:
             if kind.can_generate():
                 after["generation_config"] = generation_of(library, kind, folder, model.config.settings)
@@ -115,9 +111,10 @@ def _behaviour(tokenizer: Any) -> Values:
     ids = sorted(by_id)
     values = {key: getattr(tokenizer, key, None) for key in _TOKENIZER_KEYS}
     values |= {key: getattr(tokenizer, key, None) for key in ("bos_token", "eos_token", "unk_token", "pad_token")}
+    values |= {key: found for key in _ON_REQUEST if (found := getattr(tokenizer, key, None))}
     values["labels"] = table([by_id.get(index) for index in range(min(ids[-1] + 1, 2 * len(ids)))])
     values["special ids"] = sorted(set(tokenizer.all_special_ids))
-    encoded = {text: _or_else(lambda text=text: tokenizer(text)["input_ids"], None) for text in _TEXTS}  # type: ignore[misc]
+    encoded = {text: _encoded(tokenizer, text) for text in _TEXTS}
     values["encoding"] = encoded
     samples = [ids[:: len(ids) // _IDS_DECODED + 1], *(found for found in encoded.values() if found)]
     for key, skip in (("decoding", False), ("decoding without special tokens", True)):
@@ -128,6 +125,10 @@ def _behaviour(tokenizer: Any) -> Values:
         if isinstance(pieces.get("vocab"), list):  # a unigram model's scores decide how a word is cut
             values["scores"] = table([round(score, 4) for _, score in pieces["vocab"]])
     return values
+
+
+def _encoded(tokenizer: Any, text: str) -> Any:
+    return _or_else(lambda: tokenizer(text)["input_ids"], None)
 
 
 def _decoded(tokenizer: Any, ids: list[int], skip_special_tokens: bool) -> Any:
