@@ -12,15 +12,14 @@ from functools import partial
 from pathlib import Path
 
 from portamento import extras
-from portamento.sources.probes import Probe
-from portamento.sources.source import Place
-from portamento.sources.artifacts import subject_of
 from portamento.formats.hub import locate
 from portamento.formats.reading import open_checkpoint
 from portamento.measure.corpus import Heard, digest, run_corpus, stamp
 from portamento.measure.executors import executor
 from portamento.measure.scores import Evaluation, score
 from portamento.model import LoadOptions
+from portamento.sources.artifacts import open_artifact
+from portamento.sources.source import Place
 from portamento.speech.audio import BadAudio, duration
 from portamento.speech.listen import Listener, Search
 from portamento.speech.manifests import Utterance, read_manifest
@@ -48,10 +47,10 @@ def _listener(setup: _Setup) -> Listener:
     if setup.identity not in _loaded:
         _loaded.clear()
         with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
-            side = subject_of(setup.source, setup.load_options, Probe(), None).side(None, setup.threads)
-        if setup.threads and side.runner.framework == "torch":
+            model = open_artifact(setup.source, setup.load_options).load(None, setup.threads)
+        if setup.threads and model.runner.framework == "torch":
             sys.modules["torch"].set_num_threads(setup.threads)
-        _loaded[setup.identity] = Listener(side, setup.search, *setup.chunks)
+        _loaded[setup.identity] = Listener(model, setup.search, *setup.chunks)
     return _loaded[setup.identity]
 
 
@@ -82,7 +81,9 @@ def evaluate(
     utterances, setups, models = read_manifest(Path(manifest)), [], []
     workers = min(workers or min(cores(), _MOST_WORKERS), len(utterances))
     load_options = replace(
-        load_options, config=load_options.config and load_options.config.absolute(), vocab=load_options.vocab and load_options.vocab.absolute()
+        load_options,
+        config=load_options.config and load_options.config.absolute(),
+        vocab=load_options.vocab and load_options.vocab.absolute(),
     )
     for number, source in enumerate(sources):
         path = locate(source).absolute()
@@ -101,7 +102,9 @@ def evaluate(
             extras.versions()["portamento"],
         )
         threads = 0 if workers == 1 and not scheduler else 1
-        setups.append(_Setup(identity, path, load_options.for_port() if number else load_options, search, chunks, threads))
+        setups.append(
+            _Setup(identity, path, load_options.for_port() if number else load_options, search, chunks, threads)
+        )
         models.append((str(source), sum(file.stat().st_size for file in weights if file.is_file())))
     journals = [journal_folder() / f"{setup.identity}-{number}.jsonl" for number, setup in enumerate(setups)]
     try:

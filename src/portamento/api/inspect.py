@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from portamento.conversion.record import read_record
-from portamento.sources.source import Place, load_options_of, take_from
 from portamento.errors import PortamentoError
 from portamento.families import recognise
 from portamento.formats.reading import open_checkpoint
 from portamento.model import Assumption, LoadOptions
-from portamento.verification.originals import plain_name
 from portamento.recipes.roles import Role, roles
 from portamento.recipes.select import Undecided
 from portamento.report.tree import Component, components
+from portamento.sources.source import Place, load_options_of, take_from
 from portamento.tensors import Array, Checkpoint, Shape, Tensors
 from portamento.tensors.distance import distances
+from portamento.verification.originals import plain_name
 
 
 @dataclass(frozen=True)

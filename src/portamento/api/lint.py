@@ -1,11 +1,11 @@
 """`lint`."""
 
 from portamento import extras
-from portamento.sources.source import Place
+from portamento.backends.findings import Linted
 from portamento.errors import PortamentoError, first_line
 from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.formats.reading import open_checkpoint
-from portamento.backends.findings import Linted
+from portamento.sources.source import Place
 
 _TAKES = {"xj3": ("onnx", "an ONNX file", "bpu"), "ane": ("coreml", "a Core ML program", "coreml")}
 
@@ -21,10 +21,10 @@ def lint(source: Place, device: str) -> Linted:
 
         return lint_program(checkpoint)
     onnx = extras.require("onnx", "lint --for xj3")
-    from portamento.targets.bpu import lint
+    from portamento.backends.onnx import xj3
 
     try:
-        return lint.lint(checkpoint)
+        return xj3.lint(checkpoint)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise PortamentoError(
             f"{checkpoint.path} is not a valid graph ({first_line(error)})", "Export it again."

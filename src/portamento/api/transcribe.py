@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portamento import progress
-from portamento.sources.probes import Probe
-from portamento.sources.source import Place
-from portamento.sources.artifacts import subject_of
 from portamento.model import Assumption, LoadOptions
+from portamento.sources.artifacts import open_artifact
+from portamento.sources.source import Place
 from portamento.speech.listen import Listener, Search
 
 
@@ -32,10 +31,10 @@ def transcribe(
     chunk_size: int | None = None,
     left_chunks: int | None = None,
 ) -> Transcription:
-    side = subject_of(source, load_options, Probe(), None).side(None)
-    listener, results = Listener(side, search, chunk_size, left_chunks), []
+    model = open_artifact(source, load_options).load()
+    listener, results = Listener(model, search, chunk_size, left_chunks), []
     with progress.task("Transcribing", len(audio)) as advance:
         for path in audio:
             results.append(Said(str(path), listener.transcribe(Path(path))))
             advance(1)
-    return Transcription(results, list(side.assumptions))
+    return Transcription(results, list(model.assumptions))

@@ -31,6 +31,13 @@ Manifest = Annotated[Path | None, _flag("--manifest", "FILE", "Take the audio an
 Inputs = Annotated[Path | None, _flag("--inputs", "FILE", "Arrays to feed as they are: safetensors or npz.", _CHECK)]
 Gradients = Annotated[bool, Option("--gradients", help="Losses and gradients too.", rich_help_panel=_CHECK)]
 Device = Annotated[str | None, _flag("--device", "REF[,PORT]", "cpu or cuda, for each side.", _CHECK)]
+Vary = Annotated[
+    list[str] | None,
+    _flag("--vary", "KIND,...", "Of length, batch, level, state and repeat; or none. All by default.", _CHECK),
+]
+Require = Annotated[
+    list[str] | None, _flag("--require", "LEVEL", "Fail unless weights, outputs or task was run and passed.", _CHECK)
+]
 Budget = Annotated[float | None, _flag("--budget", "FRACTION", "What a lossy port may cost.", _CHECK, min=0)]
 Report = Annotated[Path | None, _flag("--report", "FILE.html", "Also write the verdict as one page.", _CHECK)]
 Pairs = Annotated[Path | None, _flag("--pairs", "FILE", "Layers to compare: YAML of reference: port.", _CHECK)]

@@ -83,12 +83,13 @@ def working(as_json: bool) -> Iterator[None]:
         raise typer.Exit(INTERRUPTED) from None
     except OSError as error:
         raise _fail(PortamentoError(str(error), "Check the path, its permissions and the disk."), as_json) from error
+    except MemoryError as error:
+        advice = "That says nothing about the port. Free some memory, or use shorter audio."
+        raise _fail(PortamentoError(f"out of memory ({first_line(error)})", advice), as_json) from error
     except Exception as error:
         if os.environ.get("PORTAMENTO_DEBUG"):
             raise
-        advice = (
-            "Free some memory." if isinstance(error, MemoryError) else "This is a bug. PORTAMENTO_DEBUG=1 shows where."
-        )
+        advice = "This is a bug. PORTAMENTO_DEBUG=1 shows where."
         raise _fail(PortamentoError(f"unexpected {first_line(error)}", advice), as_json) from error
 
 

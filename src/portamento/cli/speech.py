@@ -27,9 +27,9 @@ def transcribe(
 ) -> None:
     """Turn speech into text, with a model of any layout."""
     with working(as_json):
-        from portamento.sources.source import load_options_of
         from portamento.api.transcribe import transcribe
         from portamento.report.text import assumed, plain, section
+        from portamento.sources.source import load_options_of
 
         heard = transcribe(
             model, audio, load_options_of(**reading(take, config, vocab, settings)), search, chunk_size, left_chunks
@@ -58,10 +58,10 @@ def align(
     """Find when each word of a known text is said."""
     with working(as_json):
         from portamento.api.align import align
-        from portamento.sources.source import load_options_of
         from portamento.formats.text import read_text
         from portamento.report.text import assumed, plain, section
         from portamento.report.timings import FORMATS
+        from portamento.sources.source import load_options_of
 
         if (text is None) == (text_file is None):
             raise PortamentoError("align needs the words, once", "Give --text TEXT, or --text-file FILE.")
@@ -97,8 +97,8 @@ def evaluate(
     """Measure error rates, speed and size over a corpus. An interrupted run resumes."""
     with working(as_json):
         from portamento.api.evaluate import evaluate
-        from portamento.sources.source import load_options_of
         from portamento.report.evaluation import print_evaluation
+        from portamento.sources.source import load_options_of
 
         given = load_options_of(**reading(take, config, vocab, settings))
         found = evaluate(models, manifest, given, search, (chunk_size, left_chunks), workers, scheduler)

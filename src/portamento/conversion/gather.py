@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from portamento.sources.source import Place, Source, take_from
 from portamento.errors import PortamentoError
 from portamento.formats.checksums import Checked, fingerprint, summed
 from portamento.formats.reading import open_checkpoint
 from portamento.model import LoadOptions
 from portamento.recipes import combine
+from portamento.sources.source import Place, Source, take_from
 from portamento.tensors import Checkpoint
 
 

@@ -9,9 +9,8 @@ from portamento import extras
 from portamento.conversion.gather import Opened
 from portamento.errors import DamagedFile, PortamentoError
 from portamento.formats.text import json_text, read_settings
-from portamento.verification.verdict import Levels, Verdict
 from portamento.recipes.recipe import Recipe
-from portamento.report.data import as_data
+from portamento.verification.verdict import Levels
 
 NAME, VERSION = "portamento.json", 1
 
@@ -33,15 +32,15 @@ class _Record(BaseModel, extra="allow"):
     evidence: _Evidence
 
 
-def write_record(folder: Path, conversion: Verdict, opened: list[Opened], rules: Recipe | None) -> None:
-    data = as_data(conversion)
+def write_record(folder: Path, data: dict[str, Any], opened: list[Opened], rules: Recipe | None) -> None:
+    """`data` is the conversion's result, as --json prints it."""
     record = {
         "version": VERSION,
         "target": data["target"],
         "sources": [source.provenance() for source in opened],
         "recipe": {"user": rules.as_data() if rules else None, "ledger": data["ledger"]},
         "assumptions": data["assumptions"],
-        "evidence": {key: data[key] for key in (*_EVIDENCE, "notes", "layers", "gradients")},
+        "evidence": {key: data[key] for key in (*_EVIDENCE, "coverage", "notes", "layers", "gradients")},
         "libraries": extras.versions(),
     }
     (folder / NAME).write_text(json_text(record), encoding="utf-8")

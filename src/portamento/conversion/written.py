@@ -1,86 +1,84 @@
-"""The second half of `convert`: open what was written, as anyone would, and hold it to the source."""
+"""The second half of `convert`: write, open what was written as anyone would, and hold it to the source."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from portamento import progress
-from portamento.api import models, programs
-from portamento.sources.probes import NoInputs, Probe
-from portamento.errors import MissingExtra
+from portamento.conversion.planning import Planned
+from portamento.conversion.result import Conversion
+from portamento.errors import some
 from portamento.families import FAMILIES
+from portamento.formats import writing
+from portamento.formats.checksums import summed
 from portamento.formats.reading import open_checkpoint
-from portamento.model import Model, LoadOptions
-from portamento.verification.verdict import Verdict
-from portamento.verification.compare import Checks
+from portamento.model import Arrays, Divergence, LoadOptions, Model
+from portamento.sources.artifacts import open_graph
 from portamento.targets.target import Bundle
-from portamento.tensors import Checkpoint
+from portamento.tensors.size import gap
+from portamento.verification.compare import Options, compare, compare_weights
+from portamento.verification.probe import Probe
+from portamento.verification.timing import valid_part
 
 
-def check_written(
-    verdict: Verdict,
-    place: Path,
-    bundle: Bundle,
-    model: Model | None,
-    reference: Model | None,
-    probe: Probe,
-    budget: float | None,
-) -> None:
-    folder, reference = bundle.check or ("", reference)
-    checks, why = Checks(gradients=probe.gradients), bundle.unchecked
-    why = why or ("" if reference else "without the recipe, the source is not a model to compare with")
-    try:
-        if bundle.write and model:
-            written = open_checkpoint(place)
-            check = _check_program if written.format == "coreml" else _check_graphs
-            check(verdict, written, model, reference, probe, checks, budget)
-        elif reference and not why and verdict.levels.weights == "passed":
-            port = FAMILIES[reference.family].read(open_checkpoint(place / folder), LoadOptions())
-            models.check_models(verdict, reference, port, probe, checks, budget)
-            if bundle.caveat:
-                moved = models.movement(port, replace(port, config=bundle.caveat.config), probe)
-                verdict.notes[verdict.notes.index(bundle.caveat.text)] += f" On the probe that moves {moved}."
-    except (MissingExtra, NoInputs) as error:
-        why = f"{error.problem}. {' '.join(error.advice)}"
+def write_bundle(bundle: Bundle, place: Path, result: Conversion, read_back: bool) -> None:
+    """Level 1 is the plan, which accounts for every tensor, and this reading back."""
+    for file in bundle.weights:
+        (place / file.name).parent.mkdir(parents=True, exist_ok=True)
+        tensors = {name: summed(tensor) for name, tensor in file.tensors.items()}
+        written = writing.write(place / file.name, file.container, tensors, file.shard_bytes)
+        if read_back and (wrong := writing.read_back(written, tensors)):
+            evidence = f"{some(wrong)} did not read back as written."
+            result.fail("weights", Divergence(wrong[0], "damaged in writing", "Check the disk.", (evidence,)))
+            return
+    if bundle.write:
+        place.mkdir()
+    for name, text in bundle.texts.items():
+        (place / name).write_text(text, encoding="utf-8")
+    for name, path in bundle.copies.items():
+        shutil.copyfile(path, place / name)
+    if bundle.write:
+        with progress.task("Building the graphs"):
+            result.notes += bundle.write(place)
+    elif read_back:
+        result.levels.weights = "passed"
+
+
+def check_written(planned: Planned, place: Path, probe: Probe, budget: float | None) -> None:
+    bundle, model, result = planned.bundle, planned.model, planned.result
+    folder, reference = bundle.check or ("", planned.reference)
+    why = bundle.unchecked or ("" if reference else "without the recipe, the source is not a model to compare with")
     if why:
-        verdict.notes.append(f"Outputs were not run: {why}" + "." * ("." not in why))
-
-
-def _check_graphs(
-    verdict: Verdict,
-    written: Checkpoint,
-    model: Model,
-    reference: Model | None,
-    probe: Probe,
-    checks: Checks,
-    budget: float | None,
-) -> None:
-    from portamento.api.exports import check_export, check_files
-    from portamento.backends.onnx.export import open_export
-
-    if reference:
-        check_export(verdict, reference, open_export(written, LoadOptions()), probe, checks, budget)
-    else:
-        check_files(verdict, model, open_export(written, LoadOptions()))
-
-
-def _check_program(
-    verdict: Verdict,
-    written: Checkpoint,
-    model: Model,
-    reference: Model | None,
-    probe: Probe,
-    checks: Checks,
-    budget: float | None,
-) -> None:
-    family = FAMILIES[model.family]
-    port = family.read(written, LoadOptions())
-    if reference is None:
-        programs.check_weights(verdict, model, port)
+        result.notes.append(f"Outputs were not run: {why}" if "." in why else f"Outputs were not run: {why}.")
+    # Tensors that were written as they are have been read back already. A graph's have not.
+    source = reference or model
+    if source is None or result.first_divergence or (why and not bundle.write):
         return
-    try:
-        with progress.task("Loading both models"):
-            sides = family.side(reference, probe.devices[0]), family.side(port, probe.devices[1])
-    except MissingExtra:
-        programs.check_weights(verdict, model, port)
-        raise
-    programs.check_program(verdict, sides, (reference, port), probe, checks, budget)
+    family = FAMILIES[source.family]
+    written = open_checkpoint(place / folder)
+    port_model = None if written.format == "onnx" else family.read(written, LoadOptions())
+    port = family.artifact(port_model) if port_model else open_graph(written, LoadOptions())
+    if why:
+        result.adopt(compare_weights(family.artifact(source), port))
+        return
+    result.adopt(compare(family.artifact(source), port, probe, Options(budget=budget, weights_suffice=True)))
+    if bundle.caveat and port_model and result.cases:
+        moved = _movement(port_model, replace(port_model, config=bundle.caveat.config), probe)
+        result.notes[result.notes.index(bundle.caveat.text)] += f" On the probe that moves {moved}."
+
+
+def _movement(model: Model, other: Model, probe: Probe) -> str:
+    """How far another config moves each output, on the real frames of the probe's ordinary cases."""
+    loaded = [FAMILIES[model.family].loaded(one, probe.devices[1]) for one in (model, other)]
+    largest: dict[str, float] = {}
+    alone: dict[str, Arrays] = {}
+    for case in (case for case in probe.cases(loaded[0]) if not case.extreme):
+        before, after = (one.runner.run(case.inputs) for one in loaded)
+        alone[case.name] = before
+        for name, values in before.items():
+            shapes = [alone[item][name].shape for item in case.items]
+            parts = [valid_part(values.shape, shape, n, len(shapes)) for n, shape in enumerate(shapes)]
+            for part in parts or [None]:
+                moved = gap(values[part or ...], after[name][part or ...]).peak
+                largest[name] = max(largest.get(name, 0.0), moved)
+    return ", ".join(f"{name} by up to {moved:.2g}" for name, moved in largest.items() if moved) or "nothing"

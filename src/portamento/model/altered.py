@@ -1,6 +1,6 @@
 """A runner with a change that holds for all its runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,15 @@ class Altered(Runner):
         self.stand_in, self.padding_caveat = inner.stand_in, inner.padding_caveat
         self.log_probabilities = inner.log_probabilities
         self.training = inner.training and not always.evaluate
-        self.auxiliary, self.listed = inner.auxiliary, inner.listed
+
+    # The inner runner learns these as it runs.
+    @property
+    def auxiliary(self) -> Collection[str]:  # type: ignore[override]
+        return self._inner.auxiliary
+
+    @property
+    def listed(self) -> Collection[str]:  # type: ignore[override]
+        return self._inner.listed
 
     def _with(self, overrides: Overrides) -> Overrides:
         always = self._always

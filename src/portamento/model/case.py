@@ -23,6 +23,10 @@ class Case:
     """Calls that the model gets just before this one."""
     extreme: bool = False
     """Unlike ordinary use, so it is there to find faults, and no cost is measured on it."""
+    reference_only: bool = False
+    """It is there to show which frames of a padded batch are real."""
+    length: int = 0
+    """Of its main input along time, in samples, frames or tokens. 0 if no axis is known to be time."""
 
     @property
     def derived(self) -> bool:

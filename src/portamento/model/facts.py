@@ -39,7 +39,9 @@ def typed_choices(given: Mapping[str, Any], kinds: Mapping[str, Any], flag: str,
 
 
 class Facts:
-    def __init__(self, kinds: Mapping[str, Any], recorded: Mapping[str, Any], load_options: LoadOptions, family: str) -> None:
+    def __init__(
+        self, kinds: Mapping[str, Any], recorded: Mapping[str, Any], load_options: LoadOptions, family: str
+    ) -> None:
         self._kinds, self._recorded, self._gaps_only = kinds, recorded, load_options.gaps_only
         self._given = typed_choices(load_options.settings, kinds, "--set", f"a {family} model")
         self.assumptions: list[Assumption] = []

@@ -37,6 +37,8 @@ class Cost:
     snr_db: float
     budget: float
     passed: bool
+    output: str = ""
+    """The output that it was measured on: of several, the one that is nearest to its budget."""
 
 
 @dataclass(frozen=True)

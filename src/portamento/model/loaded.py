@@ -8,6 +8,7 @@ from portamento.model.model import Assumption, FrontEnd
 from portamento.model.runner import Arrays, Runner
 from portamento.model.task import Task
 from portamento.model.vocabulary import Vocabulary
+from portamento.tensors import Array
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from portamento.sources.source import Place
 from portamento.errors import PortamentoError
 from portamento.formats.staging import check_output, write_text
 from portamento.formats.tables import table_rows
 from portamento.formats.text import read_text, read_yaml
-from portamento.verification.verdict import Verdict
 from portamento.recipes.ledger import Entry
+from portamento.sources.source import Place
+from portamento.verification.verdict import Verdict
 
 _LAYER = re.compile(r"[\w./#-]*\w")
 

@@ -9,12 +9,12 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from portamento.verification.tolerance import MULTIPLE
-from portamento.verification.verdict import Compared, Verdict
 from portamento.recipes.ledger import Entry
 from portamento.report.text import assumed, ledger_lines
-from portamento.report.verdict import describe_cost, headline
+from portamento.report.verdict import describe_cost, describe_coverage, headline
 from portamento.tensors import Array
+from portamento.verification.tolerance import MULTIPLE
+from portamento.verification.verdict import Compared, Verdict
 
 
 def _image(figure: Figure) -> str:
@@ -65,6 +65,7 @@ def page(verdict: Verdict, ledger: Sequence[Entry] = ()) -> str:
         headline=headline(verdict),
         levels=vars(verdict.levels),
         assumptions=assumed(verdict.assumptions),
+        coverage=describe_coverage(verdict.coverage),
         cost=verdict.cost and describe_cost(verdict.cost),
         chart=verdict.layers and _depth_chart(verdict.layers),
         pictures=verdict._pictures and _layer_pictures(*verdict._pictures),

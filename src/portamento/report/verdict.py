@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -9,11 +10,11 @@ from rich.text import Text
 
 from portamento.errors import some
 from portamento.measure.sensitivity import Choice
-from portamento.verification.tolerance import MULTIPLE
 from portamento.model import Cost
-from portamento.verification.verdict import Compared, Verdict
 from portamento.recipes.ledger import Entry
 from portamento.report.text import assumed, count, ledger_lines, plain, section, table
+from portamento.verification.tolerance import MULTIPLE
+from portamento.verification.verdict import Compared, Coverage, Verdict
 
 _STYLES = {"passed": "green", "failed": "bold red", "not_run": "yellow"}
 _AROUND = 4  # rows shown on each side of the first wrong one
@@ -56,7 +57,25 @@ def _print_rows(console: Console, title: str, rows: Sequence[Compared]) -> None:
 
 def describe_cost(cost: Cost) -> str:
     what = "of frame labels changed, near-ties aside" if cost.measure == "labels" else "of the signal is error"
-    return f"{cost.fraction:.2%} {what} (SNR {cost.snr_db:.1f} dB; budget {cost.budget:.2%})"
+    where = f" in {cost.output}" if cost.output else ""
+    return f"{cost.fraction:.2%} {what}{where} (SNR {cost.snr_db:.1f} dB; budget {cost.budget:.2%})"
+
+
+def describe_coverage(coverage: Coverage) -> list[str]:
+    lines = []
+    if coverage.shortest_input and coverage.longest_input:
+        lines.append(f"inputs from {coverage.shortest_input:,} to {coverage.longest_input:,} long")
+    if coverage.variations:
+        lines.append(f"varied: {', '.join(coverage.variations)}")
+    by_reason = defaultdict(list)
+    for one in coverage.skipped:
+        by_reason[one.reason].append(one.case or one.variation)
+    lines += [f"not tried: {some(names)} ({reason})" for reason, names in by_reason.items()]
+    if coverage.outputs_left_out:
+        lines.append(f"outputs left out: {some(coverage.outputs_left_out)}")
+    if coverage.weights_unreached:
+        lines.append(f"weights that no input reached: {some(coverage.weights_unreached)}")
+    return lines
 
 
 def describe_choice(choice: Choice) -> list[str]:
@@ -72,13 +91,13 @@ def headline(verdict: Verdict) -> str:
         return "NOT VERIFIED"
     if verdict.first_divergence:
         return f"FAILED at {verdict.first_divergence.layer}: {verdict.first_divergence.cause}"
-    return (
-        "PASSED"
-        if verdict.levels.outputs == "passed"
-        else "PASSED on its cost only: layers were not compared"
-        if verdict.cost
-        else "PASSED on weights only: outputs were not run"
-    )
+    if not verdict.passed:
+        return "FAILED: nothing could be checked"
+    if verdict.levels.outputs == "passed":
+        return "PASSED"
+    if verdict.cost:
+        return "PASSED on its cost only: layers were not compared" + (" exactly" if verdict.layers else "")
+    return "PASSED on weights only: outputs were not run"
 
 
 def print_verdict(
@@ -95,6 +114,7 @@ def print_verdict(
         worst = max(row.times_noise for row in (*verdict.layers, *verdict.gradients))
         compared = f"{count(len(verdict.layers), 'layer')} on {'; '.join(verdict.cases)}"
         section(console, "Compared", [compared, f"at worst {worst:.2g} times the noise, of {MULTIPLE} allowed"])
+    section(console, "Coverage", describe_coverage(verdict.coverage))
     if verdict.padding:
         how = "padded in the same way" if verdict.padding == "padded" else "run on each item alone"
         section(console, "Padding", [f"the port matches the reference {how}"])

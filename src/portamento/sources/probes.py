@@ -1,135 +1,60 @@
-"""What models are run on: --audio, --text, --inputs and --device."""
+"""What models are run on: --audio, --text, --inputs, --vary and --device."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
-
-from portamento.sources.source import Place
-from portamento.errors import PortamentoError, some
-from portamento.formats.reading import open_checkpoint
-from portamento.model import Arrays, CannotRun, FrontEnd, LoadedModel
-from portamento.verification import cases, trace
-from portamento.model import Case
-from portamento.verification.streams import stream_cases
-from portamento.verification.runs import Replay
 from portamento.backends.live import as_numpy
 from portamento.backends.structure import leaves
-from portamento.speech.audio import WHOLE, Clip, Span, bundled_clip, read_clip
+from portamento.errors import PortamentoError, some, suggest
+from portamento.formats.reading import open_checkpoint
+from portamento.model import VARIATIONS, Variation
+from portamento.sources.source import Place
 from portamento.speech.calibration import spread
-from portamento.speech.features import network_inputs
 from portamento.speech.manifests import read_manifest
-from portamento.tensors import Array
-from portamento.tensors.dtypes import is_float
+from portamento.verification.probe import Probe
+from portamento.verification.trace import TraceArtifact, is_trace
+from portamento.verification.verdict import LEVELS, Level
 
 MANIFEST_CLIPS = 8
 """Spread evenly through the list. Running a whole corpus is `evaluate`'s job."""
 
+Words = str | Sequence[str] | None
+"""As typed, with commas or spaces between them, or as a list."""
 
-class NoInputs(PortamentoError):
-    """Nothing was given to run the model on, and nothing could be made."""
+_Word = TypeVar("_Word", bound=str)
 
 
 def listed(value: Any) -> list[Any]:
     return [] if value is None else [value] if isinstance(value, (str, os.PathLike)) else list(value)
 
 
-@dataclass
-class Probe:
-    audio: list[Path] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)
-    spans: list[Span] = field(default_factory=list)
-    inputs: Arrays | None = None
-    constants: dict[str, Any] = field(default_factory=dict)
-    """Arguments of a live model that aren't arrays."""
-    traced: list[Case] | None = None
-    """The cases of a trace that was given as the inputs."""
-    devices: tuple[str | None, str | None] = (None, None)
-    gradients: bool = False
-    files: list[Path] = field(default_factory=list)
-    """All that it is read from, which no output may replace."""
-
-    def clips(self, front_end: FrontEnd, least_samples: int = 1) -> list[Clip]:
-        texts: Sequence[str | None] = self.texts or [None] * len(self.audio)
-        given = zip(self.audio, texts, self.spans or [WHOLE] * len(texts), strict=True)
-        read = [read_clip(path, front_end.sample_rate, least_samples, text, span) for path, text, span in given]
-        return read or [bundled_clip(front_end.sample_rate)]
-
-    def known_speech(self, front_end: FrontEnd) -> Clip:
-        """A clip whose words are known: the user's if there is one, which suits the model's language."""
-        return self.clips(front_end)[0] if self.texts else bundled_clip(front_end.sample_rate)
-
-    def _utterances(self, front_end: FrontEnd, least_samples: int, inputs: Arrays) -> dict[str, Array]:
-        """(time, mels) features, by name."""
-        if not inputs:
-            clips = self.clips(front_end, least_samples)
-            names = [clip.name if len(clips) == 1 else f"{clip.name} ({n})" for n, clip in enumerate(clips, 1)]
-            return {
-                name: network_inputs(front_end, [clip.samples])["feats"][0]
-                for name, clip in zip(names, clips, strict=True)
-            }
-        feats = inputs.get("feats", np.zeros(0))
-        if feats.ndim != 3:
-            raise PortamentoError(
-                "the inputs need `feats`, of shape (batch, time, mels)", "`feats_lengths` is optional."
-            )
-        lengths = inputs.get("feats_lengths", [None] * len(feats))
-        return {
-            f"item {n}": item[:length].astype(np.float32)
-            for n, (item, length) in enumerate(zip(feats, lengths, strict=False))
-        }
-
-    def cases(self, reference: LoadedModel, port: LoadedModel | None = None) -> list[Case]:
-        sides = [reference, *([port] if port else [])]
-        if self.traced:
-            return self.traced
-        inputs = self.inputs or {}
-        for side in sides if inputs else ():
-            inputs = side.check_inputs(inputs)
-        replay = next((side.runner for side in sides if isinstance(side.runner, Replay)), None)
-        if replay and not self.audio and (self.inputs is None or replay.find(inputs)):
-            return [take.case for take in replay.takes]
-        exported = next((s for s in sides if s.streaming and s.runner.framework == "onnx"), None)
-        if exported and exported.streaming and exported.front_end:
-            return stream_cases(
-                self._utterances(exported.front_end, exported.least_samples, inputs), exported.streaming
-            )
-        if self.inputs is not None:
-            return cases.from_inputs(inputs, lambda tried: accepts(reference, tried))
-        heard = next((side for side in sides if side.front_end), None)
-        if heard is None or heard.front_end is None:
-            examples = [example for side in sides for example in side.examples]
-            example = next((tried for tried in examples if accepts(reference, tried)), None)
-            if example and (not self.audio or any(side.runner.framework == "mil" for side in sides)):
-                return cases.from_inputs(example, lambda tried: accepts(reference, tried))
-            raise NoInputs(
-                f"it isn't known what to feed {reference.runner.description}",
-                "Give the network's own inputs: --inputs FILE, or inputs=(x, ...) in Python.",
-            )
-        least = max(side.least_samples for side in sides)
-        clips = self.clips(heard.front_end, least)
-        if lengths := next((side.lengths for side in reversed(sides) if side.lengths), None):
-            return cases.at_lengths(clips, heard.front_end, lengths)
-        made = cases.from_clips(clips, heard.front_end, least)
-        made[: len(clips)] = [replace(case, text=clip.text) for case, clip in zip(made, clips, strict=False)]
-        if heard.complete is None:
-            return made
-        texts = {case.name: case.text for case in made}
-        complete = heard.complete
-        return [replace(c, inputs=complete(c.inputs, [texts.get(name) for name in c.items or [c.name]])) for c in made]
+def _words(given: Words) -> list[str]:
+    return [word for item in listed(given) for word in re.split(r"[\s,;]+", str(item).lower()) if word]
 
 
-def accepts(side: LoadedModel, inputs: Arrays) -> bool:
-    if side.runner.declines(inputs):
-        return False
-    try:
-        outputs = side.runner.run(inputs).values()
-    except CannotRun:
-        return False
-    return all(values.size and (not is_float(values.dtype) or np.isfinite(values).all()) for values in outputs)
+def _among(words: list[str], known: Sequence[_Word], flag: str, advice: str) -> tuple[_Word, ...]:
+    for word in words:
+        if word not in known:
+            raise PortamentoError(f"{flag} {word} is not one of {', '.join(known)}", suggest(word, known), advice)
+    return tuple(word for word in known if word in words)
+
+
+def variations_of(vary: Words) -> tuple[Variation, ...]:
+    words = _words(vary)
+    if vary is None or words == ["all"]:
+        return VARIATIONS
+    if words == ["none"]:
+        return ()
+    if isinstance(vary, str) and not words:
+        raise PortamentoError("--vary names no variation", "For the given inputs alone, write --vary none.")
+    return _among(words, VARIATIONS, "--vary", "Join several with commas, or give none by itself.")
+
+
+def levels_of(require: Words) -> tuple[Level, ...]:
+    return _among(_words(require), LEVELS, "--require", "Repeat it to require several.")
 
 
 def probe_of(
@@ -139,8 +64,9 @@ def probe_of(
     device: str | Sequence[str] | None,
     gradients: bool,
     manifest: Place | None = None,
+    vary: Words = None,
 ) -> Probe:
-    probe = Probe([Path(path) for path in listed(audio)], listed(text), gradients=gradients)
+    probe = Probe([Path(path) for path in listed(audio)], listed(text), gradients=gradients, vary=variations_of(vary))
     if probe.texts and len(probe.texts) != len(probe.audio):
         raise PortamentoError(
             f"{len(probe.texts)} --text for {len(probe.audio)} --audio",
@@ -173,9 +99,8 @@ def probe_of(
 
 def _read_inputs(probe: Probe, path: Path) -> None:
     stored = open_checkpoint(path)
-    if trace.is_trace(stored):
-        side, probe.constants = trace.read_trace(stored)
-        assert isinstance(side.runner, Replay)
-        probe.traced = [take.case for take in side.runner.takes]
+    if is_trace(stored):
+        trace = TraceArtifact(stored)
+        probe.constants, probe.traced = dict(trace.arguments), [run.case for run in trace.runs]
     else:
         probe.inputs = {name: tensor.read() for name, tensor in stored.items()}

@@ -9,7 +9,7 @@ from typing import Any
 from portamento.errors import PortamentoError
 from portamento.families import FAMILIES, LIBRARY, recognise
 from portamento.families.family import Family
-from portamento.model import Model, LoadOptions
+from portamento.model import LoadOptions, Model
 from portamento.recipes.conform import look_inside
 from portamento.recipes.ledger import Plan
 from portamento.recipes.select import select

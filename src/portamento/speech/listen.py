@@ -26,42 +26,42 @@ _WINDOW_SECONDS, _CONTEXT_SECONDS = 16, 2
 
 @dataclass(frozen=True)
 class Listener:
-    side: LoadedModel
+    model: LoadedModel
     search: Search = "greedy"
     chunk_size: int | None = None
     left_chunks: int | None = None
 
     def __post_init__(self) -> None:
-        if self.side.vocabulary is None or self.side.front_end is None:
+        if self.model.vocabulary is None or self.model.front_end is None:
             raise PortamentoError(
                 "this model can't give text: it has no head, or its labels are not known",
                 "Give them with --vocab FILE.",
             )
-        if self.search == "rescore" and not self.side.rescoring:
+        if self.search == "rescore" and not self.model.rescoring:
             raise PortamentoError(
                 "--search rescore needs an attention decoder, and this model has none", "Use --search beam."
             )
         if self.left_chunks is not None and self._chunks is None:
             raise PortamentoError("--left-chunks goes with --chunk-size", "Give both, or neither.")
         if self._chunks:
-            check_chunks(self.side.streaming, *self._chunks)
+            check_chunks(self.model.streaming, *self._chunks)
 
     @property
     def _chunks(self) -> tuple[int, int] | None:
-        fixed = self.side.streaming.fixed if self.side.streaming else None
+        fixed = self.model.streaming.fixed if self.model.streaming else None
         size = fixed[0] if self.chunk_size is None and fixed else self.chunk_size
         left = (fixed[1] if fixed else -1) if self.left_chunks is None else self.left_chunks
         return None if size is None else (size, left)
 
     @property
     def frame_seconds(self) -> float:
-        assert self.side.front_end is not None
-        return self.side.hop_samples / self.side.front_end.sample_rate
+        assert self.model.front_end is not None
+        return self.model.hop_samples / self.model.front_end.sample_rate
 
     def frames(self, path: Path, span: Span = WHOLE) -> Iterator[Arrays]:
         """Successive stretches of `log_probs`, (frames, labels), and for rescoring of `hidden`."""
-        assert self.side.front_end is not None
-        blocks, heard = audio_blocks(path, self.side.front_end.sample_rate, span), False
+        assert self.model.front_end is not None
+        blocks, heard = audio_blocks(path, self.model.front_end.sample_rate, span), False
         try:
             for outputs, kept in self._streamed(blocks) if self._chunks else self._windowed(blocks):
                 scores, heard = next(iter(outputs.values()))[0, kept].astype(np.float32), True
@@ -74,47 +74,47 @@ class Listener:
                 f"the model failed on {path}: {error}", "Check the model with `portamento verify`."
             ) from error
         if not heard:
-            raise too_short(path, self.side.front_end.sample_rate, self.side.least_samples)
+            raise too_short(path, self.model.front_end.sample_rate, self.model.least_samples)
 
     def _streamed(self, blocks: Iterable[Array]) -> Iterator[tuple[Arrays, slice]]:
-        shape, chunks, front_end = self.side.streaming, self._chunks, self.side.front_end
+        shape, chunks, front_end = self.model.streaming, self._chunks, self.model.front_end
         assert shape and chunks and front_end
-        stream = Stream(self.side.runner, shape, *chunks, primed=shape.fixed is not None)
+        stream = Stream(self.model.runner, shape, *chunks, primed=shape.fixed is not None)
         for window in windows(fbank_blocks(front_end, blocks), shape, chunks[0]):
             yield stream.step(window), slice(None)
 
     def _windowed(self, blocks: Iterable[Array]) -> Iterator[tuple[Arrays, slice]]:
         """Each window has context on both sides, whose frames are left to its neighbours."""
-        side, hop = self.side, self.side.hop_samples
-        assert side.front_end is not None
+        model, hop = self.model, self.model.hop_samples
+        assert model.front_end is not None
         whole, body, context = (
             round(s / self.frame_seconds) for s in (WHOLE_SECONDS, _WINDOW_SECONDS, _CONTEXT_SECONDS)
         )
-        if side.lengths and side.lengths.most and (room := side.lengths.most // hop) < whole:
+        if model.lengths and model.lengths.most and (room := model.lengths.most // hop) < whole:
             context = min(context, room // 8 + 1)
             whole, body = room, min(body, room - 3 * context)
             if body < 1:
-                raise CannotRun(f"it takes no more than {side.lengths.most} samples")
+                raise CannotRun(f"it takes no more than {model.lengths.most} samples")
         pending, skip, enough = np.zeros(0, np.float32), 0, whole
         for block in blocks:
             pending = np.concatenate([pending, block])
             while len(pending) > enough * hop:
                 yield self._run(pending[: (skip + body + context) * hop]), slice(skip, skip + body)
                 pending, skip, enough = pending[(skip + body - context) * hop :], context, body + 3 * context
-        if len(pending) >= side.least_samples:
-            real = (len(pending) - side.least_samples) // hop + 1 if side.lengths else None
+        if len(pending) >= model.least_samples:
+            real = (len(pending) - model.least_samples) // hop + 1 if model.lengths else None
             yield self._run(pending), slice(skip, real)
 
     def _run(self, samples: Array) -> Arrays:
-        front_end, lengths = self.side.front_end, self.side.lengths
+        front_end, lengths = self.model.front_end, self.model.lengths
         assert front_end is not None
         inputs = {"audio": fitted(front_end, samples, lengths)} if lengths else network_inputs(front_end, [samples])
-        return self.side.runner.run(inputs)
+        return self.model.runner.run(inputs)
 
     def _pieces(self, path: Path, span: Span = WHOLE) -> Iterator[Arrays]:
         """The frames again, cut at pauses into pieces that a search can take whole."""
-        assert self.side.vocabulary is not None
-        longest, blank, count = round(WHOLE_SECONDS / self.frame_seconds), self.side.vocabulary.blank, 0
+        assert self.model.vocabulary is not None
+        longest, blank, count = round(WHOLE_SECONDS / self.frame_seconds), self.model.vocabulary.blank, 0
         held: list[Arrays] = []
 
         def joined() -> Arrays:
@@ -136,7 +136,7 @@ class Listener:
         yield joined()
 
     def transcribe(self, path: Path, span: Span = WHOLE) -> str:
-        vocabulary = self.side.vocabulary
+        vocabulary = self.model.vocabulary
         assert vocabulary is not None
         labels: list[int] = []
         for piece in self._pieces(path, span):
@@ -144,8 +144,8 @@ class Listener:
                 labels += [run.token for run in runs(piece["log_probs"].argmax(axis=-1), vocabulary.blank)]
                 continue
             found = prefix_beam_search(piece["log_probs"], vocabulary.blank)
-            if self.search == "rescore" and self.side.rescoring:
-                labels += rescore(self.side.runner, piece["hidden"], found, *self.side.rescoring)
+            if self.search == "rescore" and self.model.rescoring:
+                labels += rescore(self.model.runner, piece["hidden"], found, *self.model.rescoring)
             else:
                 labels += found[0][0]
         return vocabulary.text(labels)

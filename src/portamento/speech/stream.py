@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from portamento.errors import PortamentoError
-from portamento.model import PLAIN, Arrays, Runner, Streaming, Tap, Overrides
+from portamento.model import PLAIN, Arrays, Overrides, Runner, Streaming, Tap
 from portamento.tensors import Array
 
 

@@ -53,7 +53,9 @@ def _lead(scores: Array, labels: Array) -> Array:
     return np.asarray(scores.max(axis=-1) - np.take_along_axis(scores, labels[:, None], axis=-1)[:, 0])
 
 
-def _transcript(name: str, reference: Array, port: Array, words: tuple[Vocabulary, Vocabulary], tie: float) -> Transcript:
+def _transcript(
+    name: str, reference: Array, port: Array, words: tuple[Vocabulary, Vocabulary], tie: float
+) -> Transcript:
     """Frames whose two labels are within `tie`, the outputs' own tolerance, count as the reference has them."""
     wanted, found = reference.argmax(axis=-1), port.argmax(axis=-1)
     if reference.shape == port.shape:

@@ -1,120 +1,196 @@
-"""Levels 2 and 3 of a verification, written into a verdict."""
+"""The one path of every verification: stages that each return a result, and the verdict that is made from them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from portamento.model import FrontEnd, LoadedModel
-from portamento.verification import task
-from portamento.model import Case
-from portamento.verification.layers import Comparison
+from portamento.errors import MissingExtra, PortamentoError
+from portamento.model import Artifact, Assumption, Outcome
+from portamento.model.findings import NOT_RUN, PASSED, Status, failed
+from portamento.model.task import Judgement
+from portamento.verification import cost, remarks
+from portamento.verification.coverage import coverage_of, require_a_signal
 from portamento.verification.diagnose import diagnose
-from portamento.verification.gradients import check_gradients
-from portamento.verification.layout import aligned
-from portamento.verification.lossy import Lossy, check_cost, check_overflow, check_ranges
+from portamento.verification.gradients import Gradients, check_gradients
 from portamento.verification.matching.links import Mapped
-from portamento.verification.recording import OUTPUT, Spool
-from portamento.model import Divergence
-from portamento.verification.verdict import Compared, Implementation, Verdict, status
-from portamento.verification.weights import check_weights, link_weights
-from portamento.speech import error_rates
+from portamento.verification.networks import MAIN, REFERENCE, Attempt, Models, network
+from portamento.verification.overflow import check_overflow
+from portamento.verification.probe import NoInputs, Probe
+from portamento.verification.recording import Spool
+from portamento.verification.surroundings import Surroundings, check_surroundings
+from portamento.verification.task import check_task, main_row
+from portamento.verification.tolerance import LOOSEST_OUTPUT
+from portamento.verification.verdict import Implementation, Level, Levels, Verdict
+from portamento.verification.weights import Accounted, WeightsFound, check_account, check_by_value, link_weights
+from portamento.verification.weights.unreached import unreached_weights
+
+_SAME_ROUNDING_DB = 80  # two models that are this close have rounded alike, and neither costs anything
 
 
 @dataclass(frozen=True)
-class Checks:
+class Options:
     pairs: Mapping[str, str | None] = field(default_factory=dict)
-    gradients: bool = False
-    lossy: Lossy | None = None
-    weights: bool = False
-    """Account for the weights by value, for models that have no recipe to do it."""
+    budget: float | None = None
+    require: Collection[Level] = ()
+    weights_suffice: bool = False
+    """If the models can't be run here, judge their weights alone instead of raising."""
+    evaluate: bool = False
+    """A port in training mode is no fault: it is a twin that was only just made."""
 
 
-def check_outputs(verdict: Verdict, reference: LoadedModel, port: LoadedModel, cases: list[Case], checks: Checks) -> None:
-    verdict.reference, verdict.port = (
-        Implementation(side.runner.description, side.runner.stand_in) for side in (reference, port)
+def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options) -> Verdict:
+    """Weights, settings, layers, the task, the cost, and the port's own runtime. A wrong port is a result."""
+    accounted = check_account(reference, port)
+    try:
+        models = Models(reference, port, probe, options.evaluate)
+    except (MissingExtra, NoInputs) as error:
+        if not options.weights_suffice and not (accounted and accounted.outcome.fault):
+            raise
+        verdict = _without_running(reference, port, accounted, error)
+    else:
+        front_ends = models.reference.front_end, models.port.front_end
+        surroundings = check_surroundings(reference.settings(), port.settings(), front_ends)
+        if surroundings.input.fault:
+            verdict = _verdict(accounted.outcome if accounted else NOT_RUN, [surroundings.input], [])
+        else:
+            with Spool() as spool:
+                verdict = _judge(models, models.compare(accounted, options.pairs, spool), surroundings, probe, options)
+        verdict.reference, verdict.port = (
+            Implementation(model.runner.description, model.runner.stand_in) for model in (models.reference, models.port)
+        )
+    verdict.notes = list(dict.fromkeys([*reference.notes, *verdict.notes]))
+    verdict.conclude(options.require)
+    verdict.assumptions = _assumptions(reference, port, bool(verdict) and verdict.levels.outputs == "passed")
+    return verdict
+
+
+def compare_weights(reference: Artifact, port: Artifact) -> Verdict:
+    """For a port that has nothing to be run against."""
+    accounted = check_account(reference, port)
+    return _verdict(accounted.outcome if accounted else NOT_RUN, [], [])
+
+
+def _without_running(reference: Artifact, port: Artifact, accounted: Accounted | None, why: PortamentoError) -> Verdict:
+    surroundings = check_surroundings(reference.settings(), port.settings(), (None, None))
+    note = Outcome(notes=(f"Outputs were not run: {why.problem}. {' '.join(why.advice)}",))
+    outputs, task = ([_only_if_failed(outcome)] for outcome in (surroundings.input, surroundings.decoding))
+    return _verdict(accounted.outcome if accounted else NOT_RUN, [*outputs, note], task)
+
+
+def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: Probe, options: Options) -> Verdict:
+    main, wrong = attempt.main, attempt.wrong
+    require_a_signal(main)
+    pictures = None
+    if wrong and wrong.failure:
+        fault, pictures = diagnose(wrong, wrong.failure)
+        layers = failed(fault)
+    else:
+        layers = NOT_RUN if attempt.still_rounded else PASSED
+    mapped = link_weights(main) if probe.gradients or not attempt.accounted else Mapped()
+    weights = _weights(attempt, mapped)
+    gradients = check_gradients(main, mapped) if probe.gradients and not wrong else Gradients()
+    row = main_row(main)
+    task = check_task(main, row, models.reference, models.port) if row else Judgement(NOT_RUN)
+    overflow = NOT_RUN if wrong else _overflow(models, attempt)
+    costed = cost.Costed(NOT_RUN) if wrong else _cost(models, attempt, options.budget, overflow)
+    if costed.cost and attempt.still_rounded and not all(said.equal for said in task.transcripts):
+        # Rounding that is still in changes words, which is what the cost measures. The labels must still agree.
+        task = models.reference.task.judge("", [], models.reference.vocabulary, models.port.vocabulary)
+    own_runtime = NOT_RUN if wrong else _own_runtime(models, attempt, options.budget)
+
+    told = Outcome(notes=remarks.on(models, attempt, probe, costed.cost is not None))
+    beside_layers = (surroundings.input, gradients.outcome, overflow, own_runtime)
+    verdict = _verdict(
+        weights.outcome,
+        [told, layers, *map(_only_if_failed, beside_layers)],
+        [task.outcome, _only_if_failed(surroundings.decoding), costed.outcome],
     )
-    if (
-        reference.front_end
-        and port.front_end
-        and (fault := _front_end_fault(verdict, reference.front_end, port.front_end))
-    ):
-        verdict.fail("outputs", fault)
-        return
-    with Spool() as spool:
-        comparison = Comparison(reference.runner, port.runner, spool, checks.pairs)
-        comparison.run(cases)
-        verdict.layers, verdict.unpaired = comparison.layers(), comparison.unpaired()
-        verdict.cases, verdict.padding = list(comparison.theirs), comparison.padding
-        verdict.notes += comparison.notes
-        verdict.levels.outputs = status(comparison.failure is None)
-        if comparison.failure:
-            verdict.first_divergence, verdict._pictures = diagnose(comparison, comparison.failure)
-        mapped = link_weights(comparison) if checks.weights or checks.gradients else Mapped()
-        if checks.gradients and not comparison.failure:
-            check_gradients(verdict, comparison, mapped)
-        if checks.weights:
-            check_weights(verdict, comparison, mapped)
-        ends = [row for row in verdict.layers if row.name.startswith(OUTPUT)]
-        main = next((row for row in ends if row.shape), ends[0] if ends else None)
-        if main and not main.problem:
-            _check_task(verdict, reference, port, comparison, main)
-            if checks.lossy and not comparison.failure:
-                if checks.lossy.float16:
-                    check_overflow(verdict, comparison, *checks.lossy.float16, main)
-                if checks.lossy.ranges:
-                    check_ranges(verdict, comparison)
-                check_cost(verdict, checks.lossy, comparison, main, reference)
+    comparisons = list(attempt.networks.values())
+    if not attempt.unbounded or wrong:
+        verdict.layers = [row for comparison in comparisons for row in comparison.layers()]
+        verdict.unpaired = main.unpaired()
+        verdict.unpaired.reference += gradients.unpaired
+    verdict.gradients = list(gradients.rows)
+    verdict.cases = [name for comparison in comparisons for name in comparison.port_runs]
+    verdict.padding = next((comparison.padding for comparison in comparisons if comparison.padding), None)
+    aligned = {said.audio: said.aligned_within for said in task.transcripts}
+    as_it_is = [replace(said, aligned_within=aligned.get(said.audio)) for said in costed.transcripts]
+    verdict.transcripts = as_it_is if as_it_is and task.transcripts else list(task.transcripts or as_it_is)
+    verdict.cost = costed.cost
+    verdict.coverage = coverage_of(comparisons, probe.vary, weights.unreached)
+    verdict._pictures = pictures
+    return verdict
 
 
-def _front_end_fault(verdict: Verdict, ours: FrontEnd, theirs: FrontEnd) -> Divergence | None:
-    """Both networks are fed the same input, so their front ends are compared by their settings."""
-    if ours.normalize != theirs.normalize:
-        does, does_not = ("reference", "port") if ours.normalize else ("port", "reference")
-        return Divergence(
-            "input",
-            "input normalisation",
-            f"Set do_normalize to {str(ours.normalize).lower()} in the port's preprocessor config.",
-            (f"The {does} brings each clip to zero mean and unit variance, and the {does_not} doesn't.",),
+def _weights(attempt: Attempt, mapped: Mapped) -> WeightsFound:
+    if attempt.accounted:
+        unreached = () if attempt.wrong else unreached_weights(attempt.main)
+        return WeightsFound(attempt.accounted.after(attempt.main), unreached)
+    if attempt.unbounded:
+        return WeightsFound(NOT_RUN)
+    return check_by_value(attempt.main, mapped, attempt.port.made_from)
+
+
+def _overflow(models: Models, attempt: Attempt) -> Outcome:
+    rounding = attempt.port.rounding
+    if rounding is None or rounding.in_float16 is None or attempt.port.obstacle:
+        return NOT_RUN
+    return check_overflow(attempt.main, models.port.runner, rounding.in_float16, rounding.scheme != "float16")
+
+
+def _cost(models: Models, attempt: Attempt, budget: float | None, overflow: Outcome) -> cost.Costed:
+    reference, port = attempt.reference, attempt.port
+    if not (port.rounding or attempt.still_rounded) or (overflow.fault and "raises" in overflow.fault.evidence[0]):
+        return cost.Costed(NOT_RUN)
+    baseline = models.load(REFERENCE, reference.original)
+    results = {
+        part: cost.run_as_they_are(comparison, network(baseline, part), network(models.port, part))
+        for part, comparison in attempt.networks.items()
+    }
+    costed = cost.check_cost(attempt.main, results.pop(MAIN), models.reference, budget)
+    alike = reference.rounding and port.rounding and reference.rounding.scheme == port.rounding.scheme
+    if alike and not attempt.still_rounded and costed.cost and costed.cost.snr_db > _SAME_ROUNDING_DB:
+        return cost.Costed(NOT_RUN)
+    notes = [
+        note for part, found in results.items() for note in cost.describe_others(cost.costs_of_a_part(found), part)
+    ]
+    return replace(costed, outcome=replace(costed.outcome, notes=(*costed.outcome.notes, *notes)))
+
+
+def _own_runtime(models: Models, attempt: Attempt, budget: float | None) -> Outcome:
+    cases = [run.case for run in attempt.main.port_runs.values()]
+    port = attempt.port
+    return port.original.check_own_runtime(cases, models.port.task, budget if port.rounding else LOOSEST_OUTPUT)
+
+
+def _only_if_failed(outcome: Outcome) -> Outcome:
+    """For a stage that can fail its level, and can't pass it alone."""
+    return outcome if outcome.fault else replace(outcome, status="not_run")
+
+
+def _status(outcomes: list[Outcome]) -> Status:
+    reached = {outcome.status for outcome in outcomes}
+    return "failed" if "failed" in reached else "passed" if "passed" in reached else "not_run"
+
+
+def _verdict(weights: Outcome, outputs: list[Outcome], task: list[Outcome]) -> Verdict:
+    # A wrong layer says more than a wrong tensor, and a wrong tensor more than its cost.
+    by_weight = [*outputs, weights, *task]
+    return Verdict(
+        levels=Levels(weights.status, _status(outputs), _status(task)),
+        first_divergence=next((outcome.fault for outcome in by_weight if outcome.fault), None),
+        notes=[note for outcome in by_weight for note in outcome.notes],
+    )
+
+
+def _assumptions(reference: Artifact, port: Artifact, agreed: bool) -> list[Assumption]:
+    """One that only one side had to make is tested by the other side's record, if both are of a family."""
+    shared = {one.key for one in reference.assumptions} & {one.key for one in port.assumptions}
+    everything = (*reference.assumptions, *port.assumptions)
+    recorded = bool(everything) and agreed and all(artifact.canonical() for artifact in (reference, port))
+    found = {}
+    for assumption in everything:
+        tested = recorded and assumption.key not in (*shared, "vocabulary")
+        found[assumption.key, repr(assumption.value)] = (
+            replace(assumption, status="confirmed") if tested else assumption
         )
-    if replace(theirs, normalize_eps=ours.normalize_eps) != ours:
-        found = tuple(
-            f"{key} is {value} in the reference and {vars(theirs)[key]} in the port."
-            for key, value in vars(ours).items()
-            if vars(theirs)[key] != value and key != "normalize_eps"
-        )
-        return Divergence("input", "another front end", "Give the port the reference's audio settings.", found)
-    if ours.normalize and ours.normalize_eps != theirs.normalize_eps:
-        verdict.notes.append(
-            f"The two libraries normalise with different fixed epsilons ({ours.normalize_eps:g} and "
-            f"{theirs.normalize_eps:g}), which matters only for very quiet audio. Both networks got the same input."
-        )
-    return None
-
-
-def _check_task(verdict: Verdict, reference: LoadedModel, port: LoadedModel, comparison: Comparison, main: Compared) -> None:
-    if reference.vocabulary is None or port.vocabulary is None:
-        if reference.labelled:
-            side = "reference" if reference.vocabulary is None else "port"
-            verdict.notes.append(f"No transcripts: the {side}'s labels are not known. Give them with --vocab FILE.")
-        return
-    for name, theirs in comparison.theirs.items():
-        if theirs.case.items or theirs.error or (theirs.case.derived and verdict.transcripts):
-            continue
-        ours = comparison.ours[name].values[main.name].read()
-        found = aligned(theirs.values[main.port_name].read(), ours)
-        for item, scores in enumerate(ours if found is not None and ours.ndim == 3 else ()):
-            assert found is not None
-            label = name if len(ours) == 1 else f"{name}, item {item}"
-            words = reference.vocabulary, port.vocabulary
-            said = task.transcript(label, scores, found[item], words, 2 * main.tolerance)
-            # Forcing a text on a model that hears another is a choice among near-ties, and is only reported.
-            if text := theirs.case.text:
-                frames, wanted = task.aligned_within(text, scores, found[item], words), error_rates.words(text)
-                hears_it = 2 * error_rates.errors(wanted, error_rates.words(said.reference)) <= len(wanted)
-                said = replace(said, aligned_within=frames, equal=said.equal and not (hears_it and (frames or 0) > 1))
-            verdict.transcripts.append(said)
-    if fault := task.vocabulary_fault(reference.vocabulary, port.vocabulary):
-        verdict.fail("task", fault)
-    elif wrong := [said.audio for said in verdict.transcripts if not said.equal]:
-        verdict.fail("task", Divergence(main.name, evidence=(f"Words or word times differ on {wrong[0]}.",)))
-    elif verdict.transcripts:
-        verdict.levels.task = "passed"
+    return list(found.values())

@@ -3,16 +3,15 @@
 import numpy as np
 
 from portamento import progress
-from portamento.model import Overrides
-from portamento.verification.causes import CAUSES
-from portamento.verification.layers import Comparison, Failure
-from portamento.verification.layout import aligned
-from portamento.verification.pairing import kind_of
-from portamento.verification.suspect import Finding, Suspect, View, tapped
-from portamento.tensors.size import Size, gap
-from portamento.verification.tolerance import Tolerance
 from portamento.model import Divergence
 from portamento.tensors import Array
+from portamento.verification.causes import CAUSES, CAUSES_ON_A_VARIATION
+from portamento.verification.causes.returned import wrongly_returned
+from portamento.verification.causes.varied import variation_cause, way_out
+from portamento.verification.layers import Comparison, Failure
+from portamento.verification.pairing import kind_of
+from portamento.verification.recording import OUTPUT
+from portamento.verification.suspect import Finding, Suspect, View
 
 Pictures = tuple[Array, Array] | None
 
@@ -20,50 +19,45 @@ _PICTURE = 1000  # rows and columns at most
 
 
 def diagnose(comparison: Comparison, failure: Failure) -> tuple[Divergence, Pictures]:
-    row, case = failure.first, failure.ours.case
+    row, case = failure.first, failure.reference.case
     measured = row.problem or f"off by {row.error:.2g}, {row.times_noise:.3g} times the reference's own noise"
     evidence = [f"{row.name} on {case.name}: {measured}."]
-    name, port_name, finding, pictures = row.name, row.port_name, None, None
+    name, port_name, pictures = row.name, row.port_name, None
+    varied = failure.after_passes and case.derived
+    finding = wrongly_returned(failure)
+    if finding is None and (varied or case.items):
+        finding = variation_cause(comparison, failure)
     if case.items:
-        finding = _padding(comparison, failure)
         name = _first_inside(comparison, failure)
         port_name = row.port_name if name == row.name else ""
-    elif row.port_name in failure.theirs.values and not failure.theirs.error:
+    elif row.port_name in failure.port.values and not failure.port.error and not case.earlier:
         with progress.task("Looking for the cause"), np.errstate(all="ignore"):
             suspect = Suspect(comparison, failure)
-            finding = next(filter(None, (cause(suspect) for cause in CAUSES)), None)
+            causes = CAUSES_ON_A_VARIATION if varied else CAUSES
+            found: Finding | None = (
+                None if finding and not varied else next(filter(None, (cause(suspect) for cause in causes)), None)
+            )
+            finding = found or finding
             culprit = finding.at if finding and finding.at else suspect.culprit
-            name, port_name, view = culprit.reference, culprit.port, suspect.views[-1]
-            evidence += suspect.evidence + ([] if finding else _describe(view))
-            pictures = _pictures(view, suspect)
-    if finding is None and failure.after_passes and case.derived and not case.items:
-        shapes = ", ".join(str(values.shape) for values in case.inputs.values())
-        finding = Finding(
-            "holds only at one length",
-            "Look for a length, a batch size or a mask that was fixed when the port was traced.",
-            f"The port is right on {next(iter(comparison.theirs))}, and wrong on inputs of shape {shapes}.",
-        )
-    if finding is None:
-        return Divergence(name, "unknown", "", tuple(evidence), port_name, case.name), pictures
-    return Divergence(name, finding.cause, finding.fix, (*evidence, finding.evidence), port_name, case.name), pictures
+            name, port_name = culprit.reference, culprit.port
+            evidence += suspect.evidence + ([] if finding else _describe(suspect.views[-1]))
+            pictures = _pictures(suspect.views[-1], suspect)
+    if name.removeprefix(OUTPUT) in comparison.reference.listed:
+        name += _first_wrong_element(failure)
+    cause, fixes = "unknown", [way_out(case)] if varied else []
+    if finding:
+        cause, fixes = finding.cause, [finding.fix, *fixes]
+        evidence.append(finding.evidence)
+    return Divergence(name, cause, " ".join(fixes), tuple(evidence), port_name, case.name), pictures
 
 
-def _padding(comparison: Comparison, failure: Failure) -> Finding | None:
-    """Every item was right alone. A batch with no padding in it tells padding from batching."""
-    row, item = failure.first, comparison.ours[failure.ours.case.items[0]]
-    if failure.theirs.error or row.name not in item.values:
-        return None
-    twice = {name: np.concatenate([a, a]) if a.shape[:1] == (1,) else a for name, a in item.case.inputs.items()}
-    found = tapped(comparison.port, twice, {row.port_name}, Overrides(until=row.port_name)).get(row.port_name)
-    wanted = item.values[row.name].read()
-    second = aligned(found[1:], wanted) if found is not None and found.shape[:1] == (2,) else None
-    if second is not None and not Tolerance.of(wanted, item.noise.get(row.name, Size())).allows(gap(wanted, second)):
-        return None
-    return Finding(
-        "padding that leaks",
-        "Mask the padded frames there: in attention, in statistics over time, and before a convolution.",
-        "Each item is right by itself, and wrong on its own frames once it is padded.",
-    )
+def _first_wrong_element(failure: Failure) -> str:
+    """Of an output that is a list of Python numbers."""
+    row = failure.first
+    if row.problem:
+        return ""
+    reference, port = failure.reference.values[row.name].read(), failure.port.values[row.port_name].read()
+    return f".{np.argmax(np.abs(reference.ravel().astype(float) - port.ravel()) > row.tolerance)}"
 
 
 def _first_inside(comparison: Comparison, failure: Failure) -> str:
@@ -71,15 +65,15 @@ def _first_inside(comparison: Comparison, failure: Failure) -> str:
     name = failure.first.name
     parent = name.rpartition(".")[0]
     framewise = kind_of(comparison.reference.layer(name).kind) in ("linear", "activation", "identity")
-    return parent if framewise and parent in failure.ours.values else name
+    return parent if framewise and parent in failure.reference.values else name
 
 
 def _describe(view: View) -> list[str]:
     """What can be said about an error that nothing explains."""
-    if view.ours.shape != view.theirs.shape or not view.error.finite or view.ours.size < 2:
+    if view.reference.shape != view.port.shape or not view.error.finite or view.reference.size < 2:
         return []
-    wrong = np.abs(view.ours - view.theirs) > view.error.peak / 100
-    correlation = np.corrcoef(view.ours.ravel(), view.theirs.ravel())[0, 1]
+    wrong = np.abs(view.reference - view.port) > view.error.peak / 100
+    correlation = np.corrcoef(view.reference.ravel(), view.port.ravel())[0, 1]
     lines = [f"{wrong.mean():.0%} of the values are off, and the two sides correlate by {correlation:.4f}."]
     for axis, length in enumerate(wrong.shape):
         places = np.flatnonzero(np.moveaxis(wrong, axis, 0).reshape(length, -1).any(axis=1))
@@ -91,7 +85,7 @@ def _describe(view: View) -> list[str]:
 
 
 def _pictures(view: View, suspect: Suspect) -> Pictures:
-    if view.ours.shape != view.theirs.shape or not view.ours.size:
+    if view.reference.shape != view.port.shape or not view.reference.size:
         return None
 
     # Convolutions put time last, except in Flax. Nearly everything else puts channels last.
@@ -104,4 +98,4 @@ def _pictures(view: View, suspect: Suspect) -> Pictures:
         flat = flat if time_last else flat.T
         return np.array(flat[:: -(-len(flat) // _PICTURE), :: -(-flat.shape[1] // _PICTURE)], np.float32)
 
-    return picture(view.ours), picture(view.theirs)
+    return picture(view.reference), picture(view.port)

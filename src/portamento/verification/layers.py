@@ -1,66 +1,37 @@
 """Run both models on every case, and hold each pair of layers to its tolerance."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
-
-import numpy as np
 
 from portamento import progress
 from portamento.errors import PortamentoError
-from portamento.model import Runner
-from portamento.model import Case
-from portamento.verification.cases import valid_part
-from portamento.verification.layout import best_layout
-from portamento.verification.pairing import Pair, kind_of, pair_layers
-from portamento.verification.recording import OUTPUT, Spool, outputs_of
-from portamento.verification.runs import Run, has_items, run_case
-from portamento.tensors.size import Size, gap
-from portamento.verification.tolerance import MULTIPLE, Tolerance
-from portamento.verification.verdict import Compared, Unpaired
-from portamento.speech.ctc import log_softmax
-from portamento.tensors import Array
+from portamento.model import CannotRun, Case, Runner
+from portamento.tensors.dtypes import FLOAT64
+from portamento.tensors.size import Size
+from portamento.verification.aligning import Meeting
+from portamento.verification.healing import NEARLY, Healing
+from portamento.verification.judging import judge, rounding_noise, unmeasured
+from portamento.verification.noise import Noise
+from portamento.verification.outputs import ABSENT, pair_outputs
+from portamento.verification.pairing import Pair, pair_layers
+from portamento.verification.recording import OUTPUT, Spool, is_output, main_output, outputs_of, record
+from portamento.verification.runs import Replay, Run, refusal, run_case, run_with_noise
+from portamento.verification.stability import instability, with_floor
+from portamento.verification.verdict import Compared, Skipped, Unpaired
 
-_NEARLY = 1e-3  # two layers of one kind that are this close are the same layer, slightly wrong
+MISSING = "the port didn't return it"
 
-
-def judge(pair: Pair, case: str, ours: Array, theirs: Array, noise: Size) -> Compared:
-    """`theirs` is already laid out as `ours`, if it can be."""
-    tolerance = Tolerance.of(ours, noise, output=pair.reference.startswith(OUTPUT))
-    error, problem = Size(math.inf, math.inf), ""
-    if theirs.shape != ours.shape:
-        problem = f"the port's shape is {theirs.shape}, not {ours.shape}"
-    elif not (error := gap(ours, theirs)).finite:
-        problem = f"NaN or infinity in the {'port' if tolerance.scale.finite else 'reference'}"
-    elif not ours.size and pair.reference.startswith(OUTPUT):
-        problem = "the output is empty, so nothing was compared"
-    return Compared(
-        name=pair.reference,
-        port_name=pair.port,
-        paired_by=pair.by,
-        case=case,
-        shape=ours.shape,
-        error=error.peak,
-        noise=tolerance.noise.peak,
-        tolerance=tolerance.noise.peak * MULTIPLE,
-        times_noise=tolerance.times_noise(error),
-        relative=tolerance.relative(error),
-        passed=tolerance.allows(error) and not problem,
-        problem=problem,
-    )
-
-
-def _absent(pair: Pair, case: str, problem: str) -> Compared:
-    return Compared(pair.reference, pair.port, pair.by, case, (), math.inf, 0, 0, math.inf, math.inf, False, problem)
+LeftoverRounding = Callable[[Run], Noise]
+"""How far the rounding that could not be taken out of a model moves each value of a run."""
 
 
 @dataclass
 class Failure:
     """The first case on which the port was wrong."""
 
-    ours: Run
-    theirs: Run
+    reference: Run
+    port: Run
     rows: list[Compared]
     after_passes: bool
     """Other cases had passed before it."""
@@ -76,177 +47,243 @@ class Comparison:
     port: Runner
     spool: Spool
     given_pairs: Mapping[str, str | None] = field(default_factory=dict)
-    ours: dict[str, Run] = field(default_factory=dict)
-    theirs: dict[str, Run] = field(default_factory=dict)
-    pairs: list[Pair] = field(default_factory=list)
+    leftovers: tuple[LeftoverRounding | None, LeftoverRounding | None] = (None, None)
+    reference_runs: dict[str, Run] = field(default_factory=dict)
+    port_runs: dict[str, Run] = field(default_factory=dict)
+    """By the name of their case: those that were compared."""
+    layer_pairs: list[Pair] = field(default_factory=list)
+    output_pairs: dict[str, Pair] = field(default_factory=dict)
     worst: dict[str, Compared] = field(default_factory=dict)
     failure: Failure | None = None
     padding: Literal["padded", "alone"] | None = None
+    skipped: list[Skipped] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    _turned: set[str] = field(default_factory=set)
+    reordered: set[str] = field(default_factory=set)
+    """Outputs whose axes the port has in another order."""
 
-    def run(self, cases: list[Case]) -> None:
+    def __post_init__(self) -> None:
+        self.healing = Healing(self.reference, self.port)
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return [*self.layer_pairs, *self.output_pairs.values()]
+
+    @property
+    def left_out(self) -> set[str]:
+        """By the user's pairs."""
+        names = (name for name, other in self.given_pairs.items() if other is None)
+        return {name if is_output(name) or name in self.reference.layers else OUTPUT + name for name in names}
+
+    def run(self, cases: list[Case]) -> "Comparison":
         """Stops at the first case that fails."""
         with progress.task("Running both models", len(cases)) as advance:
             for case in cases:
                 self._run_case(case)
                 advance(1)
                 if self.failure:
-                    return
-        if not self.theirs:
-            raise PortamentoError("the two models could not be run on any one input", *self.notes)
-        if self._turned:
-            self._square_outputs()
+                    return self
+        if not self.port_runs:
+            reasons = (f"Not run on {one.case}: {one.reason}." for one in self.skipped[:3])
+            raise PortamentoError("the two models could not be run on any one input", *reasons)
+        self._square_outputs()
+        return self
 
-    def _run_case(self, case: Case) -> None:
-        alone = [self.ours[name] for name in case.items if name in self.ours]
-        declined = self.reference.declines(case.inputs)
-        if len(alone) < len(case.items) or (declined and not alone):
-            self.notes.append(f"Not run on {case.name}: the reference can't be, as {declined or 'its items were not'}.")
-            return
-        ours = Run(case, error=declined) if declined else run_case(self.reference, case, self.spool, self.ours)
-        if ours.error and not (alone and self.pairs):
-            if case.derived:
-                self.notes.append(f"Not run on {case.name}: the reference raised {ours.error}")
-                return
+    def meeting(self, reference: Run, port: Run, runs: Mapping[str, Run]) -> Meeting:
+        """`runs` are the reference's, among which are a padded batch's items."""
+        alone = tuple(runs[name] for name in reference.case.items)
+        ahead = self.port.log_probabilities - self.reference.log_probabilities
+        return Meeting(reference, port, alone, bool(alone) and self.padding == "alone", ahead)
+
+    def _skip(self, case: Case, reason: str) -> None:
+        self.skipped.append(Skipped(case.variation, case.name, reason))
+
+    def _run_reference(self, case: Case) -> Run | None:
+        if not set(case.items) <= set(self.reference_runs):
+            return self._skip(case, "the reference can't be, as its items were not")
+        declined = refusal(self.reference, case)
+        run = (
+            Run(case, error=declined)
+            if declined
+            else run_with_noise(self.reference, case, self.spool, self.reference_runs)
+        )
+        if run.error and case.items and self.port_runs:
+            return run  # the port can still be held to the items alone
+        if declined:
+            return self._skip(case, f"the reference can't be, as {declined}")
+        if run.error and (case.derived or case.extreme):
+            return self._skip(case, f"the reference raised {run.error}")
+        if run.error:
             raise PortamentoError(
-                f"the reference can't be run on {case.name}: {ours.error}",
+                f"the reference can't be run on {case.name}: {run.error}",
                 "Check the inputs' shapes, dtypes and order, and that they are long enough for one frame.",
             )
-        self.ours[case.name] = ours
-        if declined := self.port.declines(case.inputs):
-            self.notes.append(f"Not run on {case.name}: the port can't be, as {declined}.")
-            return
-        theirs = run_case(self.port, case, self.spool, None)
-        if theirs.error and not self.theirs:
+        if (case.derived or case.extreme) and self.port_runs and not case.items:
+            if reason := instability(run):
+                return self._skip(case, reason)
+            run = with_floor(run, self.reference_runs[next(iter(self.port_runs))])
+        return run
+
+    def _run_case(self, case: Case) -> None:
+        declined = "" if case.reference_only else refusal(self.port, case)
+        if declined and case.extreme:  # and so no item of a padded batch, for which the reference would be needed
+            return self._skip(case, f"the port can't be, as {declined}")
+        reference = self._run_reference(case)
+        if reference is None:
+            return None
+        self.reference_runs[case.name] = reference
+        if declined:
+            return self._skip(case, f"the port can't be, as {declined}")
+        return None if case.reference_only else self._hold_port_to(reference)
+
+    def _hold_port_to(self, reference: Run) -> None:
+        case = reference.case
+        port = run_case(self.port, case, self.spool)
+        if port.error and not self.port_runs and not case.derived:
             raise PortamentoError(
-                f"the port can't be run on {case.name}: {theirs.error}",
+                f"the port can't be run on {case.name}: {port.error}",
                 "It has to take the same inputs as the reference.",
             )
-        if theirs.error:
-            unreached = next((pair for pair in self.pairs if pair.port not in theirs.values), self.pairs[-1])
-            rows = [_absent(unreached, case.name, f"the port raised {theirs.error}")]
+        if port.error and not self.port_runs:
+            return self._skip(case, f"the port raised {port.error}")
+        if port.error:
+            unreached = next((pair for pair in self.pairs if pair.port not in port.values), self.pairs[-1])
+            rows = [unmeasured(unreached, case.name, f"the port raised {port.error}")]
         else:
-            if not self.pairs:
-                first = alone[0] if ours.error else ours
-                self.pairs = pair_layers(
-                    self.reference, first.values, first.noise, self.port, theirs.values, self.given_pairs
-                )
-            rows = self._padded_rows(ours, theirs, alone) if alone else self._rows(ours, theirs, [], False)
+            for run, leftover in zip((reference, port), self.leftovers, strict=True):
+                if leftover and not run.error:
+                    run.rounding = leftover(run)
+            meeting = replace(self.meeting(reference, port, self.reference_runs), apart=False)
+            self._pair(meeting)
+            rows = self._padded_rows(meeting) if meeting.alone else self._rows(meeting)
         for row in rows:
             known = self.worst.get(row.name)
             if known is None or not row.passed or row.times_noise > known.times_noise:
                 self.worst[row.name] = row
         if not all(row.passed for row in rows):
-            self.failure = Failure(ours, theirs, rows, bool(self.theirs))
+            self.failure = Failure(reference, port, rows, bool(self.port_runs))
         if rows:
-            self.theirs[case.name] = theirs
+            self.port_runs[case.name] = port
+        return None
 
-    def _padded_rows(self, ours: Run, theirs: Run, alone: list[Run]) -> list[Compared]:
+    def _pair(self, meeting: Meeting) -> None:
+        reference, port = meeting.pattern, meeting.port
+        if not self.output_pairs:
+            found = pair_layers(
+                self.reference, reference.values, reference.noise, self.port, port.values, self.given_pairs
+            )
+            self.layer_pairs = [pair for pair in found if not is_output(pair.reference)]
+            self.output_pairs = {pair.reference: pair for pair in found if is_output(pair.reference)}
+        elif meeting.reference.error:
+            return
+        optional = {OUTPUT + name for name in self.reference.auxiliary} - {main_output(reference.values)}
+        # Where one side returns a list with an entry for each item, another batch has other outputs.
+        paired = pair_outputs(reference, port, list(self.output_pairs.values()), optional, self.left_out)
+        if not paired:
+            raise PortamentoError(
+                "the pairs leave out every output, so nothing would be compared", "Keep at least one."
+            )
+        merged = self.output_pairs | {pair.reference: pair for pair in paired}
+        self.output_pairs = {pair.reference: pair for pair in paired} | merged if not self.port_runs else merged
+
+    def _padded_rows(self, meeting: Meeting) -> list[Compared]:
         """The port may match the reference either padded as it is, or run on each item alone."""
-        padded = [] if ours.error else self._rows(ours, theirs, alone, False)
+        unpadded_only = bool(meeting.reference.error)
+        padded = [] if unpadded_only else self._rows(meeting)
         if padded and all(row.passed for row in padded):
             self.padding = "padded"
             return padded
-        apart = self._rows(ours, theirs, alone, True)
+        apart = self._rows(replace(meeting, apart=True))
         # A loss has no value for an item alone, so it is excused only where the layers before it differed too.
         first_wrong = next((row.name for row in padded if not row.passed), None)
-        layers_differ = first_wrong is None or any(row.name == first_wrong for row in apart)
-        if not layers_differ:
+        if first_wrong is not None and all(row.name != first_wrong for row in apart):
             return padded
-        if all(row.passed for row in apart) and any(row.name.startswith(OUTPUT) for row in apart):
+        if all(row.passed for row in apart) and any(is_output(row.name) for row in apart):
             self.padding = "alone"
             return apart
-        if self.port.padding_caveat and (ours.error or not self.reference.padding_caveat):
+        if self.port.padding_caveat and (unpadded_only or not self.reference.padding_caveat):
             self.notes.append(f"A padded batch differs from its clips run alone: {self.port.padding_caveat}.")
             return []
-        if ours.error:
+        if unpadded_only:
             return apart
         # Report the reading under which the port stays right for longer.
         return max(padded, apart, key=lambda rows: next((n for n, row in enumerate(rows) if not row.passed), -1))
 
-    def _rows(self, ours: Run, theirs: Run, alone: list[Run], apart: bool) -> list[Compared]:
+    def _rows(self, meeting: Meeting) -> list[Compared]:
+        rows = self.healing.faults_kept(self._judged(meeting), meeting.reference, meeting.port)
+        wrong = [row for row in rows if not row.passed]
+        if wrong and all(row.relative < NEARLY for row in wrong) and (precise := self._in_float64(meeting)):
+            if (note := _NOISIER) not in self.notes:
+                self.notes.append(note)
+            return precise
+        return rows
+
+    def _in_float64(self, meeting: Meeting) -> list[Compared] | None:
+        """The rows, if the port agrees once its own arithmetic is precise: it was then only the noisier of the two."""
+        precise = Run(meeting.port.case)
+        if isinstance(self.port, Replay) or any(self.leftovers):
+            return None
+        try:
+            record(
+                self.port, precise.case.inputs, self.spool, precise.values, replace(precise.overrides, dtype=FLOAT64)
+            )
+        except CannotRun:
+            return None
+        rows = self.healing.faults_kept(self._judged(replace(meeting, port=precise)), meeting.reference, precise)
+        return rows if all(row.passed for row in rows) else None
+
+    def _judged(self, meeting: Meeting) -> dict[Pair, Compared]:
+        reference, port = meeting.reference, meeting.port
+        main, case = main_output(meeting.pattern.values), reference.case.name
         rows = {}
-        for pair in self.pairs:
-            if pair.reference not in (alone[0] if ours.error else ours).values:
-                continue
-            if pair.port not in theirs.values:
-                if pair.reference.startswith(OUTPUT):
-                    rows[pair] = _absent(pair, ours.case.name, "the port didn't return it")
-            elif arrays := self.arrays(pair, ours, theirs, alone, apart):
-                noise = ours.noise.get(pair.reference, Size())
-                for item in alone if apart else ():
+        for pair in (pair for pair in self.pairs if pair.reference in meeting.pattern.values):
+            if pair.port == ABSENT or (pair.port not in port.values and is_output(pair.reference)):
+                rows[pair] = unmeasured(pair, case, MISSING)
+            elif pair.port in port.values and (aligned := meeting.aligned(pair)):
+                noise = reference.noise.get(pair.reference, Size())
+                for item in meeting.alone if meeting.apart else ():
                     noise |= item.noise.get(pair.reference, Size())
-                rows[pair] = judge(pair, ours.case.name, *arrays, noise)
-        return [row for pair, row in rows.items() if row.passed or not self._excused(pair, rows)]
-
-    def arrays(
-        self, pair: Pair, ours: Run, theirs: Run, alone: list[Run], apart: bool
-    ) -> tuple[Array, Array] | None:
-        """The two sides in one layout, without padded frames. None where padding can't be told from signal."""
-        name, found = pair.reference, theirs.values[pair.port].read()
-        first = alone[0] if ours.error else ours
-        main = name.startswith(OUTPUT) and name == outputs_of(first.values)[0]
-        # Scores and log-probabilities are the same model, so the side that has only scores is brought level.
-        behind = self.port.log_probabilities - self.reference.log_probabilities if main else 0
-
-        def read(take: Run) -> Array:
-            return log_softmax(take.values[name].read()) if behind > 0 else take.values[name].read()
-
-        if ours.error:  # the reference takes no padded batch, so the port's layout has to be guessed
-            shapes = [item.values[name].shape for item in alone]
-            frame = np.zeros((len(alone), *np.max(shapes, axis=0)[1:]), found.dtype)
-            frame[0][tuple(map(slice, shapes[0][1:]))] = read(alone[0])[0]
-        else:
-            frame = read(ours)
-        layout = best_layout(found, frame)
-        if layout is None:
-            return frame, found
-        if name.startswith(OUTPUT) and layout.reorders and found.shape == frame.shape and not alone:
-            self._turned.add(name)
-        found = log_softmax(layout.apply(found)) if behind < 0 else layout.apply(found)
-        if not alone:
-            return frame, found
-        if not ours.error and not has_items(name, ours, alone):
-            whole = all(name in item.values and item.values[name].shape == frame.shape for item in alone)
-            return (frame, found) if (whole or name.startswith(OUTPUT)) and not apart else None
-        parts = [valid_part(frame.shape, item.values[name].shape, n, len(alone)) for n, item in enumerate(alone)]
-        wanted = [read(item) if apart else frame[part] for item, part in zip(alone, parts, strict=True)]
-        return np.concatenate(wanted, axis=None), np.concatenate([found[part] for part in parts], axis=None)
-
-    def _excused(self, pair: Pair, rows: Mapping[Pair, Compared]) -> bool:
-        """Two layers that differ inside a block that agrees were never the same thing."""
-        a, b = self.reference.layer(pair.reference), self.port.layer(pair.port)
-        alike = a.leaf and b.leaf and kind_of(a.kind) == kind_of(b.kind) != "identity"
-        if pair.firm or (alike and rows[pair].relative < _NEARLY) or "NaN" in rows[pair].problem:
-            return False
-        path, _, call = pair.reference.partition("#")
-        around = [row for p, row in rows.items() if path.startswith(p.reference + ".") and not call]
-        ends = [row for row in rows.values() if row.name.startswith(OUTPUT)]
-        return any(row.passed for row in around) or all(row.passed for row in ends)
+                rounding = rounding_noise(pair, reference, port) if any(self.leftovers) else None
+                rows[pair] = judge(pair, case, *aligned.joined(), noise, rounding)
+                if pair.reference == main and not aligned.reference[0].size:
+                    rows[pair] = unmeasured(pair, case, "the output is empty, so nothing was compared")
+                if aligned.reordered and is_output(pair.reference):
+                    self.reordered.add(pair.reference)
+        return rows
 
     def _square_outputs(self) -> None:
         """A square output that is transposed is wrong, unless another length showed it to be the port's layout."""
-        for pair in self.pairs:
-            takes = [(self.ours[name], take) for name, take in self.theirs.items() if not take.case.items]
-            if pair.reference in self._turned and all(
-                a.values[pair.reference].shape == b.values[pair.port].shape for a, b in takes
-            ):
-                ours, theirs = takes[0]
-                arrays = ours.values[pair.reference].read(), theirs.values[pair.port].read()
-                row = self.worst[pair.reference] = judge(
-                    pair, ours.case.name, *arrays, ours.noise.get(pair.reference, Size())
-                )
+        for pair in (pair for pair in self.output_pairs.values() if pair.reference in self.reordered):
+            runs = [
+                (self.reference_runs[name], port)
+                for name, port in self.port_runs.items()
+                if not port.case.items and pair.port in port.values
+            ]
+            if all(reference.values[pair.reference].shape == port.values[pair.port].shape for reference, port in runs):
+                reference, port = runs[0]
+                arrays = reference.values[pair.reference].read(), port.values[pair.port].read()
+                rounding = rounding_noise(pair, reference, port) if any(self.leftovers) else None
+                row = judge(pair, reference.case.name, *arrays, reference.noise.get(pair.reference, Size()), rounding)
+                self.worst[pair.reference] = row
+                self.reordered.discard(pair.reference)
                 if not row.passed:
-                    self.failure = self.failure or Failure(ours, theirs, [row], False)
+                    self.failure = self.failure or Failure(reference, port, [row], False)
 
     def layers(self) -> list[Compared]:
-        return [self.worst[pair.reference] for pair in self.pairs if pair.reference in self.worst]
+        rows = (self.worst[pair.reference] for pair in self.pairs if pair.reference in self.worst)
+        return [row for row in rows if not (row.passed and row.name in self.healing.witnesses)]
 
     def unpaired(self) -> Unpaired:
-        name, theirs = next(iter(self.theirs.items()))
-        compared = {row.port_name for row in self.worst.values()}
+        name, port = next(iter(self.port_runs.items()))
+        rows = self.layers()
+        compared = {row.name for row in rows}, {row.port_name for row in rows}
         return Unpaired(
-            [layer for layer in self.ours[name].values if layer not in self.worst],
-            [layer for layer in theirs.values if layer not in compared],
+            [layer for layer in self.reference_runs[name].values if layer not in compared[0]],
+            [layer for layer in port.values if layer not in compared[1]],
         )
+
+    def outputs_left_out(self) -> list[str]:
+        names = (name for case in self.port_runs for name in outputs_of(self.reference_runs[case].values))
+        return [name for name in dict.fromkeys(names) if name not in self.output_pairs]
+
+
+_NOISIER = "The port's own float32 rounding is above the reference's, so its layers were compared in float64."

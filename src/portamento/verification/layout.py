@@ -6,8 +6,8 @@ from itertools import permutations
 
 import numpy as np
 
-from portamento.tensors.size import numeric
 from portamento.tensors import Array, Shape
+from portamento.tensors.size import numeric
 
 _MOST_AXES = 5
 _SAMPLE = 2048

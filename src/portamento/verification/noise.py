@@ -2,61 +2,136 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from portamento.model import PLAIN, Arrays, CannotRun, Runner, Tap, Overrides
-from portamento.verification.recording import GRADIENT, LOSS, OUTPUT
-from portamento.tensors.size import Size, gap
-from portamento.verification.tolerance import one_ulp_away
+from portamento.model import Arrays, CannotRun, Case, Overrides, Runner
+from portamento.model.randomness import one_ulp_away
 from portamento.tensors import Array, Tensors
-from portamento.tensors.dtypes import FLOAT64, is_float
+from portamento.tensors.dtypes import FLOAT32, FLOAT64, is_float, ulp
+from portamento.tensors.size import Size, gap, masked, numeric
+from portamento.verification.recording import GRADIENT, LOSS, as_real, listen
 
 Noise = dict[str, Size]
 
 _FEW_VALUES = 32  # so few can all come out lucky in one run
-_EXTRA_RUNS = 4
+_RUNS_FOR_FEW_VALUES = 4
+_RUNS_WITHOUT_FLOAT64 = 2
+_LEAST_POSITIONS = 32  # below this, an angle's rounding is within the floor of any tolerance
+
+_blurred_tables: WeakKeyDictionary[Runner, Arrays] = WeakKeyDictionary()
 
 
-def layer_noise(runner: Runner, inputs: Arrays, values: Tensors) -> Noise:
-    def rerun(inputs: Arrays, tap: Tap, overrides: Overrides) -> None:
-        for name, output in runner.run(inputs, tap, overrides).items():
-            tap(OUTPUT + name, output)
+def apart(values: Array, again: Array) -> Size:
+    """Leaving out masked places, and those that are NaN in both."""
+    error = gap(values, again)
+    mask = masked(values)
+    if mask is None and error.finite:
+        return error
+    left_out = np.isnan(numeric(values)) & np.isnan(numeric(again))
+    if mask is not None:
+        left_out |= mask
+    return gap(np.where(left_out, 0, numeric(values)), np.where(left_out, 0, numeric(again)))
 
-    return _measure(rerun, inputs, values)
+
+class Movement:
+    """A tap that keeps how far later runs move each value of a first one."""
+
+    def __init__(self, values: Tensors) -> None:
+        self._values = values
+        self.noise: Noise = {}
+        self.precise: set[str] = set()
+        """The values that were heard in float64."""
+
+    def __call__(self, name: str, again: Array) -> None:
+        first = self._values.get(name)
+        if first is None or first.shape != again.shape:
+            return
+        moved = apart(first.read(), again)
+        if moved.finite:
+            self.noise[name] = self.noise.get(name, Size()) | moved
+        if again.dtype == FLOAT64 != first.dtype:
+            self.precise.add(name)
+
+
+def layer_noise(runner: Runner, case: Case, values: Tensors) -> Noise:
+    """Against float64. Where that can't run, or says too little, against values that are moved by one ulp."""
+    movement = Movement(values)
+
+    def rerun(inputs: Arrays, overrides: Overrides) -> None:
+        listen(runner, inputs, movement, replace(overrides, earlier=case.earlier))
+
+    with suppress(CannotRun):
+        rerun(case.inputs, Overrides(dtype=FLOAT64))
+    if tables := _tables(runner):
+        with suppress(CannotRun):
+            rerun(case.inputs, Overrides(weights=tables))
+    floats = {name: tensor for name, tensor in values.items() if is_float(tensor.dtype)}
+    # On a constant input every frame rounds alike, in both precisions, and that hides how unstable a norm is.
+    constant = any(is_float(a.dtype) and a.size > 1 and not np.ptp(numeric(a)) for a in case.inputs.values())
+    jitter = not movement.precise or (constant and case.extreme)
+    if any(tensor.size < _FEW_VALUES and tensor.shape for tensor in floats.values()):
+        runs = _RUNS_FOR_FEW_VALUES
+    elif jitter or not movement.precise >= set(floats):
+        runs = _RUNS_WITHOUT_FLOAT64
+    else:
+        runs = 0
+    _shake(rerun, case.inputs, runs, jitter)
+    return movement.noise
 
 
 def gradient_noise(runner: Runner, inputs: Arrays, values: Tensors) -> Noise:
-    def rerun(inputs: Arrays, tap: Tap, overrides: Overrides) -> None:
+    movement = Movement(values)
+
+    def rerun(inputs: Arrays, overrides: Overrides) -> None:
         for prefix, arrays in zip((LOSS, GRADIENT), runner.gradients(inputs, overrides), strict=True):
             for name, array in arrays.items():
-                tap(prefix + name, array)
-
-    # A ReLU whose input is nearly zero switches a gradient on or off, which one run seldom shows.
-    return _measure(rerun, inputs, values, again_anyway=True)
-
-
-def _measure(
-    rerun: Callable[[Arrays, Tap, Overrides], None], inputs: Arrays, values: Tensors, again_anyway: bool = False
-) -> Noise:
-    """Against float64. Where that can't run, or says too little, against inputs moved by one ulp."""
-    noise: Noise = {}
-    precise: set[str] = set()
-
-    def tap(name: str, again: Array) -> None:
-        if name in values and values[name].shape == again.shape:
-            moved = gap(values[name].read(), again)
-            if moved.finite:
-                noise[name] = noise.get(name, Size()) | moved
-            if again.dtype == FLOAT64 != values[name].dtype:
-                precise.add(name)
+                movement(prefix + name, as_real(array))
 
     with suppress(CannotRun):
-        rerun(inputs, tap, Overrides(dtype=FLOAT64))
-    floats = {name: tensor for name, tensor in values.items() if is_float(tensor.dtype)}
-    few = again_anyway or any(tensor.size < _FEW_VALUES and tensor.shape for tensor in floats.values())
+        rerun(inputs, Overrides(dtype=FLOAT64))
+    # A ReLU whose input is nearly zero switches a gradient on or off, which one run seldom shows.
+    _shake(rerun, inputs, _RUNS_FOR_FEW_VALUES, jitter=False)
+    return movement.noise
+
+
+def _shake(rerun: Callable[[Arrays, Overrides], None], inputs: Arrays, runs: int, jitter: bool) -> None:
     random = np.random.default_rng(0)
-    for _ in range(_EXTRA_RUNS if few else 0 if precise >= set(floats) else 2):
+    for seed in range(runs):
+        moved = {name: one_ulp_away(array, random) if array.size > 4 else array for name, array in inputs.items()}
         with suppress(CannotRun):
-            rerun({name: one_ulp_away(array, random) for name, array in inputs.items()}, tap, PLAIN)
-    return noise
+            rerun(moved, Overrides(jitter=seed if jitter else None))
+
+
+def _tables(runner: Runner) -> Arrays:
+    """The model's stored sinusoids, each moved by as much as its float32 angles may have been off.
+
+    A float64 run only widens such a table, so it can't show that noise.
+    """
+    if runner not in _blurred_tables:
+        candidates = {
+            name: tensor
+            for name, tensor in runner.weights().items()
+            if tensor.dtype == FLOAT32 and len(tensor.shape) > 1 and max(tensor.shape) >= _LEAST_POSITIONS
+        }
+        blurred = {name: _blurred(tensor.read()) for name, tensor in candidates.items() if tensor.size}
+        _blurred_tables[runner] = {name: table for name, table in blurred.items() if table is not None}
+    return _blurred_tables[runner]
+
+
+def _blurred(table: Array) -> Array | None:
+    """None unless it is sines or cosines: within ±1, with only 0 and 1 at one position, and more at the others."""
+    if not 0.999 < table.max() <= 1 or table.min() < -1 or table.min() > -0.9:
+        return None
+    for axis in np.argsort(table.shape)[::-1]:
+        rows = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1)
+        origins = np.flatnonzero(((rows == 0) | (rows == 1)).all(axis=1))
+        if len(origins) == 1 and len(rows) >= _LEAST_POSITIONS:
+            shape = [-1 if other == axis else 1 for other in range(table.ndim)]
+            positions = np.abs(np.arange(len(rows)) - origins[0]).reshape(shape)
+            # The fastest channels turn by about a radian a step, and most by far less.
+            blur = positions * (ulp(FLOAT32) / 8) * np.random.default_rng(0).standard_normal(table.shape)
+            return np.asarray(table + blur, FLOAT32)
+    return None

@@ -6,18 +6,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import filterfalse
 
 import numpy as np
 
 from portamento.errors import PortamentoError, suggest
 from portamento.model import Runner
+from portamento.tensors import Array, Tensors
+from portamento.tensors.size import Size, gap, size_of
 from portamento.verification.layout import aligned
 from portamento.verification.noise import Noise
-from portamento.verification.recording import OUTPUT, outputs_of
-from portamento.tensors.size import Size, gap, size_of
-from portamento.verification.tolerance import Tolerance
-from portamento.tensors import Tensors
-from portamento.tensors.dtypes import is_float
+from portamento.verification.recording import OUTPUT, is_output
+from portamento.verification.tolerance import Tolerance, signal_of, unmasked
 
 _KINDS = {
     "attention": r"attention|attn|mha",
@@ -49,47 +49,59 @@ class Pair:
     """A difference here is a fault, whatever follows. Otherwise the two may just not be the same thing."""
 
 
+def agree(reference: Array, port: Array, noise: Size) -> bool:
+    """In any layout."""
+    found = aligned(port, reference)
+    if found is None:
+        return False
+    reference, found = unmasked(reference, found)
+    return Tolerance.of(reference, noise).allows(gap(reference, found))
+
+
 class _Pairing:
-    def __init__(self, reference: Runner, ours: Tensors, noise: Noise, port: Runner, theirs: Tensors) -> None:
-        self.reference, self.port, self.ours, self.theirs, self.noise = reference, port, ours, theirs, noise
+    def __init__(
+        self, reference: Runner, reference_values: Tensors, noise: Noise, port: Runner, port_values: Tensors
+    ) -> None:
+        self.reference, self.port = reference, port
+        self.reference_values, self.port_values = reference_values, port_values
+        self.noise = noise
         self.pairs: dict[str, Pair] = {}
         self.taken: set[str] = set()
         self.barred: set[str] = set()
         self.equal = cache(self._equal)
-        self.our_size = cache(lambda name: size_of(ours[name].read()))
-        self.their_size = cache(lambda name: size_of(theirs[name].read()))
+        self.reference_size = cache(lambda name: size_of(signal_of(reference_values[name].read())))
+        self.port_size = cache(lambda name: size_of(signal_of(port_values[name].read())))
 
-    def add(self, ours: str, theirs: str, by: str, firm: bool) -> None:
-        self.pairs[ours] = Pair(ours, theirs, by, firm)
-        self.taken.add(theirs)
+    def add(self, reference: str, port: str, by: str, firm: bool) -> None:
+        self.pairs[reference] = Pair(reference, port, by, firm)
+        self.taken.add(port)
 
-    def free(self, outputs: bool = False) -> tuple[list[str], list[str]]:
-        ours = [name for name in self.ours if name not in self.pairs and name not in self.barred]
-        theirs = [name for name in self.theirs if name not in self.taken]
-        return [n for n in ours if n.startswith(OUTPUT) == outputs], [
-            n for n in theirs if n.startswith(OUTPUT) == outputs
-        ]
+    def free(self) -> tuple[list[str], list[str]]:
+        """The layers of each model that have no pair yet."""
+        reference = [name for name in self.reference_values if name not in self.pairs and name not in self.barred]
+        port = [name for name in self.port_values if name not in self.taken]
+        return list(filterfalse(is_output, reference)), list(filterfalse(is_output, port))
 
-    def distance(self, ours: str, theirs: str) -> float:
+    def distance(self, reference: str, port: str) -> float:
         """A bound that no layout can beat, from the two arrays' sizes alone."""
-        if self.ours[ours].size != self.theirs[theirs].size:
+        if self.reference_values[reference].size != self.port_values[port].size:
             return math.inf
-        a, b = self.our_size(ours), self.their_size(theirs)
+        a, b = self.reference_size(reference), self.port_size(port)
         if not (a.finite and b.finite):
             return 1.0
         return max(abs(a.rms - b.rms) / (max(a.rms, b.rms) or 1), abs(a.peak - b.peak) / (max(a.peak, b.peak) or 1))
 
-    def _equal(self, ours: str, theirs: str) -> bool:
-        if self.distance(ours, theirs) > 1e-2:
+    def _equal(self, reference: str, port: str) -> bool:
+        if self.distance(reference, port) > 1e-2:
             return False
-        values = self.ours[ours].read()
-        other = aligned(self.theirs[theirs].read(), values)
-        return other is not None and Tolerance.of(values, self.noise.get(ours, Size())).allows(gap(values, other))
+        return agree(
+            self.reference_values[reference].read(), self.port_values[port].read(), self.noise.get(reference, Size())
+        )
 
-    def likeness(self, ours: str, theirs: str) -> float:
-        a, b = self.reference.layer(ours), self.port.layer(theirs)
+    def likeness(self, reference: str, port: str) -> float:
+        a, b = self.reference.layer(reference), self.port.layer(port)
         same_kind = kind_of(a.kind) == kind_of(b.kind)
-        same_word = ours.rpartition(".")[2] == theirs.rpartition(".")[2]
+        same_word = reference.rpartition(".")[2] == port.rpartition(".")[2]
         return 2 * same_kind + (a.leaf == b.leaf) + 0.5 * same_word
 
     def by_user(self, given: Mapping[str, str | None]) -> None:
@@ -102,31 +114,38 @@ class _Pairing:
                 )
             return name if name in known else OUTPUT + name
 
-        for ours, theirs in given.items():
-            if theirs is None:
-                self.barred.add(find(ours, self.ours, "reference"))
+        for reference, port in given.items():
+            if port is None and reference in self.reference.layers:
+                self.barred.add(reference)
+            elif port is None:
+                self.barred.add(find(reference, self.reference_values, "reference"))
             else:
-                self.add(find(ours, self.ours, "reference"), find(theirs, self.theirs, "port"), "user", True)
+                self.add(
+                    find(reference, self.reference_values, "reference"),
+                    find(port, self.port_values, "port"),
+                    "user",
+                    True,
+                )
 
     def by_role(self) -> bool:
         def role(runner: Runner, name: str) -> tuple[str | None, str]:
             return runner.layer(name).role, name.partition("#")[2]
 
-        ours, theirs = self.free()
-        roles = {role(self.port, name): name for name in theirs if self.port.layer(name).role}
-        found = {name: roles[role(self.reference, name)] for name in ours if role(self.reference, name) in roles}
+        reference, port = self.free()
+        roles = {role(self.port, name): name for name in port if self.port.layer(name).role}
+        found = {name: roles[role(self.reference, name)] for name in reference if role(self.reference, name) in roles}
         for name, other in found.items():
             self.add(name, other, "name", True)
         return bool(found)
 
     def by_name(self) -> None:
-        our_numbers, their_numbers = _numbered(self.ours), _numbered(self.theirs)
-        ours, theirs = self.free()
-        for name in (name for name in ours if name in set(theirs)):
+        reference_numbers, port_numbers = _numbered(self.reference_values), _numbered(self.port_values)
+        reference, port = self.free()
+        for name in (name for name in reference if name in set(port)):
             # An index or a call count names the same layer only if both sides count the same things.
-            if all(our_numbers[parent] == their_numbers[parent] for parent, _ in _indices(name)):
+            if all(reference_numbers[parent] == port_numbers[parent] for parent, _ in _indices(name)):
                 leaves = self.reference.layer(name).leaf and self.port.layer(name).leaf
-                self.add(name, name, "name", leaves and self.ours[name].size == self.theirs[name].size)
+                self.add(name, name, "name", leaves and self.reference_values[name].size == self.port_values[name].size)
         for name in [name for name, pair in self.pairs.items() if pair.by == "name" and not self.equal(name, name)]:
             if self._fused(name):
                 del self.pairs[name]
@@ -143,30 +162,34 @@ class _Pairing:
         def accounted(other: str) -> bool:
             return other not in self.pairs or self.equal(other, self.pairs[other].port)
 
-        return any(accounted(n) and self.equal(n, name) for n in following(self.ours)) or any(
-            accounted(n) and self.equal(name, n) for n in following(self.theirs)
+        return any(accounted(n) and self.equal(n, name) for n in following(self.reference_values)) or any(
+            accounted(n) and self.equal(name, n) for n in following(self.port_values)
         )
 
-    def by_value(self, outputs: bool = False) -> None:
-        ours, theirs = self.free(outputs)
+    def by_value(self) -> None:
+        reference, port = self.free()
         by_size = defaultdict(list)
-        for name in theirs:
-            by_size[self.theirs[name].size].append(name)
-        for name in ours:
+        for name in port:
+            by_size[self.port_values[name].size].append(name)
+        for name in reference:
             options = [
-                n for n in by_size[self.ours[name].size] if n not in self.taken and self.distance(name, n) < 1e-2
+                n
+                for n in by_size[self.reference_values[name].size]
+                if n not in self.taken and self.distance(name, n) < 1e-2
             ]
             options.sort(key=lambda other: -self.likeness(name, other))
             if (other := next((n for n in options if self.equal(name, n)), None)) is not None:
-                self.add(name, other, "value", outputs)
+                self.add(name, other, "value", False)
 
     def by_order(self) -> None:
         """The best alignment of what is left that keeps both orders, held in place by the pairs so far."""
-        ours, theirs = ([name for name in side if not name.startswith(OUTPUT)] for side in (self.ours, self.theirs))
-        if not all(self.free()) or len(ours) * len(theirs) > _MOST_ALIGNED:
+        reference, port = (
+            [name for name in side if not name.startswith(OUTPUT)] for side in (self.reference_values, self.port_values)
+        )
+        if not all(self.free()) or len(reference) * len(port) > _MOST_ALIGNED:
             return
-        gain = np.array([[self._gain(name, other) for other in theirs] for name in ours])
-        best = np.zeros((len(ours) + 1, len(theirs) + 1))
+        gain = np.array([[self._gain(name, other) for other in port] for name in reference])
+        best = np.zeros((len(reference) + 1, len(port) + 1))
         for row, gains in enumerate(gain):
             best[row + 1, 1:] = np.maximum.accumulate(np.maximum(best[row, 1:], best[row, :-1] + gains))
         row, column = gain.shape
@@ -177,41 +200,21 @@ class _Pairing:
                 row -= 1
             else:
                 row, column = row - 1, column - 1
-                if ours[row] not in self.pairs:
-                    self.add(ours[row], theirs[column], "order", False)
+                if reference[row] not in self.pairs:
+                    self.add(reference[row], port[column], "order", False)
 
-    def _gain(self, ours: str, theirs: str) -> float:
-        if ours in self.pairs or theirs in self.taken or ours in self.barred:
-            return 20.0 * (ours in self.pairs and self.pairs[ours].port == theirs)
-        a, b = self.reference.layer(ours), self.port.layer(theirs)
-        same_kind, distance = kind_of(a.kind) == kind_of(b.kind), self.distance(ours, theirs)
+    def _gain(self, reference: str, port: str) -> float:
+        if reference in self.pairs or port in self.taken or reference in self.barred:
+            return 20.0 * (reference in self.pairs and self.pairs[reference].port == port)
+        a, b = self.reference.layer(reference), self.port.layer(port)
+        same_kind, distance = kind_of(a.kind) == kind_of(b.kind), self.distance(reference, port)
         if math.isinf(distance):
             # A few frames more or fewer may be the fault itself. A third of the channels is another layer.
-            share = self.ours[ours].size / max(self.theirs[theirs].size, 1)
+            share = self.reference_values[reference].size / max(self.port_values[port].size, 1)
             return 1.0 * (same_kind and a.leaf and b.leaf and 0.7 < share < 1.4)
         if not (same_kind or not (a.leaf or b.leaf) or distance < 1e-2):
             return 0.0
-        return 1 + self.likeness(ours, theirs) + 3 * (distance < 1e-2) - distance
-
-    def outputs(self) -> None:
-        ours, theirs = self.free(outputs=True)
-        # Numbers are places in a tuple, and the port may return more or fewer things.
-        named = [n for n in ours if n in theirs and (len(ours) == len(theirs) or not n[len(OUTPUT)].isdigit())]
-        for name in named:
-            self.add(name, name, "name", True)
-        self.by_value(outputs=True)
-        for same_size in (True, False):
-            for name in self.free(outputs=True)[0]:
-                for other in self.free(outputs=True)[1]:
-                    a, b = self.ours[name], self.theirs[other]
-                    if is_float(a.dtype) == is_float(b.dtype) and (a.size == b.size or not same_size):
-                        self.add(name, other, "order", True)
-                        break
-        # Whatever else the port returns, it has to give the reference's main output.
-        everything = outputs_of(self.ours)
-        main = next((name for name in everything if self.ours[name].shape), everything[0])
-        if main not in self.pairs and main not in self.barred:
-            self.add(main, outputs_of(self.theirs)[0], "order", True)
+        return 1 + self.likeness(reference, port) + 3 * (distance < 1e-2) - distance
 
 
 def _indices(name: str) -> list[tuple[str, str]]:
@@ -232,18 +235,17 @@ def _numbered(values: Tensors) -> dict[str, set[str]]:
 
 def pair_layers(
     reference: Runner,
-    ours: Tensors,
+    reference_values: Tensors,
     noise: Noise,
     port: Runner,
-    theirs: Tensors,
+    port_values: Tensors,
     given: Mapping[str, str | None],
 ) -> list[Pair]:
-    """In the reference's order. `given` are the user's pairs; None there keeps a layer unpaired."""
-    pairing = _Pairing(reference, ours, noise, port, theirs)
+    """In the reference's order. `given` are the user's pairs, of outputs too; None there keeps a layer unpaired."""
+    pairing = _Pairing(reference, reference_values, noise, port, port_values)
     pairing.by_user(given)
     if not pairing.by_role():
         pairing.by_name()
         pairing.by_value()
         pairing.by_order()
-    pairing.outputs()
-    return [pairing.pairs[name] for name in ours if name in pairing.pairs]
+    return [pairing.pairs[name] for name in reference_values if name in pairing.pairs]

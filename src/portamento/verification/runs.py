@@ -1,15 +1,17 @@
 """A model's values and noise on one case, whether it is run now or was traced before."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from portamento.model import PLAIN, Arrays, CannotRun, Layer, Runner, Tap, Overrides
-from portamento.model import Case
-from portamento.verification.cases import valid_part
-from portamento.verification.noise import Noise, gradient_noise, layer_noise
-from portamento.verification.recording import OUTPUT, Spool, outputs_of, record, record_gradients
-from portamento.tensors.size import Size, gap, size_of
+import numpy as np
+
+from portamento.model import PLAIN, Arrays, CannotRun, Case, Layer, Overrides, Runner, Tap
 from portamento.tensors import Tensors
 from portamento.tensors.dtypes import is_float
+from portamento.tensors.size import Size, gap, size_of
+from portamento.verification.noise import Noise, gradient_noise, layer_noise
+from portamento.verification.recording import OUTPUT, Spool, is_output, outputs_of, record, record_gradients
+from portamento.verification.timing import valid_part
 
 
 @dataclass
@@ -23,12 +25,19 @@ class Run:
     """What the model raised, if it didn't get through."""
     gradients: Tensors = field(default_factory=dict)
     """Losses and gradients."""
+    rounding: Noise = field(default_factory=dict)
+    """For a lossy model: how far the rounding that is still in it moves each value."""
+
+    @property
+    def overrides(self) -> Overrides:
+        """What it takes to make this run again."""
+        return Overrides(earlier=self.case.earlier)
 
 
 def same_inputs(a: Arrays, b: Arrays) -> bool:
     """To within the last bit or two: features may have been computed on another machine."""
     return len(a) == len(b) and all(
-        x.shape == y.shape and gap(x, y).peak <= 2e-7 * size_of(x).peak * is_float(x.dtype)
+        x.shape == y.shape and (np.array_equal(x, y) or gap(x, y).peak <= 2e-7 * size_of(x).peak * is_float(x.dtype))
         for x, y in zip(a.values(), b.values(), strict=True)
     )
 
@@ -36,50 +45,82 @@ def same_inputs(a: Arrays, b: Arrays) -> bool:
 class Replay(Runner):
     """A stored trace, as a model that knows only the inputs it was traced on."""
 
-    def __init__(self, description: str, layers: dict[str, Layer], takes: list[Run]) -> None:
-        self.description, self.layers, self.takes = description, layers, takes
+    def __init__(self, description: str, layers: Mapping[str, Layer], runs: list[Run]) -> None:
+        self.description, self.layers, self.runs = description, layers, runs
+        self.stored_weights: Tensors = {}
+        self.stored_constants: Tensors = {}
+        self.stored_owners: Mapping[str, list[str]] = {}
+        self.stored_settings: Mapping[str, dict[str, float]] = {}
 
-    def find(self, inputs: Arrays) -> Run | None:
-        return next((take for take in self.takes if same_inputs(take.case.inputs, inputs)), None)
+    def find(self, inputs: Arrays, earlier: tuple[Arrays, ...] = ()) -> Run | None:
+        alike = (run for run in self.runs if len(run.case.earlier) == len(earlier))
+        return next((run for run in alike if same_inputs(run.case.inputs, inputs)), None)
 
     def declines(self, inputs: Arrays) -> str:
-        return "" if self.find(inputs) else "its trace was not made on these inputs"
-
-    def _take(self, inputs: Arrays, overrides: Overrides) -> Run:
-        take = self.find(inputs)
-        if take is None or take.error or overrides.alters or overrides.watch:
-            raise CannotRun(take.error if take and take.error else "a trace can't be run again")
-        return take
+        traced = any(same_inputs(run.case.inputs, inputs) for run in self.runs)
+        return "" if traced else "its trace was not made on these inputs"
 
     def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
-        values = self._take(inputs, overrides).values
-        for name, tensor in values.items():
-            if tap and not name.startswith(OUTPUT):
+        run = self.find(inputs, overrides.earlier)
+        if run is None or run.error or overrides.alters or overrides.watch:
+            raise CannotRun(run.error if run and run.error else "a trace can't be run again")
+        for name, tensor in run.values.items():
+            if tap and not is_output(name):
                 tap(name, tensor.read())
-        return {name.removeprefix(OUTPUT): values[name].read() for name in outputs_of(values)}
+        return {name.removeprefix(OUTPUT): run.values[name].read() for name in outputs_of(run.values)}
+
+    def weights(self) -> Tensors:
+        return dict(self.stored_weights)
+
+    def constants(self, inputs: Arrays) -> Tensors:
+        return dict(self.stored_constants)
+
+    def weights_of(self, layer: str) -> list[str]:
+        return self.stored_owners.get(layer.partition("#")[0], [])
+
+    def settings(self, layer: str) -> dict[str, float]:
+        return self.stored_settings.get(layer.partition("#")[0], {})
 
 
-def run_case(runner: Runner, case: Case, spool: Spool, earlier: dict[str, Run] | None) -> Run:
-    """Run one case. With the `earlier` takes it is the reference's, and its noise is measured too."""
-    if isinstance(runner, Replay) and (stored := runner.find(case.inputs)):
-        return stored
-    take = Run(case)
+def refusal(runner: Runner, case: Case) -> str:
+    """Why a model doesn't take a case, as far as that is known without running it."""
+    if isinstance(runner, Replay) and not runner.find(case.inputs, case.earlier):
+        return "its trace was not made on these inputs"
+    return next(filter(None, map(runner.declines, (case.inputs, *case.earlier))), "")
+
+
+def run_case(runner: Runner, case: Case, spool: Spool, layers: bool = True) -> Run:
+    if isinstance(runner, Replay) and (stored := runner.find(case.inputs, case.earlier)):
+        return Run(case, stored.values, dict(stored.noise), stored.error, stored.gradients, stored.rounding)
+    run = Run(case)
     try:
-        record(runner, case.inputs, spool, take.values)
+        record(runner, case.inputs, spool, run.values, run.overrides, layers)
     except CannotRun as error:
-        return Run(case, take.values, error=str(error))
-    if not outputs_of(take.values):
-        return Run(case, error="it returned no tensor")
-    if earlier is None:
-        return take
+        return Run(case, run.values, error=str(error))
+    return run if outputs_of(run.values) else Run(case, error="it returned no tensor")
+
+
+def run_with_noise(runner: Runner, case: Case, spool: Spool, earlier: Mapping[str, Run]) -> Run:
+    """As a reference is run. `earlier` are its runs so far, by the name of their case."""
+    run = run_case(runner, case, spool)
+    if run.error or isinstance(runner, Replay):
+        return run
     alone = [earlier[name] for name in case.items]
-    if alone and all(has_items(name, take, alone) for name in outputs_of(take.values)):
+    if alone and all(has_items(name, run, alone) for name in outputs_of(run.values)):
         # The items were measured alone already, and padding adds no rounding of its own.
         for item in alone:
-            take.noise = {name: take.noise.get(name, Size()) | item.noise.get(name, Size()) for name in take.values}
+            run.noise = {name: run.noise.get(name, Size()) | item.noise.get(name, Size()) for name in run.values}
+    elif same := next((other for other in earlier.values() if _same_result(run, other)), None):
+        run.noise = dict(same.noise)
     else:
-        take.noise = layer_noise(runner, case.inputs, take.values)
-    return take
+        run.noise = layer_noise(runner, case, run.values)
+    return run
+
+
+def _same_result(run: Run, other: Run) -> bool:
+    if other.error or not same_inputs(run.case.inputs, other.case.inputs) or list(run.values) != list(other.values):
+        return False
+    return all(np.array_equal(run.values[name].read(), other.values[name].read()) for name in outputs_of(run.values))
 
 
 def has_items(name: str, padded: Run, alone: list[Run]) -> bool:
@@ -87,11 +128,11 @@ def has_items(name: str, padded: Run, alone: list[Run]) -> bool:
     return all(name in item.values and valid_part(shape, item.values[name].shape, 0, len(alone)) for item in alone)
 
 
-def add_gradients(runner: Runner, take: Run, spool: Spool, with_noise: bool) -> None:
+def add_gradients(runner: Runner, run: Run, spool: Spool, with_noise: bool) -> None:
     if isinstance(runner, Replay):
-        if not take.gradients:
+        if not run.gradients:
             raise CannotRun("its trace was made without --gradients")
         return
-    take.gradients = record_gradients(runner, take.case.inputs, spool)
+    run.gradients = record_gradients(runner, run.case.inputs, spool)
     if with_noise:
-        take.noise |= gradient_noise(runner, take.case.inputs, take.gradients)
+        run.noise |= gradient_noise(runner, run.case.inputs, run.gradients)

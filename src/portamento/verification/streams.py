@@ -1,15 +1,17 @@
 """A stream as one run, so that each chunk's layers and caches are compared like any others."""
 
+import math
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from portamento.model import PLAIN, Arrays, Layer, LoadedModel, Streaming, Tap, Overrides
-from portamento.model import Case
+from portamento.model import PLAIN, Arrays, Case, Layer, LoadedModel, Overrides, Streaming, Tap, Variation
 from portamento.model.altered import Altered
 from portamento.speech.stream import Stream, windows
 from portamento.tensors import Array
+from portamento.verification.runs import Replay
 
 STREAM = "stream"
 LEAST_CHUNKS = 10
@@ -17,22 +19,35 @@ LEAST_CHUNKS = 10
 _CACHES = ("att_cache", "cnn_cache")
 
 
-def stream_cases(utterances: dict[str, Array], shape: Streaming) -> list[Case]:
-    """From (time, mels) features: whole utterances, or streams that fill the cache and end in a short chunk."""
+def stream_inputs(feats: Array, shape: Streaming) -> Arrays:
+    """From (time, mels) features. A graph of no fixed chunk size takes them as one chunk."""
     size, left = shape.fixed or (-1, -1)
-    if not shape.fixed and len(utterances) == 1:
-        utterances = utterances | {
-            f"{name}, cut": feats[: max(len(feats) * 3 // 5, shape.window(1))] for name, feats in utterances.items()
-        }
-    cases = []
-    for name, feats in utterances.items():
-        needed = (max(LEAST_CHUNKS, left + 3) * size - 1) * shape.stride + shape.window(max(size // 2, 1) + 1)
-        # Later passes run backwards and at another level, so that no two chunks are alike.
-        passes = [feats[:: (-1) ** n] + np.float32(0.3 * n) for n in range(-(-needed // len(feats)))]
-        feats = np.concatenate(passes)[:needed] if shape.fixed and len(feats) < needed else feats
-        inputs = {STREAM: feats[None], "chunk_size": np.array(size), "left_chunks": np.array(left)}
-        cases.append(Case(f"{name}, streamed" if shape.fixed else name, inputs))
+    return {STREAM: feats[None], "chunk_size": np.array(size), "left_chunks": np.array(left)}
+
+
+def stream_cases(utterances: dict[str, Array], shape: Streaming, vary: Collection[Variation]) -> list[Case]:
+    """From (time, mels) features: whole utterances, or streams that fill the cache and end in a short chunk."""
+    if shape.fixed:
+        streams = {f"{name}, streamed": _filling_the_cache(feats, shape) for name, feats in utterances.items()}
+        return [Case(name, stream_inputs(feats, shape), length=len(feats)) for name, feats in streams.items()]
+    cases = [Case(name, stream_inputs(feats, shape), length=len(feats)) for name, feats in utterances.items()]
+    if len(utterances) == 1 and "length" in vary:
+        ((name, feats),) = utterances.items()
+        cut = feats[: max(len(feats) * 3 // 5, shape.window(1))]
+        cases.append(Case(f"{name}, cut", stream_inputs(cut, shape), variation="length", length=len(cut)))
     return cases
+
+
+def _filling_the_cache(feats: Array, shape: Streaming) -> Array:
+    assert shape.fixed is not None
+    size, left = shape.fixed
+    whole_chunks = max(LEAST_CHUNKS, left + 3)
+    needed = (whole_chunks * size - 1) * shape.stride + shape.window(max(size // 2, 1) + 1)
+    if len(feats) >= needed:
+        return feats
+    # Later passes run backwards and at another level, so that no two chunks are alike.
+    passes = [feats[:: (-1) ** n] + np.float32(0.3 * n) for n in range(math.ceil(needed / len(feats)))]
+    return np.concatenate(passes)[:needed]
 
 
 def _inner(name: str) -> str:
@@ -42,11 +57,11 @@ def _inner(name: str) -> str:
 class Streamed(Altered):
     """Runs a `stream` input chunk by chunk, as the runtimes do. A layer is named `chunk 3/encoder.encoders.1`."""
 
-    def __init__(self, side: LoadedModel) -> None:
-        super().__init__(side.runner)
-        assert side.streaming is not None
-        self._shape = side.streaming
-        self.layers: dict[str, Layer] = dict(side.runner.layers)
+    def __init__(self, model: LoadedModel) -> None:
+        super().__init__(model.runner)
+        assert model.streaming is not None
+        self._shape = model.streaming
+        self.layers: dict[str, Layer] = dict(model.runner.layers)
 
     def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
         if STREAM not in inputs:
@@ -80,15 +95,17 @@ class Streamed(Altered):
 
 
 def _within(overrides: Overrides, prefix: str) -> Overrides:
-    """A trial as one chunk sees it. Weights and settings hold for all chunks."""
+    """As one chunk sees them. Weights and settings hold for all chunks."""
     return replace(
         overrides,
         settings={_inner(name): changes for name, changes in overrides.settings.items()},
         feed={_inner(name): values for name, values in overrides.feed.items() if name.startswith(prefix)},
+        nudge={_inner(name): size for name, size in overrides.nudge.items() if name.startswith(prefix)},
         watch=frozenset(_inner(name) for name in overrides.watch if name.startswith(prefix)),
         until=_inner(overrides.until) if overrides.until and overrides.until.startswith(prefix) else None,
     )
 
 
-def streamed(side: LoadedModel) -> LoadedModel:
-    return replace(side, runner=Streamed(side)) if side.streaming else side
+def streamed(model: LoadedModel) -> LoadedModel:
+    traced = isinstance(model.runner, Replay)
+    return replace(model, runner=Streamed(model)) if model.streaming and not traced else model

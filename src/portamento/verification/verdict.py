@@ -1,16 +1,15 @@
 """What a verification found. The field names are the JSON keys."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
-from portamento.model import Assumption
+from portamento.model import Assumption, Cost, Divergence, Transcript, Variation
+from portamento.model.findings import Status
 from portamento.tensors import Array
 
-Status = Literal["passed", "failed", "not_run"]
-
-
-def status(passed: bool) -> Status:
-    return "passed" if passed else "failed"
+Level = Literal["weights", "outputs", "task"]
+LEVELS: tuple[Level, ...] = get_args(Level)
 
 
 @dataclass
@@ -55,6 +54,30 @@ class Unpaired:
     port: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Skipped:
+    variation: Variation | None
+    case: str
+    """Empty if no case of this variation could be made."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What was tried, and what was not."""
+
+    shortest_input: int | None = None
+    """Along time: in samples, frames or tokens."""
+    longest_input: int | None = None
+    variations: list[Variation] = field(default_factory=list)
+    """Those that both models were run on."""
+    skipped: list[Skipped] = field(default_factory=list)
+    outputs_left_out: list[str] = field(default_factory=list)
+    """The reference's: auxiliary ones that the port lacks, and those that the user's pairs leave out."""
+    weights_unreached: list[str] = field(default_factory=list)
+    """The reference's weights that no input reached."""
+
+
 @dataclass
 class Verdict:
     passed: bool | None = None
@@ -72,16 +95,23 @@ class Verdict:
     transcripts: list[Transcript] = field(default_factory=list)
     cost: Cost | None = None
     notes: list[str] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
     _pictures: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
     """The first wrong layer on each side, as (channels, time)."""
 
-    def fail(self, level: Literal["weights", "outputs", "task"], divergence: Divergence) -> None:
+    def fail(self, level: Level, divergence: Divergence) -> None:
         setattr(self.levels, level, "failed")
         self.first_divergence = self.first_divergence or divergence
 
-    def conclude(self) -> None:
-        reached = (self.levels.weights, self.levels.outputs, self.levels.task)
-        self.passed = "failed" not in reached and "passed" in reached
+    def conclude(self, require: Collection[Level] = ()) -> None:
+        reached = {level: getattr(self.levels, level) for level in LEVELS}
+        missed = [level for level in require if reached[level] == "not_run"]
+        if missed and self.first_divergence is None:
+            evidence = f"--require {missed[0]} was given, and that level was not run."
+            self.first_divergence = Divergence(
+                missed[0], "required, and not run", "See the notes for why.", (evidence,)
+            )
+        self.passed = not missed and "failed" not in reached.values() and "passed" in reached.values()
 
     def __bool__(self) -> bool:
         """So that `assert verify(...)` can't pass by being an object."""

@@ -42,3 +42,12 @@ CAUSES: tuple[Callable[[Suspect], Finding | None], ...] = (
     precision.rounding,
     operator.another_operator,
 )
+
+# For a port that was right on the given inputs. A wrong weight or factor would have shown there.
+CAUSES_ON_A_VARIATION: tuple[Callable[[Suspect], Finding | None], ...] = (
+    precision.overflow,
+    epsilon.norm_epsilon,
+    setting.other_setting,
+    activation.other_activation,
+    operator.another_operator,
+)

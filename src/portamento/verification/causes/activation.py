@@ -6,10 +6,10 @@ from itertools import permutations
 
 import numpy as np
 
-from portamento.verification.layout import layouts
-from portamento.verification.suspect import Finding, Suspect, View
 from portamento.speech.ctc import log_softmax
 from portamento.tensors import Array
+from portamento.verification.layout import layouts
+from portamento.verification.suspect import Finding, Suspect, View
 
 _SAMPLE = 20_000
 
@@ -42,11 +42,11 @@ def _arguments(suspect: Suspect, view: View) -> Iterator[Array]:
         halves = [
             half
             for axis, length in enumerate(values.shape)
-            if values.size == 2 * view.ours.size and length % 2 == 0
+            if values.size == 2 * view.reference.size and length % 2 == 0
             for half in np.split(values, 2, axis)
         ]
         for part in halves or [values]:
-            yield from (layout.apply(part) for layout in layouts(part.shape, view.ours.shape)[:2])
+            yield from (layout.apply(part) for layout in layouts(part.shape, view.reference.shape)[:2])
 
 
 def _found(right: str, wrong: str) -> Finding:
@@ -54,27 +54,27 @@ def _found(right: str, wrong: str) -> Finding:
 
 
 def other_activation(suspect: Suspect) -> Finding | None:
-    for view in (view for view in suspect.views if view.ours.shape == view.theirs.shape and view.ours.ndim):
-        chosen = np.random.default_rng(0).permutation(view.ours.size)[:_SAMPLE]
-        ours, theirs = view.ours.reshape(-1)[chosen], view.theirs.reshape(-1)[chosen]
+    for view in (view for view in suspect.views if view.reference.shape == view.port.shape and view.reference.ndim):
+        chosen = np.random.default_rng(0).permutation(view.reference.size)[:_SAMPLE]
+        reference, port = view.reference.reshape(-1)[chosen], view.port.reshape(-1)[chosen]
         for argument in _arguments(suspect, view):
             x = argument.reshape(-1)[chosen].astype(np.float64)
             results = {name: function(x) for name, function in FUNCTIONS.items()}
             pairs = list(permutations(results.items(), 2))
             # Those that give the reference's value outright go first: several pairs can share one difference.
-            pairs.sort(key=lambda pair: not np.allclose(pair[0][1][:64], ours[:64], 1e-3, 1e-4))
+            pairs.sort(key=lambda pair: not np.allclose(pair[0][1][:64], reference[:64], 1e-3, 1e-4))
             for (right, f), (wrong, g) in pairs:
                 # The result may then be added to a residual, or gate another value.
                 sound = np.abs(f) > 1e-2
-                gated = sound.mean() > 0.3 and not view.agree(ours[sound], theirs[sound])
-                if view.agree(ours + g - f, theirs) or (
-                    gated and view.agree((ours * g)[sound] / f[sound], theirs[sound])
+                gated = sound.mean() > 0.3 and not view.agree(reference[sound], port[sound])
+                if view.agree(reference + g - f, port) or (
+                    gated and view.agree((reference * g)[sound] / f[sound], port[sound])
                 ):
                     return _found(right, wrong)
         forms = {"log-softmax": log_softmax, "softmax": lambda x: np.exp(log_softmax(x))}
         for name, form in forms.items():
-            if view.agree(form(view.theirs), view.ours):
+            if view.agree(form(view.port), view.reference):
                 return _found(name, "something before it")
-            if view.agree(form(view.ours), view.theirs):
+            if view.agree(form(view.reference), view.port):
                 return _found("no softmax", name)
     return None

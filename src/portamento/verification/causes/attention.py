@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from portamento.model import Overrides
+from portamento.tensors import Array
 from portamento.verification.layout import aligned
 from portamento.verification.suspect import Finding, Suspect
-from portamento.tensors import Array
 
 _HEADS = re.compile(r"_?((n|num|nb)_?)?(attention_|attn_|key_value_|kv_)?heads?|h")
 _MOST_HEADS, _MOST_FRAMES = 64, 1500
@@ -34,7 +34,7 @@ def _with_heads(settings: dict[str, Any], width: int, have: int, want: int) -> d
 
 def head_count(suspect: Suspect) -> Finding | None:
     pair = suspect.culprit
-    widths = {length for view in suspect.views for length in view.ours.shape[-2:]}
+    widths = {length for view in suspect.views for length in view.reference.shape[-2:]}
     for runner, layer, test in (
         (suspect.port, pair.port, suspect.mends),
         (suspect.reference, pair.reference, suspect.reproduces),
@@ -75,27 +75,27 @@ def attention_formula(suspect: Suspect) -> Finding | None:
     view = suspect.views[0]
     if (
         suspect.own
-        or view.ours.ndim != 3
-        or view.ours.shape[1] > _MOST_FRAMES
-        or aligned(view.theirs, view.ours) is None
+        or view.reference.ndim != 3
+        or view.reference.shape[1] > _MOST_FRAMES
+        or aligned(view.port, view.reference) is None
     ):
         return None
-    width = view.ours.shape[2]
+    width = view.reference.shape[2]
     counts = [n for n in range(1, _MOST_HEADS + 1) if width % n == 0]
-    for qkv in _projections(suspect, view.ours.shape):
-        heads = next((n for n in counts if view.agree(_attend(qkv, n), view.ours)), None)
+    for qkv in _projections(suspect, view.reference.shape):
+        heads = next((n for n in counts if view.agree(_attend(qkv, n), view.reference)), None)
         if heads is None:
             continue
-        if other := next((n for n in counts if view.agree(_attend(qkv, n), view.theirs)), None):
+        if other := next((n for n in counts if view.agree(_attend(qkv, n), view.port)), None):
             return _heads(heads, other)
         for order in permutations(range(3)):
-            if view.agree(_attend(tuple(qkv[n] for n in order), heads), view.theirs):
+            if view.agree(_attend(tuple(qkv[n] for n in order), heads), view.port):
                 used = ", ".join("qkv"[n] for n in order)
                 return Finding(
                     "q, k, v order", "Unpack the three as q, k, v.", f"The port uses them in the order {used}."
                 )
         for scale in (1.0, width**-0.5, heads / width, (width / heads) ** 0.5):
-            if view.agree(_attend(qkv, heads, scale), view.theirs):
+            if view.agree(_attend(qkv, heads, scale), view.port):
                 fix = f"Scale the attention scores by 1 / sqrt({width // heads}), the width of one head."
                 return Finding("constant scale", fix, f"The port scales the attention scores by {scale:.4g}.")
     return None

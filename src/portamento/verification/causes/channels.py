@@ -4,29 +4,29 @@ import re
 
 import numpy as np
 
-from portamento.verification.suspect import Finding, Suspect
 from portamento.tensors import Array
+from portamento.verification.suspect import Finding, Suspect
 
 _SAMPLE = 64
 _MOST_CHANNELS = 60_000
 
 
-def _order(ours: Array, theirs: Array) -> Array:
-    """For each of our rows, the nearest of theirs, judged on a few columns."""
-    columns = np.random.default_rng(0).permutation(ours.shape[1])[:_SAMPLE]
-    a, b = ours[:, columns].astype(np.float64), theirs[:, columns].astype(np.float64)
+def _order(reference: Array, port: Array) -> Array:
+    """For each of the reference's rows, the nearest of the port's, judged on a few columns."""
+    columns = np.random.default_rng(0).permutation(reference.shape[1])[:_SAMPLE]
+    a, b = reference[:, columns].astype(np.float64), port[:, columns].astype(np.float64)
     lengths = np.square(b).sum(axis=1)
     return np.concatenate([(lengths - 2 * a[n : n + 256] @ b.T).argmin(axis=1) for n in range(0, len(a), 256)])
 
 
 def permuted(suspect: Suspect) -> Finding | None:
-    for view in (view for view in suspect.views if view.ours.shape == view.theirs.shape and view.error.finite):
-        for axis, length in reversed(list(enumerate(view.ours.shape))):
-            if not 1 < length <= min(_MOST_CHANNELS, view.ours.size // 2):
+    for view in (view for view in suspect.views if view.reference.shape == view.port.shape and view.error.finite):
+        for axis, length in reversed(list(enumerate(view.reference.shape))):
+            if not 1 < length <= min(_MOST_CHANNELS, view.reference.size // 2):
                 continue
-            ours, theirs = (np.moveaxis(side, axis, 0).reshape(length, -1) for side in (view.ours, view.theirs))
-            order = _order(ours, theirs)
-            if not view.agree(ours, theirs[order]):
+            reference, port = (np.moveaxis(side, axis, 0).reshape(length, -1) for side in (view.reference, view.port))
+            order = _order(reference, port)
+            if not view.agree(reference, port[order]):
                 continue
             moved = np.flatnonzero(order != np.arange(length))
             evidence = (

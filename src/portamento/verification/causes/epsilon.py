@@ -2,7 +2,7 @@
 
 import math
 
-from portamento.model import Runner, Overrides
+from portamento.model import Overrides, Runner
 from portamento.verification.suspect import Finding, Suspect
 
 _USUAL = (1e-5, 1e-6, 1e-12, 1e-3, 1e-8, 1e-4, 1e-7, 1e-2, 1e-1, 0.0)
@@ -21,9 +21,9 @@ def _everywhere(suspect: Suspect) -> Finding | None:
     """One epsilon is usually wrong in every norm, each by too little to fail, until the errors add up."""
     wrong = {}
     for pair in [*suspect.earlier[::-1], suspect.victim]:
-        ours, theirs = _epsilon(suspect.reference, pair.reference), _epsilon(suspect.port, pair.port)
-        if ours and theirs and not math.isclose(ours[1], theirs[1], rel_tol=1e-6):
-            wrong[pair] = theirs[0], ours[1], theirs[1]
+        reference, port = _epsilon(suspect.reference, pair.reference), _epsilon(suspect.port, pair.port)
+        if reference and port and not math.isclose(reference[1], port[1], rel_tol=1e-6):
+            wrong[pair] = port[0], reference[1], port[1]
     if not wrong or not suspect.mends(
         Overrides(settings={pair.port: {key: right} for pair, (key, right, _) in wrong.items()})
     ):
@@ -36,19 +36,21 @@ def _everywhere(suspect: Suspect) -> Finding | None:
 def _here(suspect: Suspect) -> Finding | None:
     """Where only one side shows its epsilon."""
     pair = suspect.culprit
-    ours, theirs = _epsilon(suspect.reference, pair.reference), _epsilon(suspect.port, pair.port)
-    if theirs and not ours:
+    reference, port = _epsilon(suspect.reference, pair.reference), _epsilon(suspect.port, pair.port)
+    if port and not reference:
         for value in _USUAL:
-            if value != theirs[1] and suspect.mends(Overrides(settings={pair.port: {theirs[0]: value}})):
-                evidence = f"The port uses {theirs[1]:.3g}. With {value:.3g} the error goes."
+            if value != port[1] and suspect.mends(Overrides(settings={pair.port: {port[0]: value}})):
+                evidence = f"The port uses {port[1]:.3g}. With {value:.3g} the error goes."
                 return Finding(
                     "norm epsilon", f"Set the epsilon to {value:.3g}: frameworks' defaults differ.", evidence
                 )
-    elif ours and not theirs:
+    elif reference and not port:
         for value in _USUAL:
-            if value != ours[1] and suspect.reproduces(Overrides(settings={pair.reference: {ours[0]: value}})):
+            if value != reference[1] and suspect.reproduces(
+                Overrides(settings={pair.reference: {reference[0]: value}})
+            ):
                 evidence = f"With an epsilon of {value:.3g}, the reference gives what the port does."
                 return Finding(
-                    "norm epsilon", f"Set the epsilon to {ours[1]:.3g}: frameworks' defaults differ.", evidence
+                    "norm epsilon", f"Set the epsilon to {reference[1]:.3g}: frameworks' defaults differ.", evidence
                 )
     return None

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from portamento.verification.suspect import Finding, Suspect
 from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
+from portamento.verification.suspect import Finding, Suspect
 
 
 def _forms(values: Array) -> Iterator[tuple[str, Array]]:

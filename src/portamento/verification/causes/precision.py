@@ -3,10 +3,11 @@
 import numpy as np
 
 from portamento.model import Overrides
-from portamento.verification.layout import aligned, best_layout
-from portamento.verification.suspect import Finding, Suspect, tapped
-from portamento.tensors.size import gap, size_of
 from portamento.tensors.dtypes import DTYPES, HALVES, ulp
+from portamento.tensors.size import gap, size_of
+from portamento.verification.layout import aligned, best_layout
+from portamento.verification.recording import tapped
+from portamento.verification.suspect import Finding, Suspect
 
 FLOAT16_MAX = 65_504.0
 OVERFLOW_FIX = "Compute that layer in float32 or bfloat16, or scale its input down."
@@ -16,12 +17,14 @@ _SHRINK = 2.0**-10
 
 def overflow(suspect: Suspect) -> Finding | None:
     for view in suspect.views:
-        if view.ours.shape != view.theirs.shape:
+        if view.reference.shape != view.port.shape:
             continue
-        beyond = np.abs(view.ours) >= FLOAT16_MAX
-        lost = ~(np.abs(view.theirs[beyond]) < FLOAT16_MAX) & ~np.isclose(view.theirs[beyond], view.ours[beyond], 1e-3)
-        if lost.any() and np.all(~(np.abs(view.theirs[beyond]) > FLOAT16_MAX) | np.isinf(view.theirs[beyond])):
-            evidence = f"The reference's {view.what} reaches {size_of(view.ours).peak:.6g}, and float16 ends at 65,504."
+        beyond = np.abs(view.reference) >= FLOAT16_MAX
+        lost = ~(np.abs(view.port[beyond]) < FLOAT16_MAX) & ~np.isclose(view.port[beyond], view.reference[beyond], 1e-3)
+        if lost.any() and np.all(~(np.abs(view.port[beyond]) > FLOAT16_MAX) | np.isinf(view.port[beyond])):
+            evidence = (
+                f"The reference's {view.what} reaches {size_of(view.reference).peak:.6g}, and float16 ends at 65,504."
+            )
             return Finding("float16 overflow", OVERFLOW_FIX, evidence)
     # A square or a product inside the layer may overflow although its input and its output both fit.
     entered, view = suspect.entered, suspect.views[-1]
@@ -36,17 +39,22 @@ def overflow(suspect: Suspect) -> Finding | None:
     layout = best_layout(given[f"{pair.port}<"], entered) if given else None
     if layout is None:
         return None
-    ours, theirs = (
+    reference, port = (
         tapped(runner, suspect.inputs, {name}, Overrides(feed={name: fed}, until=name)).get(name)
         for runner, name, fed in (
             (suspect.reference, pair.reference, small),
             (suspect.port, pair.port, layout.undo(small, given[f"{pair.port}<"].shape)),
         )
     )
-    theirs = None if ours is None or theirs is None else aligned(theirs, ours)
+    port = None if reference is None or port is None else aligned(port, reference)
     # With a wrong weight the error would shrink along with the input, and stay finite.
-    broken = not view.error.finite or np.mean(view.theirs == 0) > 0.5 or suspect.kind == "norm"
-    if broken and ours is not None and theirs is not None and gap(ours, theirs).rms < 0.01 * size_of(ours).rms:
+    broken = not view.error.finite or np.mean(view.port == 0) > 0.5 or suspect.kind == "norm"
+    if (
+        broken
+        and reference is not None
+        and port is not None
+        and gap(reference, port).rms < 0.01 * size_of(reference).rms
+    ):
         return Finding(
             "float16 overflow", OVERFLOW_FIX, f"Its input reaches {peak:.4g}. Scaled down, both sides agree."
         )
@@ -57,7 +65,7 @@ def rounding(suspect: Suspect) -> Finding | None:
     for view in suspect.views:
         for dtype in map(DTYPES.__getitem__, HALVES):
             with np.errstate(over="ignore"):
-                fits = np.array_equal(view.theirs.astype(dtype).astype(view.theirs.dtype), view.theirs)
+                fits = np.array_equal(view.port.astype(dtype).astype(view.port.dtype), view.port)
             if fits and view.error.rms < 4 * ulp(dtype) * view.tolerance.scale.rms:
                 return Finding(
                     "half precision",

@@ -6,8 +6,8 @@ from itertools import combinations, permutations
 import numpy as np
 
 from portamento.model import Overrides
-from portamento.verification.suspect import Finding, Suspect
 from portamento.tensors import Array
+from portamento.verification.suspect import Finding, Suspect
 
 
 def _own(suspect: Suspect) -> dict[str, Array]:

@@ -6,13 +6,13 @@ from itertools import islice, permutations, product
 import numpy as np
 
 from portamento.model import Overrides
+from portamento.tensors import Array
+from portamento.tensors.size import numeric
 from portamento.verification.layout import layouts
 from portamento.verification.matching.names import packing_place, part_of
 from portamento.verification.suspect import Finding, Suspect
-from portamento.tensors.size import numeric
-from portamento.tensors import Array
 
-_MOST_TRIALS = 24
+_MOST_EXPERIMENTS = 24
 
 
 def _same_values(a: Array, b: Array) -> bool:
@@ -33,27 +33,27 @@ def _swap(name: str, other: str) -> Finding:
 
 def wrong_values(suspect: Suspect) -> Finding | None:
     """Put the reference's tensors into the layer. If that mends it, say what was there."""
-    ours, theirs = suspect.reference.weights(), suspect.port.weights()
+    reference, port = suspect.reference.weights(), suspect.port.weights()
     sources = suspect.reference.weights_of(suspect.culprit.reference)
     have, wanted = {}, {}
     for name in suspect.port.weights_of(suspect.culprit.port):
-        fitting = [source for source in sources if ours[source].size == theirs[name].size]
+        fitting = [source for source in sources if reference[source].size == port[name].size]
         fitting = [source for source in fitting if part_of(source) == part_of(name)] or fitting
-        if len(fitting) == 1 and theirs[name].size:
-            have[name], wanted[name] = theirs[name].read(), ours[fitting[0]].read()
+        if len(fitting) == 1 and port[name].size:
+            have[name], wanted[name] = port[name].read(), reference[fitting[0]].read()
     choices = {
         name: [layout.apply(wanted[name]) for layout in layouts(wanted[name].shape, have[name].shape)] for name in have
     }
     choices = {
         name: options for name, options in choices.items() if not any(np.array_equal(o, have[name]) for o in options)
     }
-    for values in islice(product(*choices.values()), _MOST_TRIALS) if choices else ():
+    for values in islice(product(*choices.values()), _MOST_EXPERIMENTS) if choices else ():
         right = dict(zip(choices, values, strict=True))
         if suspect.mends(Overrides(weights=right)):
             name = max(right, key=lambda name: right[name].size)
-            holders = (n for n, t in theirs.items() if n != name and t.size == right[name].size)
+            holders = (n for n, t in port.items() if n != name and t.size == right[name].size)
             other = next(
-                (n for n in holders if np.ptp(right[name]) and _same_values(theirs[n].read(), right[name])), None
+                (n for n in holders if np.ptp(right[name]) and _same_values(port[n].read(), right[name])), None
             )
             return _swap(name, other) if other else _describe(name, numeric(have[name]), numeric(right[name]))
     return None
@@ -105,7 +105,9 @@ def swapped_nearby(suspect: Suspect) -> Finding | None:
             return _swap(a, b)
     for name in own:
         alike = [other for other in names if other not in own and weights[other].shape == weights[name].shape]
-        for other in sorted(alike, key=lambda other: abs(names.index(other) - names.index(name)))[: _MOST_TRIALS // 2]:
+        for other in sorted(alike, key=lambda other: abs(names.index(other) - names.index(name)))[
+            : _MOST_EXPERIMENTS // 2
+        ]:
             whole = {n: f"{other.rpartition('.')[0]}.{n.rpartition('.')[2]}" for n in own}
             whole = {n: o for n, o in whole.items() if o in weights and weights[o].shape == weights[n].shape}
             for moves in ({name: other}, *([whole] if len(whole) > 1 and name == own[0] else [])):

@@ -14,12 +14,14 @@ _CAUSES = {
 
 def other_setting(suspect: Suspect) -> Finding | None:
     pair = suspect.culprit
-    ours, theirs = suspect.reference.settings(pair.reference), suspect.port.settings(pair.port)
-    for key in (key for key in ours if key in theirs and ours[key] != theirs[key] and key != "training"):
-        if type(ours[key]) is type(theirs[key]) and suspect.mends(Overrides(settings={pair.port: {key: ours[key]}})):
+    reference, port = suspect.reference.settings(pair.reference), suspect.port.settings(pair.port)
+    for key in (key for key in reference if key in port and reference[key] != port[key] and key != "training"):
+        if type(reference[key]) is type(port[key]) and suspect.mends(
+            Overrides(settings={pair.port: {key: reference[key]}})
+        ):
             cause = next(
                 (cause for pattern, cause in _CAUSES.items() if re.search(pattern, key)), f"another {key.strip('_')}"
             )
-            evidence = f"The port has {key} = {theirs[key]!r}. With the reference's value the error goes."
-            return Finding(cause, f"Set {key} to {ours[key]!r}.", evidence)
+            evidence = f"The port has {key} = {port[key]!r}. With the reference's value the error goes."
+            return Finding(cause, f"Set {key} to {reference[key]!r}.", evidence)
     return None

@@ -9,17 +9,17 @@ _FURTHEST = 64
 
 def shift_in_time(suspect: Suspect) -> Finding | None:
     for view in suspect.views:
-        if view.ours.ndim != view.theirs.ndim:
+        if view.reference.ndim != view.port.ndim:
             continue
-        for axis in range(view.ours.ndim):
-            ours, theirs = np.moveaxis(view.ours, axis, 0), np.moveaxis(view.theirs, axis, 0)
-            if ours.ndim == 3 and ours.shape[1:] != theirs.shape[1:]:  # channels last on one side
-                theirs = np.moveaxis(view.theirs.swapaxes(1, 2), axis, 0)
-            reach = min(len(ours) // 3, _FURTHEST)
-            for steps in sorted(range(-reach, reach + 1), key=abs) if ours.shape[1:] == theirs.shape[1:] else ():
-                a, b = ours[max(-steps, 0) :], theirs[max(steps, 0) :]
+        for axis in range(view.reference.ndim):
+            reference, port = np.moveaxis(view.reference, axis, 0), np.moveaxis(view.port, axis, 0)
+            if reference.ndim == 3 and reference.shape[1:] != port.shape[1:]:  # channels last on one side
+                port = np.moveaxis(view.port.swapaxes(1, 2), axis, 0)
+            reach = min(len(reference) // 3, _FURTHEST)
+            for steps in sorted(range(-reach, reach + 1), key=abs) if reference.shape[1:] == port.shape[1:] else ():
+                a, b = reference[max(-steps, 0) :], port[max(steps, 0) :]
                 overlap = min(len(a), len(b))
-                if (steps or len(ours) != len(theirs)) and view.agree(a[:overlap], b[:overlap]):
+                if (steps or len(reference) != len(port)) and view.agree(a[:overlap], b[:overlap]):
                     how = f"{abs(steps)} {'late' if steps > 0 else 'early'}" if steps else "cut to another length"
                     return Finding(
                         "shift in time",

@@ -10,13 +10,13 @@ def training_mode(suspect: Suspect) -> Finding | None:
     if suspect.port.training and suspect.mends(Overrides(evaluate=True)):
         return Finding("training mode", "Call .eval() on the port.", "In evaluation mode the error goes.")
     for view in suspect.views:
-        if view.ours.shape != view.theirs.shape:
+        if view.reference.shape != view.port.shape:
             continue
-        alive, kept = view.ours != 0, view.theirs != 0
+        alive, kept = view.reference != 0, view.port != 0
         if not 0 < kept[alive].sum() < alive.sum():
             continue
-        gain = float(np.median(view.theirs[kept & alive] / view.ours[kept & alive]))
-        if gain > 1.001 and view.agree(view.ours * kept * gain, view.theirs):
+        gain = float(np.median(view.port[kept & alive] / view.reference[kept & alive]))
+        if gain > 1.001 and view.agree(view.reference * kept * gain, view.port):
             return Finding(
                 "training mode",
                 "Dropout is still on there: pass it the module's own training flag.",

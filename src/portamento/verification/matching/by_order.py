@@ -9,11 +9,11 @@ import numpy as np
 
 from portamento.errors import some
 from portamento.model import Arrays, Runner
+from portamento.tensors import Shape, Tensors
+from portamento.tensors.dtypes import is_float
 from portamento.verification.matching.links import Link, Mapped, Operations
 from portamento.verification.matching.names import WEIGHT_NORM, packing_place, part_of, resemblance
 from portamento.verification.pairing import kind_of
-from portamento.tensors import Shape, Tensors
-from portamento.tensors.dtypes import is_float
 
 
 @dataclass(frozen=True)
@@ -88,14 +88,14 @@ def _layout(kind: str, a: Runner, b: Runner, have: Shape, want: Shape, wide: boo
     return operations | ({} if tuple(have[axis] for axis in order) == want else {"reshape": want})
 
 
-def _align(ours: list[Unit], theirs: list[Unit], found: Mapped) -> list[tuple[Unit, Unit]]:
+def _align(in_a: list[Unit], in_b: list[Unit], found: Mapped) -> list[tuple[Unit, Unit]]:
     def key(unit: Unit) -> object:
         return (unit.kind, unit.size) if unit.kind != "other" else tuple(sorted(size for _, size in unit.size))
 
-    blocks = SequenceMatcher(None, list(map(key, ours)), list(map(key, theirs)), autojunk=False).get_matching_blocks()
-    pairs = [(ours[a + n], theirs[b + n]) for a, b, count in blocks for n in range(count)]
-    left = [unit for unit in theirs if all(unit is not other for _, other in pairs)]
-    for unit in [unit for unit in ours if all(unit is not other for other, _ in pairs)]:
+    blocks = SequenceMatcher(None, list(map(key, in_a)), list(map(key, in_b)), autojunk=False).get_matching_blocks()
+    pairs = [(in_a[a + n], in_b[b + n]) for a, b, count in blocks for n in range(count)]
+    left = [unit for unit in in_b if all(unit is not other for _, other in pairs)]
+    for unit in [unit for unit in in_a if all(unit is not other for other, _ in pairs)]:
         if options := [other for other in left if key(other) == key(unit)]:  # one that runs at another moment
             other = max(options, key=lambda other: resemblance(f"{unit.path}.", f"{other.path}."))
             left.remove(other)
@@ -128,20 +128,20 @@ def _packed(shapes: list[Shape], framework: str, part: str) -> tuple[int, Shape]
 
 
 def match_order(a: Runner, b: Runner, inputs: Arrays) -> Mapped:
-    found, ours, theirs = Mapped(), a.weights(), b.weights()
-    pairs = _align(_units(a, inputs, theirs), _units(b, inputs, ours), found)
+    found, in_a, in_b = Mapped(), a.weights(), b.weights()
+    pairs = _align(_units(a, inputs, in_b), _units(b, inputs, in_a), found)
     thirds: dict[tuple[str, ...], list[tuple[Unit, Unit]]] = defaultdict(list)
     for source, target in pairs:
         packed = source if source.third is not None else target if target.third is not None else None
         if packed:
             thirds[packed.parts["weight"]].append((source, target))
         else:
-            found.links += _links(source, target, a, b, ours, theirs, found)
+            found.links += _links(source, target, a, b, in_a, in_b, found)
     for group in (group for group in thirds.values() if len(group) == 3):
         group.sort(key=lambda pair: pair[0].third if pair[0].third is not None else pair[1].third or 0)
         for part in group[0][0].parts:
             sources, targets = (tuple(dict.fromkeys(pair[side].parts[part][0] for pair in group)) for side in (0, 1))
-            have, want, operations = ours[sources[0]].shape, theirs[targets[0]].shape, {}
+            have, want, operations = in_a[sources[0]].shape, in_b[targets[0]].shape, {}
             if len(sources) > 1:
                 operations["join"], have = _packed([have], a.framework, part)
             if len(targets) > 1:
@@ -151,18 +151,16 @@ def match_order(a: Runner, b: Runner, inputs: Arrays) -> Mapped:
     return found
 
 
-def _links(
-    source: Unit, target: Unit, a: Runner, b: Runner, ours: Tensors, theirs: Tensors, found: Mapped
-) -> list[Link]:
+def _links(source: Unit, target: Unit, a: Runner, b: Runner, in_a: Tensors, in_b: Tensors, found: Mapped) -> list[Link]:
     links, free = [], dict(target.parts)
     for part, names in sorted(source.parts.items(), key=lambda item: item[0] not in target.parts):
-        options = [part] if part in free else [p for p, n in free.items() if theirs[n[-1]].size == ours[names[-1]].size]
+        options = [part] if part in free else [p for p, n in free.items() if in_b[n[-1]].size == in_a[names[-1]].size]
         if not options:
             continue
         others = free.pop(options[0])
         if len(options) > 1:
             found.ambiguous.append(f"{names[-1]} has several twins of its size, and was paired with {others[-1]}.")
-        have, want = ours[names[-1]].shape, theirs[others[-1]].shape
+        have, want = in_a[names[-1]].shape, in_b[others[-1]].shape
         how = _layout(source.kind if part == "weight" else "other", a, b, have, want, packing_place(source.path) < 3)
         if source.kind == "other" and len(have) == 2 and have[::-1] == want != have:
             how = {"transpose": (1, 0)}
@@ -170,12 +168,12 @@ def _links(
                 f"{names[-1]} belongs to no known layer type, and was transposed to fit {others[-1]}."
             )
         if len(names) == len(others) == 2:
-            gains = ours[names[0]].shape, theirs[others[0]].shape
+            gains = in_a[names[0]].shape, in_b[others[0]].shape
             links.append(Link(names[:1], others[:1], {"reshape": gains[1]} if gains[0] != gains[1] else {}))
             names, others = names[1:], others[1:]
         elif len(names) == 2:
             how |= {"weight_norm": "fold"}
         elif len(others) == 2:
-            how |= {"weight_norm": "unfold", "axis": int(np.argmax(theirs[others[0]].shape))}
+            how |= {"weight_norm": "unfold", "axis": int(np.argmax(in_b[others[0]].shape))}
         links.append(Link(names, others, how))
     return links

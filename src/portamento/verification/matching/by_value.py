@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from portamento.errors import some
-from portamento.verification.matching.links import Link, Mapped, Operations, arrangements
-from portamento.verification.matching.names import WEIGHT_NORM, packing_place, resemblance
 from portamento.tensors import Array, Tensor, ops
 from portamento.tensors.dtypes import FLOAT32, DType, is_float, is_half, ulp
 from portamento.tensors.parallel import for_each
 from portamento.tensors.tensor import leeway
+from portamento.verification.matching.links import Link, Mapped, Operations, arrangements
+from portamento.verification.matching.names import WEIGHT_NORM, packing_place, resemblance
 
 Signature = tuple[int, int, int]
 Hint = Callable[[str, str], float]
@@ -46,8 +46,8 @@ class _Matcher:
         self._all_a = dict(a)
 
     def link(self, sources: list[str], targets: list[str], operations: Operations) -> None:
-        ours, theirs = self._all_a[sources[-1]].dtype, self.b[targets[-1]].dtype
-        cast = {"dtype": theirs.name} if ours != theirs and is_float(theirs) else {}
+        in_a, in_b = self._all_a[sources[-1]].dtype, self.b[targets[-1]].dtype
+        cast = {"dtype": in_b.name} if in_a != in_b and is_float(in_b) else {}
         self.found.links.append(Link(tuple(sources), tuple(targets), operations | cast))
         for side, names in ((self.a, sources), (self.b, targets)):
             for name in names:
@@ -100,9 +100,9 @@ class _Matcher:
                         self.link([name], [gain, direction], how | {"weight_norm": "unfold", "axis": axis})
                         break
 
-    def whole(self, ours: dict[Signature, list[str]], theirs: dict[Signature, list[str]]) -> None:
-        for signature in (signature for signature in ours if signature in theirs):
-            sources, targets = ours[signature], theirs[signature]
+    def whole(self, in_a: dict[Signature, list[str]], in_b: dict[Signature, list[str]]) -> None:
+        for signature in (signature for signature in in_a if signature in in_b):
+            sources, targets = in_a[signature], in_b[signature]
             scored = [(self.hint(s, t) + resemblance(s, t) + 9 * (s == t), s, t) for s in sources for t in targets]
             scored.sort(key=lambda item: -item[0])
             chosen = []
@@ -204,8 +204,8 @@ def match_values(a: Mapping[str, Tensor], b: Mapping[str, Tensor], hint: Hint = 
     matcher.folded()
     for precision in (FLOAT32, *{tensor.dtype for tensor in b.values() if is_half(tensor.dtype)}):
         if matcher.a and matcher.b:
-            ours, theirs = matcher.index(matcher.a, precision), matcher.index(matcher.b, precision)
-            matcher.whole(ours, theirs)
-            matcher.packed(theirs, precision, splitting=True)
-            matcher.packed(ours, precision, splitting=False)
+            in_a, in_b = matcher.index(matcher.a, precision), matcher.index(matcher.b, precision)
+            matcher.whole(in_a, in_b)
+            matcher.packed(in_b, precision, splitting=True)
+            matcher.packed(in_a, precision, splitting=False)
     return matcher.found

@@ -7,9 +7,9 @@ from difflib import SequenceMatcher
 from itertools import product
 from typing import Any
 
-from portamento.verification.matching.links import Link
 from portamento.recipes.pattern import Pattern, escape
 from portamento.recipes.recipe import VERSION, Recipe
+from portamento.verification.matching.links import Link
 
 _INDEX = re.compile(r"(?<![^._])\d+(?![^.])")
 _LETTERS = "nmkjihgfedcba"

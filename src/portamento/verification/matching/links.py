@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from portamento.tensors.size import numeric, size_of
 from portamento.recipes.pattern import escape
 from portamento.recipes.rule import Rule
 from portamento.tensors import Array, Shape, Tensor
+from portamento.tensors.size import numeric, size_of
 
 Operations = dict[str, Any]
 """The keys of a recipe's rule, without its names."""

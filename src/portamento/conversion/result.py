@@ -1,0 +1,34 @@
+"""What a conversion returns. The field names are the JSON keys."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from portamento.measure.sensitivity import Choice
+from portamento.model import Divergence
+from portamento.recipes.ledger import Entry
+from portamento.verification.verdict import Verdict
+
+
+@dataclass
+class Conversion(Verdict):
+    target: str = ""
+    quantisation: Choice | None = None
+    output: Path | None = None
+    """None if the port failed, and so was not kept."""
+    ledger: list[Entry] = field(default_factory=list)
+
+    def adopt(self, verdict: Verdict) -> None:
+        """Take over what verifying the written files found, beside what planning and writing did."""
+        weights, assumptions, notes = self.levels.weights, self.assumptions, self.notes
+        for name in (one.name for one in fields(Verdict)):
+            setattr(self, name, getattr(verdict, name))
+        self.assumptions = assumptions
+        self.notes = list(dict.fromkeys([*notes, *verdict.notes]))
+        if self.levels.weights == "not_run":
+            self.levels.weights = weights
+
+    def fail_on_cost(self, choice: Choice) -> None:
+        reachable = f"With {choice.share:.0%} of the {choice.of} in int8, the least cost found is {choice.cost:.2%}."
+        fix = f"Accept that with --budget {choice.cost * 1.1:.2g}, or leave --quantize out."
+        evidence = (reachable, f"The budget is {100 * choice.budget:.3g}%.")
+        self.fail("task", Divergence("output", "cost over budget", fix, evidence))

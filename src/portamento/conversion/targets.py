@@ -1,0 +1,91 @@
+"""From --to and a source to the exporter that writes it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from portamento.errors import PortamentoError, suggest
+from portamento.families import FAMILIES, LIBRARY, recognise
+from portamento.families.family import Family
+from portamento.model import LoadOptions
+from portamento.sources.source import Source, unknown_architecture
+from portamento.targets.containers import CONTAINERS
+from portamento.targets.target import Target
+
+
+@dataclass(frozen=True)
+class Destination:
+    """One value of --to."""
+
+    name: str
+    exporters: Mapping[str | None, Target]
+    """By family. A container's is under None, and takes any tensors."""
+
+    def can(self, ability: str) -> bool:
+        return any(getattr(target, ability) for target in self.exporters.values())
+
+    def family_for(self, source: Source, load_options: LoadOptions) -> Family | None:
+        family = source.family(load_options, [name for name in self.exporters if name])
+        # A class is written only for the library that has it.
+        return (
+            None if family is LIBRARY and LIBRARY.read(source.checkpoint, load_options).layout != self.name else family
+        )
+
+    def exporter_for(self, source: Source, load_options: LoadOptions) -> tuple[Family | None, Target]:
+        if None in self.exporters:
+            return None, self.exporters[None]
+        family = self.family_for(source, load_options)
+        if family is None:
+            raise self._unsuited(source, load_options)
+        return family, self.exporters[family.name]
+
+    def _unsuited(self, source: Source, load_options: LoadOptions) -> PortamentoError:
+        advice = [_suitable(source, load_options)]
+        if LIBRARY.name in self.exporters:
+            advice.insert(0, f"To write it for a class of {self.name}, give that class's config with --config FILE.")
+        if family := recognise(source.checkpoint):
+            return PortamentoError(f"--to {self.name} doesn't suit this {family.name} model", *advice)
+        if source.family(load_options, [LIBRARY.name]):
+            library = LIBRARY.read(source.checkpoint, load_options).layout
+            return PortamentoError(
+                f"--to {self.name} doesn't suit this model, whose config is one of {library}", *advice
+            )
+        return unknown_architecture(source.checkpoint, *advice)
+
+    def check_flags(self, sharded: bool, quantize: str | None, streamed: bool) -> None:
+        if quantize and quantize.lower() != "int8":
+            raise PortamentoError(f"--quantize {quantize} is not offered", "Use --quantize int8.")
+        for flag, given, ability in (
+            ("--shard-size", sharded, "shards"),
+            ("--quantize", quantize, "quantises"),
+            ("--chunk-size", streamed, "streams"),
+        ):
+            if given and not self.can(ability):
+                able = [name for name, other in destinations().items() if other.can(ability)]
+                raise PortamentoError(f"--to {self.name} doesn't take {flag}", f"These do: {', '.join(able)}.")
+
+
+def _exporters() -> Iterator[tuple[str | None, Target]]:
+    yield from ((None, target) for target in CONTAINERS)
+    yield from ((family.name, target) for family in FAMILIES.values() for target in family.exporters())
+
+
+def destinations() -> dict[str, Destination]:
+    """Containers, then libraries, then runtimes."""
+    found: dict[str, dict[str | None, Target]] = {}
+    for family, target in sorted(_exporters(), key=lambda one: one[1].graph):
+        found.setdefault(target.name, {})[family] = target
+    return {name: Destination(name, exporters) for name, exporters in found.items()}
+
+
+def destination_of(to: str, source: Source, load_options: LoadOptions) -> Destination:
+    known = destinations()
+    if (found := known.get(to.strip().lower())) is None:
+        raise PortamentoError(f"--to {to} is not a target", suggest(to, known), _suitable(source, load_options))
+    return found
+
+
+def _suitable(source: Source, load_options: LoadOptions) -> str:
+    names = [
+        name for name, one in destinations().items() if None in one.exporters or one.family_for(source, load_options)
+    ]
+    return f"Targets that suit it: {', '.join(names)}."

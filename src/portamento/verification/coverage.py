@@ -1,0 +1,58 @@
+"""What a verification tried, and what it did not."""
+
+from collections.abc import Collection, Sequence
+
+from portamento.errors import PortamentoError
+from portamento.model import VARIATIONS, Variation
+from portamento.verification.layers import Comparison
+from portamento.verification.runs import Replay
+from portamento.verification.timing import is_constant, main_input
+from portamento.verification.verdict import Coverage, Skipped
+
+_NONE_MADE = {
+    "length": "the reference takes no other length",
+    "batch": "the reference takes no other batch",
+    "level": "the main input is not a signal",
+    "state": "no input is a state at rest",
+    "repeat": "no second call could be made",
+}
+
+
+def coverage_of(comparisons: Sequence[Comparison], vary: Collection[Variation], unreached: Sequence[str]) -> Coverage:
+    """The first comparison is that of the model's main network."""
+    main = comparisons[0]
+    cases = [run.case for comparison in comparisons for run in comparison.port_runs.values()]
+    tried = {case.variation for case in cases}
+    skipped = [one for comparison in comparisons for one in comparison.skipped]
+    for variation in VARIATIONS:
+        if variation not in tried and all(one.variation != variation for one in skipped):
+            skipped.append(Skipped(variation, "", _why_not(variation, main, vary)))
+    lengths = [run.case.length for run in main.port_runs.values() if run.case.length]
+    return Coverage(
+        shortest_input=min(lengths, default=None),
+        longest_input=max(lengths, default=None),
+        variations=[variation for variation in VARIATIONS if variation in tried],
+        skipped=skipped,
+        outputs_left_out=[name for comparison in comparisons for name in comparison.outputs_left_out()],
+        weights_unreached=list(unreached),
+    )
+
+
+def _why_not(variation: Variation, main: Comparison, vary: Collection[Variation]) -> str:
+    if variation not in vary:
+        return "it is not in --vary"
+    if main.failure:
+        return "the port had failed before"
+    if isinstance(main.reference, Replay) or isinstance(main.port, Replay):
+        return "the trace has no such case"
+    return _NONE_MADE[variation]
+
+
+def require_a_signal(comparison: Comparison) -> None:
+    """A trace can hold nothing but silence, and then no signal can be added."""
+    mains = (run.case.inputs[main_input(run.case.inputs, {})] for run in comparison.port_runs.values())
+    if not comparison.failure and all(values.size > 1 and is_constant(values) for values in mains):
+        raise PortamentoError(
+            "the only inputs that both models take are constant, and that proves nothing",
+            "Give inputs with a signal in them, and make any trace again from those.",
+        )

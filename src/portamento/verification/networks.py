@@ -1,0 +1,147 @@
+"""Both models loaded and made level, and their networks compared with the rounding taken out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+
+from portamento import progress
+from portamento.errors import some
+from portamento.model import Artifact, Case, LoadedModel, Runner
+from portamento.tensors import Tensors
+from portamento.verification.layers import Comparison, LeftoverRounding
+from portamento.verification.levelling import level, with_channels
+from portamento.verification.probe import Probe
+from portamento.verification.probe.trying import LOUD
+from portamento.verification.recording import Spool
+from portamento.verification.runs import Replay
+from portamento.verification.unrounding import Unrounded, as_stored, as_traced, measured_by, restored, unbounded
+from portamento.verification.weights import Accounted, check_account
+
+REFERENCE, PORT = 0, 1
+MAIN = ""
+"""In place of a part's name: the network that a model's inputs go into."""
+
+
+def network(model: LoadedModel, part: str) -> Runner:
+    return model.runner if part == MAIN else model.parts[part].runner
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One comparison of the two, each with some of its rounding taken out."""
+
+    reference: Unrounded
+    port: Unrounded
+    accounted: Accounted | None
+    networks: Mapping[str, Comparison] = field(default_factory=dict)
+    """The main one first. They end at the first that fails."""
+    still_rounded: str = ""
+    """Why rounding was left in, if it was. Layers were then held only to what it does to them."""
+
+    @property
+    def main(self) -> Comparison:
+        return self.networks[MAIN]
+
+    @property
+    def wrong(self) -> Comparison | None:
+        return next((comparison for comparison in self.networks.values() if comparison.failure), None)
+
+    @property
+    def unbounded(self) -> bool:
+        """Nothing is known of that rounding, so layers could not be held to anything."""
+        return unbounded in self.main.leftovers
+
+
+class Models:
+    def __init__(self, reference: Artifact, port: Artifact, probe: Probe, evaluate: bool) -> None:
+        """Loads both. Raises MissingExtra, before anything is run, if a framework is missing."""
+        self._probe = probe
+        self._loaded: dict[tuple[int, int], tuple[Artifact, LoadedModel]] = {}
+        with progress.task("Loading both models"):
+            self._reference, self._port = as_stored(reference), port
+            self.port_rounding = port.rounding()
+            loaded = self._reference.artifact.load(probe.devices[REFERENCE]), port.load(probe.devices[PORT])
+        self.adjustments = list(level(*loaded, evaluate))
+        self.reference = self.adjustments[REFERENCE](loaded[REFERENCE])
+        self.cases = probe.cases(self.reference, self.adjustments[PORT](loaded[PORT]))
+        self.adjustments[PORT] = with_channels(self.adjustments[PORT], *loaded, self.cases[0].inputs)
+        self.port = self.adjustments[PORT](loaded[PORT])
+        """As its users will run it."""
+        self._loaded[REFERENCE, id(self._reference.artifact)] = self._reference.artifact, self.reference
+        self._loaded[PORT, id(port)] = port, self.port
+        self.parts = [
+            name
+            for name, part in self.port.parts.items()
+            if name in self.reference.parts and (part.separate or self.reference.parts[name].separate)
+        ]
+
+    def load(self, side: int, artifact: Artifact) -> LoadedModel:
+        """A copy of the reference or of the port, made level as that one is."""
+        if (side, id(artifact)) not in self._loaded:
+            loaded = self.adjustments[side](artifact.load(self._probe.devices[side]))
+            self._loaded[side, id(artifact)] = artifact, loaded
+        return self._loaded[side, id(artifact)][1]
+
+    def compare(self, accounted: Accounted | None, pairs: Mapping[str, str | None], spool: Spool) -> Attempt:
+        """Strictly first. Only a failure that leftover rounding may explain is looked at again."""
+        run = partial(self._run, pairs=pairs, spool=spool)
+        found = run(self._with_port_restored(self._reference, accounted))
+        lossy_reference = self._reference.artifact is not self._reference.original
+        if lossy_reference and (found.wrong or (accounted and accounted.outcome.fault)):
+            # The port may be the more exact of the two.
+            reference = self._reference_restored()
+            found = run(self._with_port_restored(reference, check_account(reference.artifact, self._port)))
+        if found.wrong and (lost := [*found.port.lost, *found.reference.lost]):
+            found = run(replace(found, still_rounded=f"no original was found for {some(lost, 3)}"), dither=True)
+        return found
+
+    def _with_port_restored(self, reference: Unrounded, accounted: Accounted | None) -> Attempt:
+        runner = self.load(REFERENCE, reference.artifact).runner
+        weights = runner.weights() or reference.artifact.weights() if self.port_rounding else {}
+        wanted = accounted.wanted if accounted else {}
+        port = restored(self._port, self.port_rounding, runner, weights, self.cases[0].inputs, wanted)
+        return Attempt(reference, port, accounted, still_rounded=port.obstacle or reference.obstacle)
+
+    def _reference_restored(self) -> Unrounded:
+        port, original = as_stored(self._port).artifact, self._reference.original
+        runner = self.load(PORT, port).runner
+        accounted = check_account(port, original)
+        wanted: Tensors = accounted.wanted if accounted else {}
+        weights = runner.weights() or port.weights()
+        return restored(original, self._reference.rounding, runner, weights, self.cases[0].inputs, wanted)
+
+    def _run(self, found: Attempt, pairs: Mapping[str, str | None], spool: Spool, dither: bool = False) -> Attempt:
+        sides = found.reference, found.port
+        models = [self.load(side, one.artifact) for side, one in enumerate(sides)]
+        dithers = [
+            [self.load(side, copy) for copy in one.dithers()] if dither else [] for side, one in enumerate(sides)
+        ]
+        networks = {}
+        for part in (MAIN, *self.parts):
+            runners = [network(model, part) for model in models]
+            reference, port = (
+                _leftover(one, runner, [network(copy, part) for copy in copies])
+                for one, runner, copies in zip(sides, runners, dithers, strict=True)
+            )
+            cases = self._cases(part, sides, unbounded in (reference, port))
+            comparison = Comparison(*runners, spool, pairs if part == MAIN else {}, (reference, port))
+            networks[part] = comparison.run(cases)
+            if comparison.failure:
+                break
+        return replace(found, networks=networks)
+
+    def _cases(self, part: str, sides: tuple[Unrounded, Unrounded], only_ordinary: bool) -> list[Case]:
+        whole_clips: Callable[[], list[Case]] = cache(partial(self._probe.cases, self.reference))
+        cases = self.cases if part == MAIN else self.port.parts[part].cases(whole_clips)
+        if only_ordinary:
+            return [case for case in cases if not case.extreme]
+        # Fixed ranges clip what is beyond them, on purpose.
+        calibrated = any(one.rounding and one.rounding.calibrated for one in sides)
+        return [case for case in cases if not (calibrated and case.name == LOUD)]
+
+
+def _leftover(model: Unrounded, runner: Runner, dithers: list[Runner]) -> LeftoverRounding | None:
+    if model.obstacle:
+        measured = isinstance(runner, Replay) and any(run.rounding for run in runner.runs)
+        return as_traced if measured else unbounded
+    return measured_by(dithers) if dithers else None

@@ -1,0 +1,83 @@
+"""A port that is right in float32 may still leave float16's range."""
+
+from dataclasses import replace
+
+from portamento.model import CannotRun, Divergence, Outcome, Overrides, Runner
+from portamento.model.findings import failed
+from portamento.tensors import Tensors
+from portamento.tensors.dtypes import FLOAT16, is_float
+from portamento.tensors.size import gap, masked, numeric, size_of
+from portamento.verification.causes.precision import FLOAT16_MAX, OVERFLOW_FIX
+from portamento.verification.layers import Comparison
+from portamento.verification.probe.trying import LOUD
+from portamento.verification.recording import outputs_of, record
+from portamento.verification.runs import Run
+from portamento.verification.tolerance import signal_of
+
+_RUINED = 0.25  # of a layer's size; float16's rounding stays far below this, and an overflow doesn't
+_UNDERFLOW_FIX = "Compute that layer in float32, or raise its epsilon or floor: float16 has nothing below 6e-8."
+
+
+def check_overflow(comparison: Comparison, port: Runner, in_float16: Overrides, rounded_further: bool) -> Outcome:
+    """`port` is the model as it is. `rounded_further`: its weights have fewer bits still, which may ruin it too."""
+    first, *others = comparison.port_runs.values()
+    # Audio past full scale is a fair test of a formula, and not of a range.
+    quiet = [run for run in others if run.case.variation == "level" and run.case.name != LOUD]
+    padded = [run for run in others if run.case.items]
+    narrow_layers: set[str] = set()
+    for run in (first, *quiet, *padded):
+        try:
+            narrow = record(port, run.case.inputs, comparison.spool, {}, in_float16)
+        except CannotRun as error:
+            if "overflow" not in str(error):
+                return Outcome(notes=(f"Overflow was not checked: the port can't compute in float16 here ({error}).",))
+            # As when a mask's -1e9 is put into a float16 tensor.
+            evidence = f"It is right in float32, and in float16 it raises {error}"
+            return failed(Divergence(outputs_of(run.values)[0], "float16 overflow", OVERFLOW_FIX, (evidence,)))
+        narrow_layers |= {name for name, tensor in narrow.items() if tensor.dtype == FLOAT16}
+        if fault := _ruin(comparison, run, narrow, only_nans=rounded_further or run is not first):
+            return failed(fault)
+    return _check_ranges(comparison, narrow_layers)
+
+
+def _ruin(comparison: Comparison, wide: Run, narrow: Tensors, only_nans: bool) -> Divergence | None:
+    def ruined(name: str) -> bool:
+        if name not in narrow or narrow[name].shape != wide.values[name].shape or not is_float(narrow[name].dtype):
+            return False
+        wanted, found = wide.values[name].read(), narrow[name].read()
+        if (mask := masked(wanted)) is not None:
+            wanted, found = wanted[~mask], found[~mask]
+        error, size = gap(wanted, found), size_of(wanted)
+        return size.finite and (not error.finite or (not only_nans and error.rms > _RUINED * size.rms))
+
+    outputs = [pair.port for pair in comparison.output_pairs.values() if pair.port in wide.values]
+    if not any(map(ruined, outputs)):
+        return None
+    name = next(filter(ruined, wide.values))
+    peak = size_of(signal_of(wide.values[name].read())).peak
+    evidence = f"It is right in float32, where its output on {wide.case.name} reaches {peak:.4g}."
+    fault = Divergence(
+        _in_reference(comparison, name), "float16 overflow", OVERFLOW_FIX, (evidence,), name, wide.case.name
+    )
+    return replace(fault, cause="float16 underflow", fix=_UNDERFLOW_FIX) if wide.case.variation == "level" else fault
+
+
+def _in_reference(comparison: Comparison, layer: str) -> str:
+    return next((pair.reference for pair in comparison.pairs if pair.port == layer), layer)
+
+
+def _check_ranges(comparison: Comparison, narrow_layers: set[str]) -> Outcome:
+    """This machine may have computed in float32 what its users' will not."""
+    runs = [run for run in comparison.port_runs.values() if not run.case.items and not run.case.extreme]
+    peaks = []
+    for name, tensor in ((name, t) for run in runs for name, t in run.values.items() if name in narrow_layers):
+        values = tensor.read()
+        if values.size:  # a mask is negative, and may become -inf
+            peaks.append((max(float(numeric(values).max()), size_of(signal_of(values)).peak), name))
+    if not peaks:
+        return Outcome("passed")
+    peak, layer = max(peaks)
+    said = f"The largest activation is {peak:.5g}, in {layer}, and float16 ends at 65,504."
+    if peak > FLOAT16_MAX:
+        return failed(Divergence(_in_reference(comparison, layer), "float16 overflow", OVERFLOW_FIX, (said,), layer))
+    return Outcome("passed", notes=(said,))

@@ -1,0 +1,202 @@
+"""Cases made from a network's own inputs, of which nothing is known but their shapes and values."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from portamento.errors import PortamentoError
+from portamento.model import Arrays, Case, Runner, Variation
+from portamento.speech.audio import around_the_peak, bundled_clip
+from portamento.tensors import Array
+from portamento.tensors.dtypes import is_float
+from portamento.tensors.size import numeric
+from portamento.verification.probe import trying
+from portamento.verification.probe.states import state_cases
+from portamento.verification.timing import (
+    Timing,
+    is_constant,
+    is_mask,
+    is_waveform,
+    item_of,
+    main_input,
+    shorter,
+    timings,
+)
+
+GIVEN, PADDED, BATCH, SIGNAL = "inputs", "padded batch", "another batch size", "with a signal"
+
+
+def from_inputs(inputs: Arrays, reference: Runner, vary: Collection[Variation]) -> list[Case]:
+    """The inputs as given, and those variations of them that the reference turns out to take."""
+    names = reference.input_names(inputs)
+    main = main_input(inputs, names)
+    if not is_constant(inputs[main]) or inputs[main].size == 1:
+        return _Variations(inputs, main, reference, vary).cases()
+    # Layers are paired on the first case, which silence can't do.
+    first, *rest = _Variations(_with_a_signal(inputs, main, reference), main, reference, vary, SIGNAL).cases()
+    return [first, Case(GIVEN, inputs, length=first.length, extreme=True), *rest]
+
+
+def _with_a_signal(inputs: Arrays, main: str, reference: Runner) -> Arrays:
+    values, random = inputs[main], np.random.default_rng(0)
+    if not is_float(values.dtype):
+        signals = [random.integers(highest, size=values.shape) for highest in (16, 4, 2)]
+    else:
+        noise = random.standard_normal(values.shape)
+        signals = [noise, np.abs(noise), random.random(values.shape)]
+        if is_waveform(values, values.ndim - 1):
+            signals.insert(0, around_the_peak(bundled_clip(16_000).samples, values.size).reshape(values.shape))
+    for signal in signals:
+        if trying.accepts(reference, tried := inputs | {main: signal.astype(values.dtype)}):
+            return tried
+    if not trying.accepts(reference, inputs):
+        return inputs  # and the first run will say what is wrong with them
+    raise PortamentoError(
+        f"the input {main} is one constant, which proves nothing, and the reference takes no noise in its place",
+        "Give inputs with a signal in them, such as real speech or its features.",
+    )
+
+
+class _Variations:
+    def __init__(
+        self, inputs: Arrays, main: str, reference: Runner, vary: Collection[Variation], name: str = GIVEN
+    ) -> None:
+        self._given, self._name, self._main = inputs, name, main
+        self._reference, self._vary = reference, vary
+        self._accepts = partial(trying.accepts, reference)
+        self._names = reference.input_names(inputs)
+        self._batch = len(inputs[main]) if inputs[main].ndim > 1 else 0
+        self._timing, self._short = self._find_time()
+        self._base = self._timing.unpadded(inputs) if self._timing else inputs
+        """What is varied. It has no padding, whose frames a port may fill with anything."""
+        self._length = self._timing.length if self._timing else 0
+
+    def _find_time(self) -> tuple[Timing | None, int]:
+        """The first reading under which the reference takes a shorter input, and that length."""
+        for timing in timings(self._given, self._main):
+            base = timing.unpadded(self._given)
+            # A half is for models that need a multiple of their stride.
+            for short in (shorter(timing.length), timing.length // 2):
+                if self._accepts(timing.resize(base, short)):
+                    return timing, short
+            if timing.marker and min(timing.lengths(self._given)) < timing.length and self._items(timing):
+                return timing, 0
+        return None, 0
+
+    def cases(self) -> list[Case]:
+        cases = self._as_given()
+        makers = {
+            "length": self._lengths,
+            "batch": self._batches,
+            "state": partial(state_cases, self._base, self._main, self._reference),
+            "level": self._levels,
+            "repeat": self._repeats,
+        }
+        for variation, make in makers.items():
+            cases += make() if variation in self._vary else []
+        if "length" in self._vary:
+            cases += self._long()
+        return [replace(case, length=case.length or self._length) for case in cases]
+
+    def _items(self, timing: Timing) -> list[Case]:
+        lengths = timing.lengths(self._given)
+        items = [
+            Case(f"item {index} alone", timing.resize(item_of(self._given, index, len(lengths)), n), length=n)
+            for index, n in enumerate(lengths)
+        ]
+        return items if all(self._accepts(item.inputs) for item in items) else []
+
+    def _as_given(self) -> list[Case]:
+        given = Case(self._name, self._given)
+        if self._base is self._given or not self._timing:
+            return [given]
+        alone = "batch" not in self._vary
+        items = [replace(item, variation="batch", reference_only=alone) for item in self._items(self._timing)]
+        return [*items, replace(given, items=tuple(item.name for item in items))]
+
+    def _lengths(self) -> Iterator[Case]:
+        if not self._timing or not self._short:
+            return
+        yield Case("shorter", self._timing.resize(self._base, self._short), variation="length", length=self._short)
+        long = self._length * 3 // 2
+        if self._accepts(longer := self._timing.resize(self._base, long)):
+            yield Case("longer", longer, variation="length", length=long)
+
+    def _long(self) -> Iterator[Case]:
+        if not self._timing or not self._short:
+            return
+        axis = self._timing.axes[self._main]
+        most = trying.LONGEST_SAMPLES if is_waveform(self._base[self._main], axis) else trying.LONGEST_FRAMES
+        resized = partial(self._timing.resize, self._base)
+        if length := trying.longest_cheap(
+            self._reference, resized, self._length, most, max(self._batch * bool(axis), 1)
+        ):
+            yield Case(trying.LONG, resized(length), variation="length", extreme=True, length=length)
+
+    def _other(self, inputs: Arrays) -> Arrays:
+        """The same shapes, with another signal: backwards, and at another level."""
+        main = inputs[self._main]
+        axis = self._timing.axes[self._main] if self._timing else int(np.argmax(main.shape or (1,)))
+        other: Array = np.flip(main, axis) if main.ndim else main
+        if is_float(main.dtype):
+            other = (numeric(other) * 0.4).astype(main.dtype)
+        return inputs | {self._main: np.array(other, order="C")}
+
+    def _batches(self) -> Iterator[Case]:
+        if self._timing and self._timing.marker and self._short and self._base is self._given:
+            yield from self._padded(self._timing)
+        main = self._base[self._main]
+        time_first = self._timing is not None and self._timing.axes[self._main] == 0
+        axis = int(time_first)
+        if main.ndim < 2 + time_first:
+            return
+        batch = main.shape[axis]
+        # A recurrent state has its batch on axis 1, behind its layers.
+        for states_axis in (0, 1):
+            axes = {
+                name: axis if name == self._main else states_axis if a.ndim > 2 else 0 for name, a in self._base.items()
+            }
+            axes = {name: at for name, at in axes.items() if self._base[name].shape[at : at + 1] == (batch,)}
+            first = {name: a.take([0], axes[name]) if name in axes else a for name, a in self._base.items()}
+            other = self._other(first)
+            two = {
+                name: np.concatenate([a, other[name]], axes[name]) if name in axes else a for name, a in first.items()
+            }
+            if self._accepts(first if batch > 1 else two):
+                if batch > 1:
+                    yield Case(BATCH, first, variation="batch", extreme=True)
+                if batch == 1 or np.array_equal(main.take(0, axis), main.take(-1, axis)):
+                    yield Case("a batch of different items", two, variation="batch", extreme=True)
+                return
+
+    def _padded(self, timing: Timing) -> Iterator[Case]:
+        first = item_of(self._base, 0, self._batch)
+        second = self._other(first)
+        items = [
+            Case("item 0 alone", first, variation="batch"),
+            Case("item 1 alone", timing.resize(second, self._short), variation="batch", length=self._short),
+        ]
+        padded = Case(PADDED, timing.pad(first, second, self._short), tuple(item.name for item in items), "batch")
+        if all(self._accepts(case.inputs) for case in (*items, padded)):
+            yield from (*items, padded)
+
+    def _levels(self) -> Iterator[Case]:
+        main = self._base[self._main]
+        signals = [
+            name
+            for name, a in self._base.items()
+            if is_float(a.dtype) and a.shape == main.shape and not is_mask(self._names.get(name, name), a)
+        ]
+        gains = {trying.SILENCE: 0.0, trying.QUIET: trying.QUIET_GAIN, trying.LOUD: trying.loud_gain(main)}
+        for name, gain in gains.items() if signals else ():
+            # Adding zero turns -0 into 0, which an angle or a sign tells apart.
+            scaled = {one: (numeric(self._base[one]) * gain + 0).astype(self._base[one].dtype) for one in signals}
+            yield Case(name, self._base | scaled, variation="level", extreme=True)
+
+    def _repeats(self) -> Iterator[Case]:
+        earlier = [self._other(self._base)]
+        if self._timing and self._short and "length" in self._vary:  # a table or a mask may be cached by its first call
+            earlier.insert(0, self._timing.resize(self._base, self._short))
+        yield Case(trying.SECOND_CALL, self._base, variation="repeat", earlier=tuple(earlier), extreme=True)

@@ -1,0 +1,128 @@
+"""What the user gave to run on, and the cases that it comes to for a pair of models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from portamento.errors import PortamentoError
+from portamento.model import VARIATIONS, Arrays, Case, FrontEnd, LoadedModel, Variation
+from portamento.speech.audio import WHOLE, Clip, Span, around_the_peak, bundled_clip, read_clip
+from portamento.speech.features import network_inputs
+from portamento.tensors import Array
+from portamento.verification.probe.arrays import from_inputs
+from portamento.verification.probe.speech import at_lengths, brief_variations, from_clips
+from portamento.verification.probe.trying import accepts
+from portamento.verification.runs import Replay
+from portamento.verification.streams import stream_cases, stream_inputs
+from portamento.verification.timing import is_constant
+
+
+class NoInputs(PortamentoError):
+    """Nothing was given to run the model on, and nothing could be made."""
+
+
+@dataclass
+class Probe:
+    audio: list[Path] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    inputs: Arrays | None = None
+    constants: dict[str, Any] = field(default_factory=dict)
+    """Arguments of a live model that aren't arrays."""
+    traced: list[Case] | None = None
+    """The cases of a trace that was given as the inputs."""
+    devices: tuple[str | None, str | None] = (None, None)
+    gradients: bool = False
+    vary: tuple[Variation, ...] = VARIATIONS
+    files: list[Path] = field(default_factory=list)
+    """All that it is read from, which no output may replace."""
+
+    def clips(self, front_end: FrontEnd, least_samples: int = 1) -> list[Clip]:
+        """Bundled speech goes first if the user gave none, or only silence."""
+        texts: Sequence[str | None] = self.texts or [None] * len(self.audio)
+        given = zip(self.audio, texts, self.spans or [WHOLE] * len(texts), strict=True)
+        read = [read_clip(path, front_end.sample_rate, least_samples, text, span) for path, text, span in given]
+        read.sort(key=lambda clip: is_constant(clip.samples))
+        if read and not is_constant(read[0].samples):
+            return read
+        return [bundled_clip(front_end.sample_rate), *read]
+
+    def known_speech(self, front_end: FrontEnd) -> Clip:
+        """A clip whose words are known: the user's if there is one, which suits the model's language."""
+        return self.clips(front_end)[0] if self.texts else bundled_clip(front_end.sample_rate)
+
+    def cases(self, reference: LoadedModel, port: LoadedModel | None = None) -> list[Case]:
+        models = [reference, port] if port else [reference]
+        if self.traced:
+            return self._wanted(self.traced)
+        inputs = self.inputs or {}
+        for model in models if inputs else ():
+            inputs = model.check_inputs(inputs)
+        replay = next((model.runner for model in models if isinstance(model.runner, Replay)), None)
+        if replay and not self.audio and (self.inputs is None or replay.find(inputs)):
+            return self._wanted([run.case for run in replay.runs])
+        if streaming := next((model for model in models if model.streaming and model.streaming.only), None):
+            return self._streams(streaming, inputs)
+        if self.inputs is not None:
+            return from_inputs(inputs, reference.runner, self.vary)
+        heard = next((model for model in models if model.front_end), None)
+        if heard is None or heard.front_end is None:
+            return from_inputs(self._example(models), reference.runner, self.vary)
+        least = max(model.least_samples for model in models)
+        clips = self.clips(heard.front_end, least)
+        if lengths := next((model.lengths for model in reversed(models) if model.lengths), None):
+            return at_lengths(clips, heard.front_end, lengths, self.vary)
+        return from_clips(clips, heard, reference.runner, least, self.vary)
+
+    def _wanted(self, traced: list[Case]) -> list[Case]:
+        """A padded batch that stays needs its items, if only to show which of its frames are real."""
+        wanted = {case.name for case in traced if case.variation in (None, *self.vary)}
+        items = {name for case in traced if case.name in wanted for name in case.items}
+        return [
+            case if case.name in wanted else replace(case, reference_only=True)
+            for case in traced
+            if case.name in wanted | items
+        ]
+
+    def _example(self, models: list[LoadedModel]) -> Arrays:
+        examples = [] if self.audio else [example for model in models for example in model.examples]
+        for model in models:
+            if model.around_speech:
+                examples.append(model.around_speech(self.clips(FrontEnd())[0].samples))
+        if example := next((tried for tried in examples if accepts(models[0].runner, tried)), None):
+            return example
+        raise NoInputs(
+            f"it isn't known what to feed {models[0].runner.description}",
+            "Give the network's own inputs: --inputs FILE, or inputs=(x, ...) in Python.",
+        )
+
+    def _streams(self, model: LoadedModel, inputs: Arrays) -> list[Case]:
+        front_end, shape = model.front_end, model.streaming
+        assert front_end is not None and shape is not None
+        if inputs:
+            return stream_cases(_utterances(inputs), shape, self.vary)
+
+        def features(samples: Array) -> Array:
+            return np.asarray(network_inputs(front_end, [samples])["feats"][0])
+
+        clips = self.clips(front_end, model.least_samples)
+        names = [clip.name if len(clips) == 1 else f"{clip.name} ({n})" for n, clip in enumerate(clips, 1)]
+        utterances = {name: features(clip.samples) for name, clip in zip(names, clips, strict=True)}
+        brief = around_the_peak(clips[0].samples, max(front_end.sample_rate, model.least_samples))
+        # A stream's chunks are its later calls, and its caches its state.
+        levels = {"level"}.intersection(self.vary)
+        variations = brief_variations(brief, lambda samples: stream_inputs(features(samples), shape), front_end, levels)
+        return [*stream_cases(utterances, shape, self.vary), *(replace(case, length=0) for case in variations)]
+
+
+def _utterances(inputs: Arrays) -> dict[str, Array]:
+    """(time, mels) features, by name."""
+    feats = inputs.get("feats", np.zeros(0))
+    if feats.ndim != 3:
+        raise PortamentoError("the inputs need `feats`, of shape (batch, time, mels)", "`feats_lengths` is optional.")
+    lengths = inputs.get("feats_lengths", [None] * len(feats))
+    items = enumerate(zip(feats, lengths, strict=False))
+    return {f"item {n}": item[:length].astype(np.float32) for n, (item, length) in items}

@@ -1,0 +1,60 @@
+"""A model that takes its state as inputs is usually given them at rest, where ignoring them changes nothing."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from portamento.model import Arrays, Case, Runner
+from portamento.tensors.dtypes import is_float
+from portamento.verification.probe.trying import accepts, outputs_on
+from portamento.verification.timing import is_mask, shorter
+
+UNDER_WAY = "with a state"
+
+_CACHED_FRAMES = 3
+_SPREAD = 0.5
+
+
+def state_cases(inputs: Arrays, main: str, reference: Runner) -> Iterator[Case]:
+    names = reference.input_names(inputs)
+    others = {name: a for name, a in inputs.items() if name != main and not is_mask(names.get(name, name), a)}
+    for filled in _fillings({name: a for name, a in others.items() if not a.any()}):
+        if accepts(reference, inputs | filled):
+            yield Case(UNDER_WAY, inputs | filled, variation="state", extreme=True)
+            break
+    if cut := _shorter_caches(inputs, others, reference):
+        yield Case("with shorter caches", cut, variation="state", extreme=True)
+
+
+def _fillings(at_rest: Arrays) -> Iterator[Arrays]:
+    """Other values for states that are zero or empty, the fullest change first."""
+    random = np.random.default_rng(0)
+
+    def noise(name: str) -> np.ndarray:
+        shape = [length or _CACHED_FRAMES for length in at_rest[name].shape]
+        return np.asarray(random.normal(0, _SPREAD, shape)).astype(at_rest[name].dtype)
+
+    floats = {name: noise(name) for name, a in at_rest.items() if is_float(a.dtype) and a.size > 1}
+    caches = {name: noise(name) for name, a in at_rest.items() if is_float(a.dtype) and not a.size}
+    offsets = {
+        name: np.full_like(a, _CACHED_FRAMES) for name, a in at_rest.items() if a.dtype.kind in "iu" and a.ndim < 2
+    }
+    positive = {name: np.abs(a) for name, a in floats.items()}  # as a running power or variance has to be
+    tried: list[Arrays] = []
+    for filled in (floats | caches | offsets, floats | caches, floats, positive, offsets):
+        if filled and not any(list(map(id, filled.values())) == list(map(id, old.values())) for old in tried):
+            tried.append(filled)
+            yield filled
+
+
+def _shorter_caches(inputs: Arrays, others: Arrays, reference: Runner) -> Arrays | None:
+    """Keys and values of fewer frames. They come in pairs, and their length leaves the main output's shape alone."""
+    shapes = Counter(a.shape for a in others.values() if is_float(a.dtype) and a.ndim > 2 and a.any())
+    shape = next((shape for shape, count in shapes.items() if count > 1), None)
+    before = shape and outputs_on(reference, inputs)
+    if not shape or not before or shape[-2] < 3:
+        return None
+    cut = inputs | {name: a[..., : shorter(shape[-2] - 1), :] for name, a in others.items() if a.shape == shape}
+    after = outputs_on(reference, cut)
+    return cut if after and next(iter(after.values())).shape == next(iter(before.values())).shape else None

@@ -1,0 +1,81 @@
+"""Ask a model what it takes, by running it."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from portamento.model import Arrays, CannotRun, Runner
+from portamento.tensors import Array
+from portamento.tensors.dtypes import is_float
+from portamento.tensors.size import numeric
+from portamento.verification.pairing import kind_of
+from portamento.verification.recording import listen
+
+SILENCE, QUIET, LOUD = "silence", "very quiet", "past full scale"
+LONG = "much longer"
+SECOND_CALL = "after other calls"
+
+QUIET_GAIN = 1e-3
+LOUD_PEAK = 4.0
+
+LONGEST_FRAMES = 2_100
+"""Past the usual limits of tables and windows: 512, 1,024, 1,500 and 2,048."""
+LONGEST_SAMPLES = 35 * 16_000
+"""Past the 30 seconds that many models are cut to."""
+_MOST_VALUES = 40_000_000  # in all of a run's layers, which is what a long case costs
+_SLOW_SECONDS = 10.0  # for a model whose layers can't be heard, so that its cost isn't known
+
+
+def loud_gain(values: Array) -> float:
+    """Four times as loud, and more if that is not yet four times full scale."""
+    peak = float(np.abs(numeric(values)).max())
+    return LOUD_PEAK / min(peak, 1.0) if peak else 1.0
+
+
+def outputs_on(runner: Runner, inputs: Arrays) -> Arrays | None:
+    """None if the model doesn't take these inputs, or makes NaN or nothing of them."""
+    if runner.declines(inputs):
+        return None
+    try:
+        outputs = runner.run(inputs)
+    except CannotRun:
+        return None
+    broken = any(is_float(values.dtype) and np.isnan(numeric(values)).any() for values in outputs.values())
+    return outputs if any(values.size for values in outputs.values()) and not broken else None
+
+
+def accepts(runner: Runner, inputs: Arrays) -> bool:
+    return outputs_on(runner, inputs) is not None
+
+
+def longest_cheap(
+    runner: Runner, resized: Callable[[int], Arrays], length: int, most: int, batch: int, at_least: int = 0
+) -> int | None:
+    """The longest multiple of `length`, from `at_least` up to `most`, that the model takes and that is cheap."""
+    values, frames = 1, 1
+
+    def count(name: str, output: Array) -> None:
+        nonlocal values, frames
+        values += output.size
+        # Attention, whose cost grows with the square of the frames, always has linear layers around it.
+        if output.ndim > 1 and output.size and kind_of(runner.layer(name).kind) in ("linear", "attention"):
+            frames = max(frames, output.size // output.shape[-1] // batch if output.ndim < 4 else output.shape[-2])
+
+    try:
+        listen(runner, resized(length), count)
+    except CannotRun:
+        return None
+    times = min(most // length, _MOST_VALUES // values, LONGEST_FRAMES // frames)
+    # Whole multiples suit a model that needs a multiple of its stride.
+    found = None
+    for multiple in sorted({times >> halvings for halvings in range(times.bit_length())} - {1}):
+        if length * multiple < at_least:
+            continue
+        started = time.process_time()
+        if not accepts(runner, resized(length * multiple)):
+            break
+        found = length * multiple
+        if time.process_time() - started > _SLOW_SECONDS:
+            break
+    return found

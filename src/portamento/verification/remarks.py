@@ -1,0 +1,70 @@
+"""What a reader of the verdict should know about how the two were compared."""
+
+from collections.abc import Iterator
+
+from portamento.errors import some
+from portamento.verification.cost import padding_notes
+from portamento.verification.layers import Comparison
+from portamento.verification.networks import PORT, Attempt, Models
+from portamento.verification.probe import Probe
+from portamento.verification.recording import OUTPUT, outputs_of
+
+
+def on(models: Models, attempt: Attempt, probe: Probe, costed: bool) -> tuple[str, ...]:
+    notes = [*_adjustments(models), *_rounding(attempt, costed)]
+    for comparison in attempt.networks.values():
+        notes += [*_skipped(comparison), *comparison.notes, *_differences(comparison)]
+    if not attempt.wrong:
+        notes += padding_notes(models.reference, models.cases[0], probe)
+    return tuple(notes)
+
+
+def _adjustments(models: Models) -> Iterator[str]:
+    if models.adjustments[PORT].evaluate:
+        yield "The reference was in training mode, so both models were run in evaluation mode."
+    if models.adjustments[PORT].channels:
+        yield "The port doesn't take the inputs as given, so their channel axis was moved for it."
+    for side, model, other in (("reference", models.reference, "port"), ("port", models.port, "reference")):
+        for name in (name for name, part in model.parts.items() if part.separate and name not in models.parts):
+            yield f"The {side}'s {name} was not compared: the {other} has none that can be run."
+
+
+def _rounding(attempt: Attempt, costed: bool) -> Iterator[str]:
+    if attempt.unbounded:
+        yield f"Layers were not compared: {attempt.still_rounded}, so only its cost can be measured."
+    elif attempt.still_rounded:
+        yield (
+            f"Layers were not compared exactly: {attempt.still_rounded}. "
+            "They were held only to what that rounding does to them, so a small fault could hide."
+        )
+    elif attempt.port.rounding and (costed or attempt.wrong):
+        scheme = attempt.port.rounding.scheme
+        yield f"The port is {scheme}: layers were compared without its rounding, and its cost with it."
+    if attempt.reference.rounding and not attempt.still_rounded:
+        yield f"The reference is {attempt.reference.rounding.scheme}: it was run in float32, without its rounding."
+
+
+def _skipped(comparison: Comparison) -> Iterator[str]:
+    """Those on what the user gave, and on its other lengths and batches. All of them are in `coverage`."""
+    for one in comparison.skipped:
+        if one.variation in (None, "length", "batch"):
+            yield f"Not run on {one.case}: {one.reason}."
+
+
+def _differences(comparison: Comparison) -> Iterator[str]:
+    if healed := list(comparison.healing.witnesses):
+        yield f"These layers differ, and a later value that depends on each agrees: {some(healed)}."
+    if comparison.failure:
+        return
+    port = outputs_of(next(iter(comparison.port_runs.values())).values)
+    unnamed = [pair for pair in comparison.output_pairs.values() if pair.by != "user" and pair.port in port]
+    if (places := [port.index(pair.port) for pair in unnamed]) != sorted(places):
+        found = some(f"{pair.reference.removeprefix(OUTPUT)} as {pair.port.removeprefix(OUTPUT)}" for pair in unnamed)
+        yield f"The port returns its outputs in another order: {found}."
+    first = next(iter(comparison.port_runs.values()))
+    reference = comparison.reference_runs[first.case.name].values
+    for pair in comparison.output_pairs.values():
+        if pair.reference in reference and pair.port in first.values:
+            wanted, given = reference[pair.reference].shape, first.values[pair.port].shape
+            if pair.reference in comparison.reordered or wanted != given:
+                yield f"The port has {pair.reference} in another layout: {given}, for the reference's {wanted}."

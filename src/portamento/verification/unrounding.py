@@ -1,0 +1,120 @@
+"""Rounding is not an excuse: take it out of a lossy model, so that the rest can be held to float tolerance."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from portamento import progress
+from portamento.model import Arrays, Artifact, CannotRun, Rounding, Runner
+from portamento.tensors import Tensors
+from portamento.tensors.size import Size
+from portamento.verification.layers import LeftoverRounding
+from portamento.verification.noise import Movement, Noise
+from portamento.verification.originals import dithered, find_originals
+from portamento.verification.recording import listen
+from portamento.verification.runs import Run
+
+_DITHERS = 3
+_ANYTHING = Size(1e30, 1e30)
+
+
+@dataclass(frozen=True)
+class Unrounded:
+    """A model with as much of its rounding taken out as could be."""
+
+    original: Artifact
+    rounding: Rounding | None
+    artifact: Artifact
+    exact: Tensors = field(default_factory=dict)
+    lost: tuple[str, ...] = ()
+    """Weights that are still rounded, for want of an original."""
+    made_from: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each weight that was wholly restored, the other model's weights that it is made from."""
+
+    @property
+    def obstacle(self) -> str:
+        """Why none of its rounding could be taken out. Empty if it could be, or there is none."""
+        if self.rounding is None or self.rounding.without:
+            return ""
+        return self.rounding.obstacle or f"its {self.rounding.scheme} rounding can't be taken out"
+
+    def dithers(self, names: Sequence[str] | None = None) -> list[Artifact]:
+        """Copies in which the lost weights have other values that they may as well have been rounded from."""
+        names = self.lost if names is None else names
+        if not names or not self.rounding or not self.rounding.without:
+            return []
+        tensors, without = self.rounding.tensors, self.rounding.without
+        return [
+            without(self.exact | {name: dithered(tensors[name], seed) for name in names}) for seed in range(_DITHERS)
+        ]
+
+
+def as_stored(artifact: Artifact) -> Unrounded:
+    """Computing in float32, with the values that it stores."""
+    rounding = artifact.rounding()
+    return Unrounded(artifact, rounding, rounding.without({}) if rounding and rounding.without else artifact)
+
+
+def restored(
+    artifact: Artifact,
+    rounding: Rounding | None,
+    other: Runner,
+    other_weights: Tensors,
+    inputs: Arrays,
+    wanted: Tensors,
+) -> Unrounded:
+    """With the `other` model's values wherever its own are a rounding of them. `wanted` are candidates by name."""
+    if rounding is None or rounding.without is None:
+        return Unrounded(artifact, rounding, artifact)
+    with progress.task("Taking the rounding out"):
+        originals = find_originals(
+            rounding.tensors,
+            other_weights,
+            wanted=wanted,
+            constants=partial(constants_of, other, inputs),
+            epsilons=partial(epsilons_of, other),
+        )
+        unrounded = rounding.without(originals.exact)
+    made_from = {name: sources for name, sources in originals.sources.items() if name not in originals.lost}
+    return Unrounded(artifact, rounding, unrounded, originals.exact, originals.lost, made_from)
+
+
+def constants_of(runner: Runner, inputs: Arrays) -> Tensors:
+    try:
+        return runner.constants(inputs)
+    except CannotRun:
+        return {}
+
+
+def epsilons_of(runner: Runner) -> dict[str, float]:
+    settings = ((layer, runner.settings(layer)) for layer in runner.layers)
+    return {
+        layer: float(value)
+        for layer, known in settings
+        for key, value in known.items()
+        if "eps" in key and type(value) in (int, float)
+    }
+
+
+def measured_by(others: Sequence[Runner]) -> LeftoverRounding:
+    """How far these copies of a model, each rounded in another way, are from it."""
+
+    def measure(run: Run) -> Noise:
+        movement = Movement(run.values)
+        for runner in others:
+            with suppress(CannotRun):
+                listen(runner, run.case.inputs, movement, run.overrides)
+        return movement.noise
+
+    return measure
+
+
+def as_traced(run: Run) -> Noise:
+    """What was measured when the trace was made."""
+    return run.rounding or unbounded(run)
+
+
+def unbounded(run: Run) -> Noise:
+    """For a model whose rounding is unknown, so that only shapes, NaN and missing outputs can fail."""
+    return dict.fromkeys(run.values, _ANYTHING)
