@@ -1,137 +1,64 @@
 """What the runners of live PyTorch, Paddle and Flax models have in common."""
 
+import threading
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
-from portamento.backends.structure import call_with, leaves
-from portamento.errors import PortamentoError, first_line
-from portamento.model import PLAIN, Arrays, CannotRun, Layer, Overrides, Runner, Tap
-from portamento.tensors import Array, Computed, Tensors
-from portamento.tensors.dtypes import DType, is_float
+from portamento.backends.harness import Harness
+from portamento.backends.hooks import Hooks, Reached
+from portamento.backends.outputs import Outputs
+from portamento.backends.patches import other_noise, seeded_python
+from portamento.backends.structure import call_with, leaves, library_of, parameter_names
+from portamento.backends.tree import ModuleTree
+from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Tap
+from portamento.model.runner import model_errors
+from portamento.tensors import Array, Tensors
+from portamento.tensors.dtypes import DTYPES, FLOAT32, FLOAT64, DType, is_float
+
+__all__ = ["Harness", "Hooks", "ModuleRunner", "is_loss"]
+
+# Generators and replaced functions belong to the whole process, so threads take turns with them.
+_INTERCEPTING = threading.RLock()
 
 
-@dataclass(frozen=True)
-class Harness:
-    """How to drive a model. The defaults suit one that we know nothing about."""
+class ModuleRunner(ModuleTree):
+    auxiliary: set[str]
+    listed: set[str]
 
-    description: str = ""
-    stand_in: bool = False
-    padding_caveat: str = ""
-    device: str | None = None
-    owned: bool = False
-    """The model is ours, so a plain run needs no copy to protect it."""
-    forward: Callable[..., Any] | None = None
-    """Called with the model and the inputs by name, in place of the model itself."""
-    constants: Mapping[str, Any] = field(default_factory=dict)
-    """Arguments that aren't arrays."""
-    layers: Mapping[str, tuple[str, str]] | None = None
-    """The modules to tap, by path: the name to give each, and its role. None taps them all."""
-    crop: Callable[[str, Array, Arrays], Array] | None = None
-    """Removes what the model itself padded: called with a layer's role, its output and the inputs."""
-    auxiliary: Collection[str] = frozenset()
-    """Outputs that a port may leave out."""
-
-
-class _Reached(BaseException):
-    """Ends a run at the layer that was asked for. Not an Exception, so that no model catches it."""
-
-
-class Hooks:
-    """One run's taps and feeds."""
-
-    def __init__(self, runner: "ModuleRunner", inputs: Arrays, tap: Tap | None, overrides: Overrides) -> None:
-        self._runner, self._inputs, self._tap, self._trial = runner, inputs, tap, overrides
-        self._entered: Counter[str] = Counter()
-        self._heard: Counter[str] = Counter()
-        self.active = tap is not None or bool(overrides.feed)
-
-    def before(self, layer: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        self._entered[layer] += 1
-        name = _nth(layer, self._entered[layer])
-        if name not in self._trial.feed and name not in self._trial.watch:
-            return args, kwargs
-        first = self._runner.first_float((args, kwargs))
-        if first is None:
-            return args, kwargs
-        fed = self._runner.like(self._trial.feed[name], first) if name in self._trial.feed else first
-        if name in self._trial.watch:
-            self._runner.deliver(self, f"{name}<", fed)
-        # Self-attention is handed one tensor three times.
-        return (
-            tuple(fed if arg is first else arg for arg in args),
-            {key: fed if arg is first else arg for key, arg in kwargs.items()},
-        )
-
-    def after(self, layer: str, result: Any) -> None:
-        if self._tap and (first := self._runner.first_float(result)) is not None:
-            self._runner.deliver(self, layer, first)
-
-    def hear(self, layer: str, values: Array, may_stop: bool = True) -> None:
-        self._heard[layer] += 1
-        name = _nth(layer, self._heard[layer])
-        if crop := self._runner.harness.crop:
-            values = crop(self._runner.layer(layer.removesuffix("<")).role or "", values, self._inputs)
-        if self._tap:
-            self._tap(name, values)
-        if may_stop and name == self._trial.until:
-            raise _Reached
-
-
-def _nth(layer: str, call: int) -> str:
-    return layer if call == 1 else f"{layer}#{call}"
-
-
-class ModuleRunner(Runner):
     def __init__(self, model: Any, harness: Harness, version: str) -> None:
-        self.model, self.harness = model, harness
-        self.description = harness.description or f"{self.framework} {version} {type(model).__name__}"
-        self.stand_in, self.padding_caveat = harness.stand_in, harness.padding_caveat
+        super().__init__(model, harness, version)
+        # Runs add to these in place, since whatever wraps this runner holds the same sets.
         self.auxiliary = set(harness.auxiliary)
-        modules = self.modules(model)
-        parents = {path[:end] for path in modules for end, char in enumerate(path) if char == "."}
-        known = harness.layers
-        self.names = {
-            path: path if known is None else known[path][0] for path in modules if known is None or path in known
-        }
-        self.layers = {
-            name: Layer(type(modules[path]).__name__, path not in parents, known[path][1] if known else None)
-            for path, name in self.names.items()
-        }
-        self._modules = {name: modules[path] for path, name in self.names.items()} | {"": model}
+        self.listed = set()
+        self._halves = self.halves()  # during a run, the model has other tensors
+        self._input_dtypes: dict[frozenset[DType], DType | None] = {}
+        self._has_other_noise: Callable[[], bool] | None = None
 
     @abstractmethod
-    def modules(self, model: Any) -> dict[str, Any]:
-        """Every submodule by path, without the model itself."""
+    def from_numpy(self, values: Array) -> Any:
+        """A tensor that the model may write to without changing the array."""
 
     @abstractmethod
-    def tensors(self, model: Any) -> dict[str, Any]:
-        """Parameters and buffers by path."""
+    def holding(self, tensor: Any, values: Array) -> Any:
+        """A new tensor with these values, through which gradients flow to the old one."""
 
     @abstractmethod
-    def dtype_of(self, value: Any) -> DType | None:
-        """None if the value is not a tensor of this framework."""
-
-    @abstractmethod
-    def to_numpy(self, tensor: Any) -> Array:
-        """A copy that later in-place operations can't reach."""
-
-    @abstractmethod
-    def from_numpy(self, values: Array) -> Any: ...
-
-    @abstractmethod
-    def assign(self, tensor: Any, values: Array) -> None:
-        """Overwrite one of `holders` in place."""
+    def is_module(self, value: Any) -> bool: ...
 
     @abstractmethod
     def session(self, hooks: Hooks, overrides: Overrides) -> AbstractContextManager[Any]:
-        """The model as the trial has it, with the hooks on. Afterwards the caller's model is as it was."""
+        """The model as the overrides have it, with the hooks on. Afterwards the caller's model is as it was."""
+
+    @abstractmethod
+    def intercepted(self, overrides: Overrides) -> AbstractContextManager[Callable[[], bool]]:
+        """Around one call: its noise comes from a fresh `Draws`, and its casts to a `widened` dtype don't round.
+
+        It gives a way to ask whether the framework's own generator has been drawn from all the same.
+        """
 
     @abstractmethod
     def differentiate(self, model: Any, losses: Callable[[Any], dict[str, Any]]) -> tuple[Arrays, Arrays]:
@@ -140,114 +67,152 @@ class ModuleRunner(Runner):
     def inference(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def unseen(self) -> AbstractContextManager[Any]:
+        """Around our own work in the middle of a call, which is not to be intercepted."""
+        return nullcontext()
+
     def sin(self, tensor: Any) -> Any:
         return tensor.sin()
 
-    def deliver(self, hooks: Hooks, layer: str, tensor: Any) -> None:
-        hooks.hear(layer, self.to_numpy(tensor))
+    def as_tensor(self, value: Any) -> Any:
+        """An output in a form that `to_numpy` takes, or None if it is no tensor."""
+        return None if self.dtype_of(value) is None else value
+
+    def signature_of(self, model: Any) -> Callable[..., Any]:
+        return getattr(model, "forward", model)
+
+    def deliver(self, hooks: Hooks, layer: str, tensor: Any) -> Any:
+        """Have the hooks hear a tensor, and give the one that the model goes on with."""
+        self._refuse_other_noise()
+        moved = hooks.hear(layer, self.to_numpy(tensor))
+        return tensor if moved is None else self.holding(tensor, moved)
 
     def like(self, values: Array, tensor: Any) -> Any:
         return self.from_numpy(values.astype(self.dtype_of(tensor)))
 
     def first_float(self, value: Any) -> Any:
-        return next((leaf for _, leaf in leaves(value) if (dtype := self.dtype_of(leaf)) and is_float(dtype)), None)
+        """Real or complex."""
+        typed = ((leaf, self.dtype_of(leaf)) for _, leaf in leaves(value))
+        return next((leaf for leaf, dtype in typed if dtype and (is_float(dtype) or dtype.kind == "c")), None)
 
-    def public_name(self, path: str) -> str:
-        """A tensor's name, below the name that the harness gives its nearest tapped module."""
-        owner = path
-        while owner and owner not in self.names:
-            owner = owner.rpartition(".")[0]
-        return self.names[owner] + path[len(owner) :] if owner else path
-
-    def weights(self) -> Tensors:
-        return {
-            self.public_name(path): Computed(tuple(tensor.shape), dtype, partial(self.to_numpy, tensor))
-            for path, tensor in self.tensors(self.model).items()
-            if (dtype := self.dtype_of(tensor))
-        }
-
-    def holders(self) -> dict[str, Any]:
-        return self.tensors(self.model)
-
-    def load(self, weights: Arrays) -> None:
-        """The one call that changes the caller's model."""
-        tensors = self.tensors(self.model)
-        for path, holder in self.holders().items():
-            if path in weights:
-                self.assign(holder, weights[path].astype(self.dtype_of(tensors[path])))
-
-    def weights_of(self, layer: str) -> list[str]:
-        layer = layer.partition("#")[0]
-        layer = "" if layer.startswith("output/") else layer
-        # torch's attention uses its out_proj's weights without calling it.
-        packed = self.layer(layer).kind == "MultiheadAttention"
-        owners = {layer, f"{layer}.out_proj"} if packed else {layer}
-        return [name for name, owner in self._owners.items() if owner in owners]
-
-    @cached_property
-    def _owners(self) -> dict[str, str]:
-        """The innermost tapped layer around each float tensor."""
-        found = {}
-        for name in (name for name, tensor in self.weights().items() if is_float(tensor.dtype)):
-            owner = name.rpartition(".")[0]
-            while owner and owner not in self.layers:
-                owner = owner.rpartition(".")[0]
-            found[name] = owner
-        return found
-
-    def settings(self, layer: str) -> dict[str, Any]:
-        layer = "" if layer.startswith("output/") else layer.partition("#")[0]
-        attributes = vars(self._modules[layer]) if layer in self._modules else {}
-        return {key: value for key, value in attributes.items() if type(value) in (int, float, bool, str)}
-
-    def apply_settings(self, model: Any, overrides: Overrides) -> None:
-        modules = {self.names.get(path): module for path, module in self.modules(model).items()} | {"": model}
-        for layer, changes in overrides.settings.items():
-            vars(modules["" if layer.startswith("output/") else layer.partition("#")[0]]).update(changes)
-
-    def _outputs(self, model: Any, inputs: Arrays, overrides: Overrides) -> dict[str, Any]:
-        fed = {
-            name: self.from_numpy(
-                values.astype(overrides.dtype) if overrides.dtype and is_float(values.dtype) else values
-            )
-            for name, values in inputs.items()
-        }
+    def input_names(self, inputs: Arrays) -> dict[str, str]:
         if self.harness.forward:
-            result = self.harness.forward(model, **fed)
-        else:
-            result = call_with(model, getattr(model, "forward", model), {**fed, **self.harness.constants})
-        return {name or "output": leaf for name, leaf in leaves(result) if self.dtype_of(leaf)}
+            return super().input_names(inputs)
+        names = parameter_names(self.signature_of(self.model), [*inputs, *self.harness.constants])
+        return {name: names[name] for name in inputs}
 
-    @contextmanager
-    def _guarded(self, hooks: Hooks, overrides: Overrides, guarded: bool = False) -> Iterator[Any]:
-        try:
-            plain = self.harness.owned and not (hooks.active or overrides.alters or self.harness.device or guarded)
-            with nullcontext(self.model) if plain else self.session(hooks, overrides) as model:
-                yield model
-        except (PortamentoError, CannotRun, OSError, MemoryError):
-            raise
-        except Exception as error:  # the model is the user's code, and may raise anything
-            raise CannotRun(first_line(error)) from error
+    def constants(self, inputs: Arrays, overrides: Overrides = PLAIN) -> Tensors:
+        return self.float_settings()
+
+    def widened(self, overrides: Overrides) -> set[str]:
+        """The dtypes that give way to the run's own. A half one that the model doesn't compute in stays."""
+        if overrides.precise:
+            return self._halves | {"float32"}
+        return self._halves if overrides.dtype == FLOAT32 else set()
 
     def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
-        try:
-            with self._guarded(Hooks(self, inputs, tap, overrides), overrides) as model, self.inference():
-                return {name: self.to_numpy(leaf) for name, leaf in self._outputs(model, inputs, overrides).items()}
-        except _Reached:
-            return {}
+        dtype = overrides.dtype or self._input_dtype(inputs)
+        with suppress(Reached), self._prepared(Hooks(self, inputs, tap, overrides), overrides, dtype) as model:
+            with self.inference():
+                values = self._call(model, self._fed(inputs, dtype), overrides)
+            return {name: one if isinstance(one, np.ndarray) else self.to_numpy(one) for name, one in values.items()}
+        return {}
 
     def gradients(self, inputs: Arrays, overrides: Overrides = PLAIN) -> tuple[Arrays, Arrays]:
+        dtype = overrides.dtype or self._input_dtype(inputs)
+
         def losses(model: Any) -> dict[str, Any]:
-            outputs = self._outputs(model, inputs, overrides)
-            floats = {name: leaf for name, leaf in outputs.items() if self.first_float(leaf) is not None}
-            if own := [name for name, leaf in floats.items() if is_loss(name, tuple(leaf.shape))]:
+            outputs = self._call(model, self._fed(inputs, dtype), overrides)
+            floats = {
+                name: abs(one) if "complex" in str(one.dtype) else one
+                for name, one in outputs.items()
+                if not isinstance(one, np.ndarray) and self.first_float(one) is not None
+            }
+            if not floats:
+                raise CannotRun("it returns no float tensor, so it has no gradients")
+            if own := [name for name, one in floats.items() if is_loss(name, tuple(one.shape))]:
                 return {name: floats[name].sum() for name in sorted(own, key=lambda name: name != "loss")}
             # No layout changes this, and unlike a sum or a sum of squares, no final norm makes it constant.
             return {"loss": self.sin(next(iter(floats.values())) + 1).mean()}
 
-        with self._guarded(Hooks(self, inputs, None, overrides), overrides, guarded=True) as model:
+        with self._prepared(Hooks(self, inputs, None, overrides), overrides, dtype, protect=True) as model:
             values, gradients = self.differentiate(model, losses)
         return values, {self.public_name(path): np.asarray(gradient) for path, gradient in gradients.items()}
+
+    @contextmanager
+    def _prepared(
+        self, hooks: Hooks, overrides: Overrides, dtype: DType | None, protect: bool = False
+    ) -> Iterator[Any]:
+        """The model, ready for the call that counts."""
+        protect = protect or hooks.active or overrides.alters or bool(overrides.earlier or self.harness.device)
+        plain = self.harness.owned and not protect
+        with model_errors(), nullcontext(self.model) if plain else self.session(hooks, overrides) as model:
+            hooks.muted = True
+            for inputs in overrides.earlier:
+                with self.inference():
+                    self._call(model, self._fed(inputs, dtype), overrides)
+            hooks.muted = False
+            yield model
+
+    def _fed(self, inputs: Arrays, dtype: DType | None) -> dict[str, Any]:
+        return {name: self.from_numpy(in_precision(values, dtype)) for name, values in inputs.items()}
+
+    def _call(
+        self, model: Any, fed: dict[str, Any], overrides: Overrides, within: AbstractContextManager[Any] | None = None
+    ) -> dict[str, Any]:
+        our_network = library_of(type(model)) == "portamento" or (self.harness.owned and self.harness.stand_in)
+        draws_nothing = our_network and not self.training
+        with ExitStack() as scope:
+            if overrides.dtype or not draws_nothing:
+                scope.enter_context(_INTERCEPTING)
+                scope.enter_context(seeded_python())
+                drew_for_itself = scope.enter_context(self.intercepted(overrides))
+                if overrides.precise:
+                    scope.callback(setattr, self, "_has_other_noise", None)
+                    self._has_other_noise = drew_for_itself
+            scope.enter_context(within or nullcontext())
+            if self.harness.forward:
+                result = self.harness.forward(model, **fed)
+            else:
+                result = call_with(model, self.signature_of(model), {**fed, **self.harness.constants})
+            # Still intercepted, since a generator does its work only now.
+            outputs = Outputs(result, self.as_tensor, self.is_module)
+            self._refuse_other_noise()
+        inside = tuple(f"{name}." for name in self.harness.auxiliary)
+        self.auxiliary |= outputs.auxiliary | {name for name in outputs.values if name.startswith(inside)}
+        self.listed |= outputs.listed
+        return outputs.values
+
+    def _refuse_other_noise(self) -> None:
+        """One seed gives other numbers in float64, and their distance would pass for rounding. No tap may hear them."""
+        if self._has_other_noise and self._has_other_noise():
+            raise other_noise()
+
+    def _input_dtype(self, inputs: Arrays) -> DType | None:
+        """What its users cast float inputs to. None if they don't."""
+        given = frozenset(values.dtype for values in inputs.values() if is_float(values.dtype))
+        if given in self._input_dtypes:
+            return self._input_dtypes[given]
+        own = self.float_dtypes()
+        if not given or not own or len(given.union(own)) == 1:
+            return self._input_dtypes.setdefault(given, None)
+        # A half model may have a float32 front end, and cast for itself. Only a run can tell.
+        cast_first = len(own) == 1 and own[0] != FLOAT32
+        for dtype in [*own, None] if cast_first else [None, *own]:
+            hooks = Hooks(self, inputs, None, PLAIN)
+            with suppress(CannotRun), self._prepared(hooks, PLAIN, dtype, protect=True) as model, self.inference():
+                self._call(model, self._fed(inputs, dtype), PLAIN)
+                return self._input_dtypes.setdefault(given, dtype)
+        return own[0]
+
+
+def in_precision(values: Array, dtype: DType | None) -> Array:
+    if dtype is None:
+        return values
+    if values.dtype.kind == "c":
+        return values.astype(DTYPES["complex128" if dtype == FLOAT64 else "complex64"], copy=False)
+    with np.errstate(over="ignore"):
+        return values.astype(dtype, copy=False) if is_float(values.dtype) else values
 
 
 def is_loss(name: str, shape: tuple[int, ...]) -> bool:

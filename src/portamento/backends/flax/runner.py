@@ -1,7 +1,7 @@
 """Run a `flax.nnx.Module`. NNX has no hooks, so each module of a clone is given a subclass that reports."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.experimental import io_callback
 
+from portamento.backends.flax.intercept import intercepted
+from portamento.backends.modules import Harness, Hooks, ModuleRunner, in_precision
+from portamento.backends.patches import sources_of
+from portamento.backends.state import Snapshot
 from portamento.errors import PortamentoError
 from portamento.model import Arrays, Overrides
-from portamento.backends.modules import Harness, Hooks, ModuleRunner
 from portamento.tensors import Array
-from portamento.tensors.dtypes import DTYPES, DType, is_float
+from portamento.tensors.dtypes import DTYPES, HALVES, DType
 
 
 def find_device(name: str) -> Any:
@@ -31,6 +35,16 @@ def find_device(name: str) -> Any:
 
 def dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
+
+
+def _dtype_settings(module: Any, *keys: str) -> dict[str, str]:
+    """The names of the dtypes in these attributes."""
+    found = {}
+    for key in keys:
+        if (value := vars(module).get(key)) is not None:
+            with suppress(TypeError):
+                found[key] = jnp.dtype(value).name
+    return found
 
 
 class JaxRunner(ModuleRunner):
@@ -75,25 +89,55 @@ class JaxRunner(ModuleRunner):
     def sin(self, tensor: Any) -> Any:
         return jnp.sin(tensor)
 
-    def deliver(self, hooks: Hooks, layer: str, tensor: Any) -> None:
-        if isinstance(tensor, jax.core.Tracer):
-            jax.debug.callback(partial(self._hear, layer), tensor, ordered=True)
-        else:
-            jax.effects_barrier()
-            super().deliver(hooks, layer, tensor)
+    def is_module(self, value: Any) -> bool:
+        return isinstance(value, nnx.Module)
 
-    def _hear(self, layer: str, values: Any) -> None:
+    def as_tensor(self, value: Any) -> Any:
+        value = value.get_value() if isinstance(value, nnx.Variable) else value
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return jax.random.key_data(value)
+        return super().as_tensor(value)
+
+    def halves(self) -> set[str]:
+        """A layer may keep float32 weights, and be told to compute in half."""
+        asked = {name for module in self._modules.values() for name in _dtype_settings(module, "dtype").values()}
+        return super().halves() | asked.intersection(HALVES)
+
+    def holding(self, tensor: Any, values: Any) -> Any:
+        if not isinstance(tensor, jax.core.Tracer):
+            return jnp.asarray(values)
+        zero_with_its_gradient = jnp.where(jnp.isfinite(tensor), tensor - jax.lax.stop_gradient(tensor), 0)
+        return values + zero_with_its_gradient
+
+    def deliver(self, hooks: Hooks, layer: str, tensor: Any) -> Any:
+        if not isinstance(tensor, jax.core.Tracer):
+            jax.effects_barrier()
+            return super().deliver(hooks, layer, tensor)
+        if not hooks.moves:
+            jax.debug.callback(partial(self._hear, layer), tensor, ordered=True)
+            return tensor
+        result = jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
+        moved = io_callback(partial(self._hear, layer), result, jax.lax.stop_gradient(tensor), ordered=True)
+        return self.holding(tensor, moved)
+
+    def _hear(self, layer: str, values: Any) -> Array:
         # Compiled code outlives a run, so it looks up the hooks of the run in hand.
-        self._hooks.hear(layer, np.array(values), may_stop=False)
+        values = np.array(values)
+        moved = self._hooks.hear(layer, values, may_stop=False)
+        return values if moved is None else moved
+
+    def intercepted(self, overrides: Overrides) -> AbstractContextManager[Callable[[], bool]]:
+        # What was compiled for an earlier call has no taps in it.
+        hooks = getattr(self, "_hooks", None)
+        muted = hooks is not None and hooks.muted
+        return intercepted(overrides, self.widened(overrides), sources_of(self._modules.values()), muted)
 
     def _reporting(self, name: str, kind: type, variant: object) -> type:
-        """jit caches by class, so a run that feeds or watches needs classes of its own."""
+        """jit caches by class, so a run that feeds, watches or moves values needs classes of its own."""
 
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
             args, kwargs = self._hooks.before(name, args, kwargs)
-            result = kind.__call__(module, *args, **kwargs)
-            self._hooks.after(name, result)
-            return result
+            return self._hooks.after(name, kind.__call__(module, *args, **kwargs))
 
         if (name, variant) not in self._subclasses:
             self._subclasses[name, variant] = type(kind)(kind.__name__, (kind,), {"__call__": call})
@@ -107,25 +151,40 @@ class JaxRunner(ModuleRunner):
                 scope.enter_context(jax.enable_x64(True))
             if self._device:
                 scope.enter_context(jax.default_device(self._device))
+            # A clone shares the plain lists, dicts and arrays that its modules hold.
+            snapshot = Snapshot(scope, lambda value: value if isinstance(value, jax.Array) else None)
+            snapshot.keep_modules([self.model, *self.modules(self.model).values()])
+            snapshot.keep(self.harness.constants)
             model = nnx.clone(self.model)
-            for path, variable in self._variables(model).items():
-                value = variable.get_value()
-                if dtype := self.dtype_of(value):
-                    value = overrides.weights.get(self.public_name(path), value)
-                    dtype = overrides.dtype if overrides.dtype and is_float(dtype) else dtype
-                    if value.dtype != dtype:
-                        value = np.asarray(value).astype(dtype)
-                    variable.set_value(jax.device_put(value, self._device))
+            self._put_weights(model, overrides)
+            self._widen_layers(model, overrides)
             if overrides.evaluate:
                 model.eval()
             self.apply_settings(model, overrides)
             self._hooks = hooks
-            variant = object() if overrides.feed or overrides.watch else None
+            variant = object() if overrides.feed or overrides.watch else hooks.moves
             for path, module in self.modules(model).items():
                 if hooks.active and path in self.names and callable(module):
                     object.__setattr__(module, "__class__", self._reporting(self.names[path], type(module), variant))
             yield model
             jax.effects_barrier()
+
+    def _put_weights(self, model: Any, overrides: Overrides) -> None:
+        for path, variable in self._variables(model).items():
+            value = variable.get_value()
+            if dtype := self.dtype_of(value):
+                wanted = in_precision(np.zeros((), dtype), overrides.dtype).dtype
+                value = overrides.weights.get(self.public_name(path), value)
+                if value.dtype != wanted:
+                    value = np.asarray(value).astype(wanted)
+                variable.set_value(jax.device_put(value, self._device))
+
+    def _widen_layers(self, model: Any, overrides: Overrides) -> None:
+        if overrides.dtype and (narrow := self.widened(overrides)):
+            for module in (model, *self.modules(model).values()):
+                named = _dtype_settings(module, "dtype", "param_dtype", "preferred_element_type")
+                wider = {key: getattr(jnp, overrides.dtype.name) for key, name in named.items() if name in narrow}
+                vars(module).update(wider)
 
     def differentiate(self, model: Any, losses: Callable[[Any], dict[str, Any]]) -> tuple[Arrays, Arrays]:
         order: list[str] = []

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import paddle
 
+from portamento.backends.modules import Harness, Hooks, ModuleRunner
+from portamento.backends.paddle.intercept import shared_noise, widening
+from portamento.backends.patches import sources_of
+from portamento.backends.state import Snapshot
 from portamento.errors import PortamentoError
 from portamento.model import Arrays, Overrides
-from portamento.backends.modules import Harness, Hooks, ModuleRunner
 from portamento.tensors import Array
 from portamento.tensors.dtypes import DTYPES, DType, is_float
 
@@ -73,10 +76,31 @@ class PaddleRunner(ModuleRunner):
     def inference(self) -> AbstractContextManager[Any]:
         return paddle.no_grad()
 
+    def is_module(self, value: Any) -> bool:
+        return isinstance(value, paddle.nn.Layer)
+
+    def holding(self, tensor: Any, values: Array) -> Any:
+        moved = self.from_numpy(values)
+        if tensor.stop_gradient:
+            return moved
+        return paddle.where(paddle.isfinite(tensor), moved + (tensor - tensor.detach()), moved)
+
+    @contextmanager
+    def intercepted(self, overrides: Overrides) -> Iterator[Callable[[], bool]]:
+        sources = sources_of(self._modules.values())
+        with ExitStack() as scope:
+            drew_for_itself = scope.enter_context(shared_noise(sources))
+            if overrides.dtype and (narrow := self.widened(overrides)):
+                scope.enter_context(widening(narrow, overrides.dtype.name, sources))
+            yield drew_for_itself
+
     @contextmanager
     def session(self, hooks: Hooks, overrides: Overrides) -> Iterator[Any]:
         with ExitStack() as undo:
-            undo.callback(paddle.set_rng_state, paddle.get_rng_state())
+            # A deep copy shares what its classes hold, and the call's arguments.
+            snapshot = Snapshot(undo, lambda value: value if isinstance(value, paddle.Tensor) else None)
+            snapshot.keep_modules(self.model.sublayers(include_self=True))
+            snapshot.keep(self.harness.constants)
             model = copy.deepcopy(self.model)
             if self.harness.device:
                 undo.callback(paddle.set_device, paddle.get_device())
@@ -86,14 +110,11 @@ class PaddleRunner(ModuleRunner):
                 switches = ["FLAGS_cublas_allow_tf32", "FLAGS_cudnn_allow_tf32"]
                 undo.callback(paddle.set_flags, paddle.get_flags(switches))
                 paddle.set_flags(dict.fromkeys(switches, False))
-            if overrides.precise:
-                undo.callback(paddle.set_default_dtype, paddle.get_default_dtype())
-                paddle.set_default_dtype("float64")
             for path, tensor in self.tensors(model).items():
                 name, dtype = self.public_name(path), self.dtype_of(tensor)
                 wanted = overrides.dtype if overrides.dtype and dtype and is_float(dtype) else dtype
                 if name in overrides.weights or wanted != dtype:
-                    values = overrides.weights[name].astype(dtype) if name in overrides.weights else from_paddle(tensor)
+                    values = overrides.weights[name] if name in overrides.weights else from_paddle(tensor)
                     # In place, since layers such as LSTM hold on to their parameters in lists of their own.
                     replacement = self.from_numpy(values.astype(wanted))
                     tensor.get_tensor()._share_data_with(replacement.get_tensor())

@@ -1,18 +1,25 @@
 """Run a `torch.nn.Module`."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from portamento.errors import PortamentoError
-from portamento.model import Arrays, Overrides
 from portamento.backends.modules import Harness, Hooks, ModuleRunner
-from portamento.tensors import Array
-from portamento.tensors.dtypes import DTYPES, EXTENDED, DType
+from portamento.backends.torch import quantised
+from portamento.backends.torch.constants import ConstantFinder
+from portamento.backends.torch.noise import draws_in_script, shared_noise
+from portamento.backends.torch.precision import widening, without_tf32
+from portamento.backends.torch.state import swap_tensors
+from portamento.errors import PortamentoError, some
+from portamento.model import PLAIN, Arrays, CannotRun, Overrides
+from portamento.tensors import Array, Tensors
+from portamento.tensors.dtypes import DTYPES, EXTENDED, HALVES, DType
 
 
 def to_torch(values: Array) -> torch.Tensor:
@@ -25,7 +32,7 @@ def to_torch(values: Array) -> torch.Tensor:
 
 def from_torch(tensor: torch.Tensor) -> Array:
     """A copy."""
-    copy = tensor.detach().resolve_conj().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    copy = tensor.detach().resolve_conj().resolve_neg().to("cpu", copy=True, memory_format=torch.contiguous_format)
     dtype = DTYPES[str(copy.dtype).removeprefix("torch.")]
     if dtype.name in EXTENDED:
         return copy.view({1: torch.uint8, 2: torch.int16}[dtype.itemsize]).numpy().view(dtype)
@@ -47,33 +54,11 @@ def find_device(name: str) -> torch.device:
     return device
 
 
-@contextmanager
-def _full_precision() -> Iterator[None]:
-    """TF32 keeps 10 bits of each factor, a thousand times the noise that we measure."""
-    backends = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn]
-    key, off = ("allow_tf32", False)
-    if hasattr(backends.cudnn, "conv"):
-        switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-        key, off = ("fp32_precision", "ieee")  # type: ignore[assignment]
-    with ExitStack() as undo:
-        for switch in switches:
-            undo.callback(setattr, switch, key, getattr(switch, key))
-            setattr(switch, key, off)
-        yield
-
-
-def _restore(mapping: Any, saved: dict[str, Any]) -> None:
-    if isinstance(mapping, dict):
-        mapping.clear()
-    for key, value in saved.items():
-        mapping[key] = value
-
-
 class TorchRunner(ModuleRunner):
     framework = "torch"
 
     def __init__(self, model: torch.nn.Module, harness: Harness) -> None:
+        self._quantised = quantised.quantised_layers(model)
         super().__init__(model, harness, torch.__version__)
         own = next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
         self._device = find_device(harness.device) if harness.device else own
@@ -82,7 +67,12 @@ class TorchRunner(ModuleRunner):
             self.description += f" on {self._device}"
 
     def modules(self, model: Any) -> dict[str, Any]:
-        return {path: m for path, m in model.named_modules() if path and "parametrizations" not in path.split(".")}
+        packed = {id(inner) for layer in self._quantised.values() for inner in layer.modules() if inner is not layer}
+        return {
+            path: module
+            for path, module in model.named_modules()
+            if path and "parametrizations" not in path.split(".") and id(module) not in packed
+        }
 
     def tensors(self, model: Any) -> dict[str, Any]:
         return dict(model.named_parameters()) | dict(model.named_buffers())
@@ -104,16 +94,89 @@ class TorchRunner(ModuleRunner):
     def inference(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
 
+    def unseen(self) -> AbstractContextManager[Any]:
+        return torch._C.DisableTorchFunction()
+
+    def holding(self, tensor: Any, values: Array) -> Any:
+        twin = tensor.clone()  # with the same strides, on which a later `view` depends
+        twin.data.copy_(to_torch(values))
+        return twin
+
+    def is_module(self, value: Any) -> bool:
+        return isinstance(value, torch.nn.Module)
+
+    def as_tensor(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return None
+        if value.is_nested:
+            value = torch.nested.to_padded_tensor(value, 0.0)
+        if value.is_quantized:
+            return value.dequantize()
+        return value.to(torch.complex64) if value.dtype == torch.complex32 else value.to_dense()
+
+    def signature_of(self, model: Any) -> Callable[..., Any]:
+        if not isinstance(model, torch.jit.ScriptModule) or not model._c._has_method("forward"):
+            return super().signature_of(model)
+        declared = model._c._get_method("forward").schema.arguments[1:]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        stub: Any = partial(model)
+        stub.__signature__ = inspect.Signature([inspect.Parameter(one.name, kind, default=None) for one in declared])
+        return stub
+
+    def halves(self) -> set[str]:
+        """A float32 model doesn't become a half one by keeping a table in half."""
+        learned = {str(one.dtype).removeprefix("torch.") for one in self.model.parameters() if one.is_floating_point()}
+        return learned.intersection(HALVES) if learned else super().halves()
+
+    def weights(self) -> Tensors:
+        return super().weights() | self._packed_weights
+
+    @cached_property
+    def _packed_weights(self) -> Tensors:
+        return {self.public_name(path): tensor for path, tensor in quantised.weights_of(self._quantised).items()}
+
+    def quantisation_obstacle(self) -> str:
+        return quantised.obstacle(self._quantised)
+
+    def dequantised(self) -> Callable[[], Any] | None:
+        return partial(quantised.dequantised, self.model) if self._quantised else None
+
+    def constants(self, inputs: Arrays, overrides: Overrides = PLAIN) -> Tensors:
+        dtype = overrides.dtype or self._input_dtype(inputs)
+        hooks = Hooks(self, inputs, None, overrides)
+        with self._prepared(hooks, overrides, dtype, protect=True) as model, self.inference():
+            fed = self._fed(inputs, dtype)
+            finder = ConstantFinder(fed.values(), self.tensors(model).values(), from_torch)
+            self._call(model, fed, overrides, within=finder)
+        return self.float_settings() | finder.found()
+
+    @cached_property
+    def _draws_in_script(self) -> bool:
+        return draws_in_script(self.model)
+
+    @contextmanager
+    def intercepted(self, overrides: Overrides) -> Iterator[Callable[[], bool]]:
+        with ExitStack() as scope:
+            if "torch._dynamo" in sys.modules:  # or a compiled model would compile our hooks and modes into itself
+                scope.enter_context(torch.compiler.set_stance("force_eager"))
+            drew_for_itself = scope.enter_context(shared_noise(self._device, self._draws_in_script))
+            if overrides.dtype and (narrow := self.widened(overrides)):
+                scope.enter_context(widening(narrow, overrides.dtype.name))
+            yield drew_for_itself
+
     @contextmanager
     def session(self, hooks: Hooks, overrides: Overrides) -> Iterator[Any]:
+        if packed := [name for name in overrides.weights if name in self._packed_weights]:
+            raise CannotRun(f"{some(packed)} is packed, and can't be replaced")
+        edits = {
+            id(tensor): to_torch(overrides.weights[name])
+            for path, tensor in self.tensors(self.model).items()
+            if (name := self.public_name(path)) in overrides.weights
+        }
         with ExitStack() as undo:
-            undo.enter_context(torch.random.fork_rng([self._device] if self._device.type == "cuda" else []))
             if self._device.type == "cuda":
-                undo.enter_context(_full_precision())
-            if overrides.precise:
-                undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-                torch.set_default_dtype(torch.float64)
-            self._swap_tensors(overrides, undo)
+                undo.enter_context(without_tf32())
+            swap_tensors(self.model, self.harness.constants, edits, partial(self._place, overrides), undo)
             if overrides.evaluate:
                 self.model.eval()
             self.apply_settings(self.model, overrides)
@@ -122,46 +185,18 @@ class TorchRunner(ModuleRunner):
                     self._hook(module, self.names[path], hooks, undo)
             yield self.model
 
+    def _place(self, overrides: Overrides, tensor: torch.Tensor) -> tuple[torch.device, torch.dtype]:
+        device = self._device if self.harness.device else tensor.device
+        if overrides.dtype and tensor.is_floating_point():
+            return device, getattr(torch, overrides.dtype.name)
+        return device, torch.complex128 if overrides.precise and tensor.is_complex() else tensor.dtype
+
     @staticmethod
     def _hook(module: Any, name: str, hooks: Hooks, undo: ExitStack) -> None:
         before = module.register_forward_pre_hook(lambda _, a, k: hooks.before(name, a, k), with_kwargs=True)
         after = module.register_forward_hook(lambda _, args, result: hooks.after(name, result))
         undo.callback(before.remove)
         undo.callback(after.remove)
-
-    def _swap_tensors(self, overrides: Overrides, undo: ExitStack) -> None:
-        """Run on stand-ins for the model's tensors, so that its own keep their values and gradients.
-
-        A deep copy would be simpler, but doubles the memory and fails on old-style weight norm.
-        """
-        edits = {
-            id(tensor): to_torch(overrides.weights[name].copy()).to(tensor.dtype)
-            for path, tensor in self.tensors(self.model).items()
-            if (name := self.public_name(path)) in overrides.weights
-        }
-        swapped: dict[int, Any] = {}
-
-        def stand_in(tensor: Any) -> Any:
-            if id(tensor) not in swapped:
-                dtype = getattr(torch, overrides.dtype.name) if overrides.dtype and tensor.is_floating_point() else tensor.dtype
-                learned = isinstance(tensor, torch.nn.Parameter)
-                # Embeddings with max_norm rewrite their parameter; all else that a run changes is a buffer.
-                value = edits.get(id(tensor), tensor).detach().to(self._device, dtype, copy=not learned or rewrites)
-                swapped[id(tensor)] = torch.nn.Parameter(value, tensor.requires_grad) if learned else value
-            return swapped[id(tensor)]
-
-        for module in self.model.modules():
-            rewrites = getattr(module, "max_norm", None) is not None
-            if isinstance(module, torch.jit.ScriptModule):
-                undo.callback(partial(setattr, module, "training", module.training))
-            for mapping in (vars(module), module._parameters, module._buffers):
-                saved = dict(mapping.items())
-                undo.callback(_restore, mapping, saved)
-                for key, value in saved.items():
-                    if isinstance(value, torch.Tensor):
-                        mapping[key] = stand_in(value)
-            if isinstance(module, torch.nn.RNNBase):
-                module._init_flat_weights()
 
     def differentiate(self, model: Any, losses: Callable[[Any], dict[str, Any]]) -> tuple[Arrays, Arrays]:
         learned = {path: tensor for path, tensor in model.named_parameters() if tensor.requires_grad}
