@@ -5,8 +5,8 @@ import subprocess
 import sys
 from functools import cache
 
-import builder_faults
 import pytest
+from onnx_export import builder_faults
 from tiny import saved_transformers
 
 from benchmarks.conformer import experiment, u2pp

@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-from portamento import extras
 from portamento.errors import PortamentoError
 from portamento.model import Arrays, FrontEnd
 from portamento.speech.calibration import calibration_clips
@@ -12,11 +11,6 @@ from portamento.targets.target import Job
 CPU_OPTION: dict[str, Any] = {"cpu": Literal["vnni", "any"]}
 ONNX_OPTIONS: dict[str, Any] = {"lengths": bool, "normalize": bool} | CPU_OPTION
 """Of `--to onnx`. A family that has no use for one refuses it by name."""
-
-
-def require_onnx(purpose: str) -> None:
-    extras.require("onnx", purpose)
-    extras.require("onnxruntime", purpose)
 
 
 def lossy_scheme(target: str, job: Job, has_float16: bool) -> str:

@@ -4,12 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from portamento.backends.onnx import require_onnx
 from portamento.errors import PortamentoError
 from portamento.families.wav2vec2 import torchaudio_files, write
 from portamento.families.wav2vec2.config import Config
 from portamento.formats.text import json_text
 from portamento.targets.folders import weight_file
-from portamento.targets.graphs import ONNX_OPTIONS, require_onnx
+from portamento.targets.graphs import ONNX_OPTIONS
 from portamento.targets.target import Bundle, Job, Target, WeightFile
 
 _SAMPLES = Annotated[int, Field(gt=0, lt=2**31)]

@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from portamento.backends.onnx import require_onnx
 from portamento.families.wenet import write
 from portamento.model import Model
-from portamento.targets.graphs import CPU_OPTION, ONNX_OPTIONS, require_onnx
+from portamento.targets.graphs import CPU_OPTION, ONNX_OPTIONS
 from portamento.targets.target import Bundle, Caveat, Job, Target, WeightFile
 
 

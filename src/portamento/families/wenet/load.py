@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from portamento import extras
+from portamento.backends.harness import Harness
 from portamento.backends.live import runner_for
-from portamento.backends.modules import Harness
 from portamento.families.wenet.config import CMVN
 from portamento.families.wenet.parts import AUXILIARY
 from portamento.model import Model, Runner
