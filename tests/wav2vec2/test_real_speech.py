@@ -9,12 +9,12 @@ import transformers
 from support import cli_json
 from torchaudio.models.wav2vec2.utils import import_huggingface_model
 
-from portamento.api.models import with_inferred_config
-from portamento.sources.probes import Probe
 from portamento.families.wav2vec2 import read
 from portamento.families.wav2vec2.family import Wav2Vec2Family
 from portamento.formats.reading import open_checkpoint
 from portamento.model import LoadOptions
+from portamento.sources.artifacts import with_inferred_config
+from portamento.sources.probes import Probe
 
 
 @pytest.fixture(scope="module")
