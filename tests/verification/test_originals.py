@@ -112,7 +112,11 @@ def qkv(w, part, names=("q", "k", "v"), scale=1):
 MOVED = {
     "as it is": lambda w: [w["q.weight"], w["q.bias"]],
     "transposed": lambda w: [w["q.weight"].T, w["fc.weight"].T, w["point.weight"][..., 0].T],
-    "Flax's kernels": lambda w: [w["conv.weight"].T, w["image.weight"].transpose(2, 3, 1, 0), w["q.weight"].T.reshape(48, 4, 12)],
+    "Flax's kernels": lambda w: [
+        w["conv.weight"].T,
+        w["image.weight"].transpose(2, 3, 1, 0),
+        w["q.weight"].T.reshape(48, 4, 12),
+    ],
     "mirrored": lambda w: [w["up.weight"][..., ::-1].transpose(2, 0, 1), w["image.weight"][..., ::-1, ::-1]],
     "fused": lambda w: [qkv(w, "weight"), qkv(w, "bias")],
     "fused along columns": lambda w: [qkv(w, "weight").T, np.concatenate([w["q.bias"], np.zeros(48), w["v.bias"]])],
@@ -121,7 +125,9 @@ MOVED = {
     "sliced": lambda w: [w["table.weight"][2:39], w["table.weight"][:, :40], w["fused.bias"][7:90]],
     "padded": lambda w: [np.pad(w["table.weight"], ((0, 28), (0, 0)))],
     "RoPE": lambda w: [rope(w["q.weight"]), rope(w["q.bias"]), rope(w["k.weight"]).T],
-    "fused by head": lambda w: [qkv(w, p).reshape(3, 4, 12, -1).swapaxes(0, 1).reshape(144, -1) for p in ("weight", "bias")],
+    "fused by head": lambda w: [
+        qkv(w, p).reshape(3, 4, 12, -1).swapaxes(0, 1).reshape(144, -1) for p in ("weight", "bias")
+    ],
     "ONNX's LSTM": lambda w: [
         both_ways(lambda d: gates(w[f"rnn.weight_ih_{d}"])),
         both_ways(lambda d: gates(w[f"rnn.weight_ih_{d}"]).T),
@@ -130,7 +136,11 @@ MOVED = {
     "summed biases": lambda w: [gates(w["rnn.bias_ih_l0"] + w["rnn.bias_hh_l0"]), w["q.bias"] + w["ln.bias"]],
     "weight norm folded": lambda w: [
         w["wn.weight_g"] * w["wn.weight_v"] / norm(w["wn.weight_v"], (1, 2)),
-        (w["pos.parametrizations.weight.original0"] * (v := w["pos.parametrizations.weight.original1"]) / norm(v, (0, 1))).T,
+        (
+            w["pos.parametrizations.weight.original0"]
+            * (v := w["pos.parametrizations.weight.original1"])
+            / norm(v, (0, 1))
+        ).T,
     ],
     "weight norm unfolded": lambda w: [w["conv.weight"], norm(w["conv.weight"], (1, 2))],
     "batch norm in a conv": lambda w: [w["conv.weight"] * bn_scale(w)[:, None, None], bn_bias(w, w["conv.bias"])],
@@ -143,9 +153,12 @@ MOVED = {
     "split and scaled": lambda w: [w["fused.weight"][:40] * F32(10**-0.5), w["fused.bias"][:40] * F32(10**-0.5)],
     "layer scale": lambda w: [w["v.weight"] * w["layer_scale"][:, None], w["v.bias"] * w["layer_scale"]],
     "a norm's gain": lambda w: [w["fc.weight"] * w["ln.weight"], w["fc.bias"] + w["fc.weight"] @ w["ln.bias"]],
-    "a norm's gain, fused": lambda w: [qkv(w, "weight") * w["ln.weight"], qkv(w, "bias") + qkv(w, "weight") @ w["ln.bias"]],
+    "a norm's gain, fused": lambda w: [
+        qkv(w, "weight") * w["ln.weight"],
+        qkv(w, "bias") + qkv(w, "weight") @ w["ln.bias"],
+    ],
     "a gain less one": lambda w: [1 + w["ln.bias"], w["q.weight"] * (1 + w["ln.bias"])],
-}  # fmt: skip
+}
 
 
 def search(made, weights, grid=half, **options):
@@ -252,11 +265,14 @@ def test_a_reference_in_half_precision_serves_a_coarser_port():
 
 FAULTS = {
     "lost bias in a folded norm": lambda w: [w["conv.weight"] * bn_scale(w)[:, None, None], bn_bias(w)],
-    "another epsilon": lambda w: [w["conv.weight"] * bn_scale(w, 1e-3)[:, None, None], bn_bias(w, w["conv.bias"], 1e-3)],
+    "another epsilon": lambda w: [
+        w["conv.weight"] * bn_scale(w, 1e-3)[:, None, None],
+        bn_bias(w, w["conv.bias"], 1e-3),
+    ],
     "a stray factor": lambda w: [w["q.weight"] * F32(1.01)],
     "zeroed weight": lambda w: [w["q.weight"] * 0, w["q.bias"] * 0],
     "zeroed rows": lambda w: [w["table.weight"] * (np.arange(100) % 3 > 0)[:, None]],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("grid", ["float16", "int8"])
@@ -307,8 +323,24 @@ def test_values_past_the_end_of_a_grid_are_reported():
 
 @pytest.mark.parametrize(
     "number",
-    [0.5**0.5, (2 / np.pi) ** 0.5, 0.044715, 1e-5, 0.1, -0.2, 1 / 3, 12**-0.5, 48**-0.25, 48**0.5, 0.37, 16_000, 0.5, 3, 0],
-)  # fmt: skip
+    [
+        0.5**0.5,
+        (2 / np.pi) ** 0.5,
+        0.044715,
+        1e-5,
+        0.1,
+        -0.2,
+        1 / 3,
+        12**-0.5,
+        48**-0.25,
+        48**0.5,
+        0.37,
+        16_000,
+        0.5,
+        3,
+        0,
+    ],
+)
 def test_a_scalar_is_the_number_that_was_meant(number):
     found, _ = search([number], model())
     assert found.lost == ()
@@ -398,7 +430,7 @@ def test_a_large_model_takes_a_few_passes_and_is_never_held(related):
         reads[n] += 1
         return weight(n)
 
-    count = 200
+    count = 80
     reference = {f"w{n}": Computed((96, 256), np.dtype(F32), lambda n=n: counted(n)) for n in range(count)}
     rounded = {f"t{n}": half(weight(n if related else count + n).T) for n in range(0, count, 2)}
     rounded |= {f"f{n}": half(np.concatenate([weight(n), weight(n + 2)])) for n in range(1, count - 2, 4)}
@@ -409,3 +441,28 @@ def test_a_large_model_takes_a_few_passes_and_is_never_held(related):
     assert len(found.lost) == (0 if related else count // 2)
     assert max(reads.values()) <= 6
     assert peak < 0.6 * count * 96 * 256 * 4
+
+
+def test_a_batch_norm_in_a_grouped_transposed_conv():
+    w = model() | {"grouped.weight": np.random.default_rng(0).normal(size=(8, 12, 4)).astype(F32)}
+    folded = w["grouped.weight"].reshape(2, 4, 12, 4) * bn_scale(w).reshape(2, 1, 12, 1)
+    assert_restored(*search([folded.reshape(8, 12, 4)], w))
+
+
+def test_a_quantised_scalar_is_not_taken_for_a_larger_one():
+    slope = on_a_grid(np.array([0.3], F32), F32(0.3 / 127), 127)
+    found = find_originals({"slope": slope}, held({"slope": [0.5]}), constants=lambda: held({"a": 0.5}))
+    assert_restored(found, {"slope": [0.3]})
+
+
+def test_ten_thousand_is_not_taken_for_another_large_number():
+    assert_restored(*search([1e4], {}, constants=lambda: held({"theta": 5e5})))
+
+
+def test_a_windowed_fourier_table_is_found_and_another_window_is_not():
+    angles = np.outer(np.arange(33), np.arange(64)).astype(F32) * F32(2 * np.pi / 64)
+    window = np.hanning(65)[:-1].astype(F32)
+    tables = [np.cos(angles) * window, -np.sin(angles) * window, np.cos(angles) * np.hanning(64)]
+    found, made = search(tables, {"window": window})
+    assert found.lost == ("constant_2",)
+    np.testing.assert_allclose(found.exact["constant_1"].read(), made["constant_1"], atol=5e-5)

@@ -1,13 +1,13 @@
 """A bias that took in what was folded into its weight: `bias * scale + shift`."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from portamento.tensors import Array
-from portamento.tensors.dtypes import FLOAT32, FLOAT64
+from portamento.tensors.dtypes import FLOAT64
 from portamento.verification.originals.bounds import ARITHMETIC, Stored
 from portamento.verification.originals.gains import Scaled
 from portamento.verification.originals.lines import COINCIDENCE
@@ -39,12 +39,16 @@ class Biases:
             if source.is_vector:
                 self._vectors[source.size].append((source, source.read()))
         self._learnt: dict[int, list[Fold]] = defaultdict(list)
+        self._tables: dict[int, list[_Table]] = {}
 
     def learn(self, scaled: Scaled, gain: Array, source: Source | None, names: tuple[str, ...]) -> None:
         """From a weight that took in a gain: what that would do to a bias. `source` is the gain's, if it has one."""
         if scaled.axis is None:
-            for length in set(scaled.shape):
+            for length in {1, *scaled.shape}:
                 self._learnt[length].append(Fold(float(gain[0]), 0.0, names))
+            if source and source.shift:  # a batch norm of one channel
+                extra = float(gain[0] / source.read()[0])
+                self._learnt[1].append(Fold(float(gain[0]), source.shift.read() * extra, names, source.shift.margin))
             return
         self._learnt[gain.size].append(Fold(gain, 0.0, names))
         if source is None:
@@ -71,49 +75,64 @@ class Biases:
 
     def find(self, stored: Stored, norms: Sequence[Source]) -> Match | None:
         """`norms` are the batch norms' vectors of this length."""
-        # No bias at all is a candidate too, so a port that lost its bias is restored without it.
-        biases = [((), np.zeros(stored.size, FLOAT32))]
-        biases += [(source.names, values) for source, values in self._vectors[stored.size]]
+        size = stored.size
+        if size not in self._tables:
+            vectors = self._vectors[size]
+            # No bias at all is a candidate too, so a port that lost its bias is restored without it.
+            sums = [Fold(1.0, values, source.names) for source, values in vectors]
+            products = [Fold(values, 0.0, source.names) for source, values in vectors]
+            groups = [Fold(1.0, 0.0, ()), *sums], [_of_norm(one) for one in norms if one.shift], sums + products
+            self._tables[size] = [_Table(folds, size) for folds in groups]
+        biases, of_norms, of_any = self._tables[size]
+        found = _fitting(stored, _Table(self._learnt[size], size), biases) or _fitting(stored, of_norms, biases)
+        # For the sum or product of any two vectors, nothing speaks but the fit.
         chance = stored[:256].chance(stored.spread() or float(np.abs(stored.values).max()))
-        for folds, unfounded in self._folds(stored.size, norms):
-            believable = not unfounded or chance * len(folds) * len(biases) < COINCIDENCE
-            if folds and believable and (found := _fitting(stored, folds, biases)):
-                return found
-        return None
-
-    def _folds(self, size: int, norms: Sequence[Source]) -> Iterator[tuple[list[Fold], bool]]:
-        """In groups, each with whether nothing but the fit would speak for it."""
-        yield self._learnt[size], False
-        yield [_of_norm(source) for source in norms if source.shift], False
-        vectors = self._vectors[size]
-        yield [Fold(1.0, values, source.names) for source, values in vectors], True
-        yield [Fold(values, 0.0, source.names) for source, values in vectors], True
+        if found is None and chance * len(of_any.folds) * len(biases.folds) < COINCIDENCE:
+            return _fitting(stored, of_any, biases)
+        return found
 
 
-def _fitting(stored: Stored, folds: Sequence[Fold], biases: Sequence[tuple[tuple[str, ...], Array]]) -> Match | None:
-    columns = np.unique(np.linspace(0, stored.size - 1, _SAMPLED).astype(int))
+class _Table:
+    """A few elements of each of many folds, as (fold, column)."""
 
-    def table(vectors: Sequence[Array | float]) -> Array:
-        """As (column, vector)."""
-        return np.array([one[columns] if isinstance(one, np.ndarray) else [one] * columns.size for one in vectors]).T
+    def __init__(self, folds: Sequence[Fold], size: int) -> None:
+        self.folds = folds
+        self.columns = np.unique(np.linspace(0, size - 1, _SAMPLED).astype(int))
+        self.scales, self.shifts = np.empty((2, len(folds), self.columns.size))
+        self.margins = np.array([fold.margin for fold in folds])
+        for row, fold in enumerate(folds):
+            self.scales[row] = fold.scale[self.columns] if isinstance(fold.scale, np.ndarray) else fold.scale
+            self.shifts[row] = fold.shift[self.columns] if isinstance(fold.shift, np.ndarray) else fold.shift
 
-    scales, shifts = table([fold.scale for fold in folds]), table([fold.shift for fold in folds])
-    offered = table([values for _, values in biases])
-    margins = np.array([fold.margin for fold in folds])
-    fold_index, bias_index = np.indices((len(folds), len(biases))).reshape(2, -1)
+
+def _pairs(stored: Stored, table: _Table, biases: _Table) -> tuple[Array, Array]:
+    """The folds and biases that fit at the first column. Each fold is solved for its bias, as pairs are too many."""
+    order = np.argsort(biases.shifts[:, 0])
+    offered, scales, shifts = biases.shifts[order, 0], table.scales[:, 0], table.shifts[:, 0]
+    spare = table.margins + 4 * ARITHMETIC * (np.abs(shifts) + np.abs(stored.values[0]))
+    ends = np.array([stored.low[0] - spare - shifts, stored.high[0] + spare - shifts]) / scales
+    starts = np.searchsorted(offered, np.nan_to_num(ends.min(axis=0), nan=-np.inf))
+    counts = np.searchsorted(offered, np.nan_to_num(ends.max(axis=0), nan=np.inf), side="right") - starts
+    places = np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+    return np.repeat(np.arange(counts.size), counts), order[places]
+
+
+def _fitting(stored: Stored, table: _Table, biases: _Table) -> Match | None:
+    """Each of `biases` is the shift of a fold."""
+    found = []
     with np.errstate(all="ignore"):
-        for row, column in enumerate(columns):
-            product = offered[row, bias_index] * scales[row, fold_index]
-            margin = margins[fold_index] + ARITHMETIC * np.abs(product)
-            kept = stored[column : column + 1].holds(product + shifts[row, fold_index], margin=margin)
-            fold_index, bias_index = fold_index[kept], bias_index[kept]
-        found = []
-        for pair in sorted(zip(fold_index, bias_index, strict=True), key=lambda pair: folds[pair[0]].rank):
-            fold, (names, bias) = folds[pair[0]], biases[pair[1]]
-            product = bias.astype(FLOAT64) * fold.scale
+        folds, taken = _pairs(stored, table, biases)
+        for place, column in enumerate(table.columns):
+            product = biases.shifts[taken, place] * table.scales[folds, place]
+            margin = table.margins[folds] + ARITHMETIC * np.abs(product)
+            kept = stored[column : column + 1].holds(product + table.shifts[folds, place], margin=margin)
+            folds, taken = folds[kept], taken[kept]
+        pairs = [(table.folds[one], biases.folds[other]) for one, other in zip(folds, taken, strict=True)]
+        for fold, bias in sorted(pairs, key=lambda pair: pair[0].rank):
+            product = np.zeros(stored.size) + np.multiply(bias.shift, fold.scale, dtype=FLOAT64)
             values = product + fold.shift
             if stored.holds(values, margin=fold.margin + ARITHMETIC * np.abs(product)).all():
-                found.append(((fold.rank, stored.distance(values)), Match.of(values, joined(names, fold.names))))
+                found.append(((fold.rank, stored.distance(values)), Match.of(values, joined(bias.names, fold.names))))
             if len(found) == _TRIED:
                 break
     return min(found, key=lambda pair: pair[0])[1] if found else None

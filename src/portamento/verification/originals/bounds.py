@@ -14,6 +14,8 @@ ARITHMETIC = 1e-6
 
 SATURATED = (65504.0, 1e4)
 """Where converters to float16 stop large values."""
+MASK = 1e8
+"""From this size on, a number stands for infinity."""
 _RAISED = (2.0**-24, 2.0**-23)  # and where they stop tiny ones, which would become zero: 5.96e-8 and 1e-7
 _STEP = 64 * 1024  # elements
 
@@ -57,7 +59,12 @@ class Stored:
     def fits(self, exact: Array, leeway: float = 0.0, margin: float = 0.0) -> bool:
         flat, exact = self.reshape(-1), exact.reshape(-1)
         steps = (slice(start, start + _STEP) for start in range(0, self.size, _STEP))
-        return all(flat[step].holds(exact[step], leeway, margin).all() for step in steps)
+        for step in steps:
+            part, some = flat[step], exact[step]
+            outside = ~((some >= part.low) & (some <= part.high))
+            if outside.any() and not part[outside].holds(some[outside], leeway, margin).all():
+                return False
+        return True
 
     def distance(self, exact: Array) -> float:
         """For choosing among candidates that fit. A mask's size would drown the rest, so each element's is limited."""
@@ -110,6 +117,16 @@ def _grid(dtype: DType) -> Stored:
     return Stored(values, low.astype(FLOAT32), high.astype(FLOAT32))
 
 
+def _looked_up(values: Array) -> Stored:
+    grid, bits = _grid(values.dtype), values.reshape(-1).view(f"u{values.dtype.itemsize}")
+    found = [np.empty(values.size, FLOAT32) for _ in range(3)]
+    for start in range(0, values.size, _STEP):
+        places = bits[start : start + _STEP].astype(np.intp)
+        for table, into in zip((grid.values, grid.low, grid.high), found, strict=True):
+            table.take(places, out=into[start : start + _STEP], mode="wrap")  # the mode that checks nothing
+    return Stored(*found).reshape(*values.shape)
+
+
 def _without_idle_steps(stored: Stored) -> Stored:
     """A quantiser gives a block of zeros any step, often 1. Taken at its word, that would let any lost weight fit."""
     zeros = stored.values == 0
@@ -127,14 +144,24 @@ def _without_idle_steps(stored: Stored) -> Stored:
     return Stored(stored.values, np.where(zeros, 0, stored.low), np.where(zeros, 0, stored.high))
 
 
+def _has_only_ends(stored: Stored) -> bool:
+    """A quantised scalar is the end of its own grid. Nothing inside the grid then speaks for a candidate beyond it."""
+    for some in (stored.reshape(-1)[:256], stored):
+        if (np.isfinite(some.low) & np.isfinite(some.high) & (some.values != 0)).any():
+            return False
+    distinct = np.unique(stored.values[stored.values != 0]).size
+    return not 2 <= distinct <= stored.size // 8  # a palette of one bit is all ends too, but they are shared
+
+
 def read_stored(tensor: Tensor) -> Stored:
     """With at least one axis."""
     values = np.atleast_1d(tensor.read())
     if isinstance(tensor, Rounded):
         low, high = (np.ascontiguousarray(np.broadcast_to(end, values.shape), FLOAT32) for end in tensor.bounds())
-        return _without_idle_steps(Stored(values.astype(FLOAT32, copy=False), low, high))
+        stored = _without_idle_steps(Stored(values.astype(FLOAT32, copy=False), low, high))
+        return stored.closed() if _has_only_ends(stored) else stored
     if is_narrow(values.dtype):
-        return _grid(values.dtype)[values.view(f"u{values.dtype.itemsize}").astype(np.intp)]
+        return _looked_up(values)
     return Stored(values, values, values)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from portamento.tensors import Array, Shape
 from portamento.tensors.dtypes import FLOAT32, FLOAT64
-from portamento.verification.originals.bounds import Stored
+from portamento.verification.originals.bounds import ARITHMETIC, MASK, Stored
 from portamento.verification.originals.match import Source
 
 View = Callable[[Array], Array]
@@ -65,6 +65,9 @@ class Index:
         samples = [view(source.read())[:, self._columns].T for source, view in viewed]
         self._starts = np.cumsum([0, *(sample.shape[1] for sample in samples)])
         self._samples = np.concatenate([np.empty((self._columns.size, 0), FLOAT32), *samples], axis=1)  # (column, line)
+        self._key = self._columns.size // 2  # the column by which lines are looked up
+        self._order = np.argsort(self._samples[self._key])
+        self._sorted = self._samples[self._key, self._order]
         self._leeway = max((source.leeway for source, _ in viewed), default=0.0)
         self._margin = max((source.margin for source, _ in viewed), default=0.0)
 
@@ -80,8 +83,9 @@ class Index:
             # The first, the last, and then wherever is furthest from those that were tried.
             probe = left[-1] if misses == 1 else left[int(misses * 0.618 % 1 * left.size)]
             worth_probing[probe] = False
-            telling = lines[probe].chance(spread) * self._starts[-1] < COINCIDENCE
-            run = self._run_through(probe, lines, np.flatnonzero(pending)) if telling else None
+            candidates = self._candidates(lines[probe])
+            telling = candidates.size and lines[probe].chance(spread) * self._starts[-1] < COINCIDENCE
+            run = self._run_through(probe, candidates, lines, np.flatnonzero(pending)) if telling else None
             if run is None:
                 misses += 1
             else:
@@ -92,14 +96,18 @@ class Index:
     def _candidates(self, line: Stored) -> Array:
         """The lines whose samples fit, the nearest first."""
         sample = line[self._columns]
-        first = int(np.argmax(np.abs(sample.values) < np.inf) + sample.size // 2) % sample.size
-        found = np.flatnonzero(sample[first : first + 1].holds(self._samples[first], self._leeway, self._margin))
+        key = sample[self._key]
+        spare = min(abs(float(key.values)), MASK) * 2 * (ARITHMETIC + self._leeway) + self._margin
+        start = np.searchsorted(self._sorted, FLOAT32.type(key.low - spare))
+        stop = np.searchsorted(self._sorted, FLOAT32.type(key.high + spare), side="right")
+        found = np.sort(self._order[start:stop])
         found = found[sample.holds(self._samples[:, found].T, self._leeway, self._margin).all(axis=1)]
+        if found.size < 2:
+            return found
         gaps = np.abs(_tame(self._samples[:, found].T) - _tame(sample.values)).sum(axis=1)
         return np.asarray(found[np.argsort(gaps, kind="stable")])
 
-    def _run_through(self, probe: int, lines: Stored, pending: Array) -> Run | None:
-        candidates = self._candidates(lines[probe])
+    def _run_through(self, probe: int, candidates: Array, lines: Stored, pending: Array) -> Run | None:
         owners = np.searchsorted(self._starts, candidates, side="right") - 1
         for owner in list(dict.fromkeys(owners.tolist()))[:_MISSES]:
             source, view = self._viewed[owner]

@@ -1,20 +1,39 @@
 """The ways to make an original from one set of tensors, from the plainest to the most contrived."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import accumulate
 
 import numpy as np
 
-from portamento.tensors import Array, Shape
+from portamento.tensors import Array, Computed, Shape
+from portamento.tensors.dtypes import FLOAT32
 from portamento.verification.originals import derived
 from portamento.verification.originals.assembled import Assembler
 from portamento.verification.originals.biases import Biases
 from portamento.verification.originals.bounds import Stored
+from portamento.verification.originals.fourier import fourier_table
 from portamento.verification.originals.gains import Scaled, scalings
 from portamento.verification.originals.layouts import Layouts
 from portamento.verification.originals.match import ESTIMATE, Match, Source, best, joined, squeezed
 from portamento.verification.originals.scalars import Scalars
+
+_MOST_GROUPS = 32
+
+
+def _by_output(groups: int, kernel: Array) -> Array:
+    """(in, out per group, ...) as (out, the rest)."""
+    inputs, outputs = kernel.shape[:2]
+    return kernel.reshape(groups, inputs // groups, outputs, -1).swapaxes(1, 2).reshape(groups * outputs, -1)
+
+
+def _by_input(groups: int, shape: Shape, compute: Callable[[], Array]) -> Array:
+    return compute().reshape(groups, shape[1], shape[0] // groups, -1).swapaxes(1, 2).reshape(shape)
+
+
+def _viewed(source: Source, view: Callable[[Array], Array], shape: Shape) -> Source:
+    return replace(source, tensor=Computed(shape, FLOAT32, lambda: view(source.read())))
 
 
 class Pool:
@@ -69,14 +88,21 @@ class Pool:
         if len(stored.shape) == 1:
             yield self._functions.find(stored)
             yield self._unfolded.find(stored)
+        else:
+            yield from self._in_groups(stored)
+            yield fourier_table(stored, self._tensors)
 
-    def bias(self, stored: Stored) -> Match | None:
-        return self._biases.find(stored, self._norms.of_size(stored.size))
+    def of_one_channel(self, stored: Stored) -> Match | None:
+        """A single number would fit too much else. Only what a batch norm of one channel makes is tried."""
+        return best(self._from_norms(stored)) if self._norms.of_size(1) else None
+
+    def _from_norms(self, stored: Stored) -> Iterator[Match | None]:
+        yield self._biases.find(stored, self._norms.of_size(stored.size))
+        yield self._norms.find(stored)
 
     def _folded(self, stored: Stored) -> Iterator[Match | None]:
         if len(stored.shape) == 1:
-            yield self.bias(stored)
-            yield self._norms.find(stored)
+            yield from self._from_norms(stored)
         for layouts in (self.whole, self._thirds):
             yield from (self._with_gain(stored, scaled) for scaled in scalings(stored, layouts))
 
@@ -93,18 +119,41 @@ class Pool:
 
     def _gain(self, scaled: Scaled) -> tuple[Array, Source | None, bool]:
         """Its values, what it is made from, and whether it is more than a fit."""
-        if scaled.axis is None:
-            number, sure = self._scalars.meant(scaled.gain)
-            return np.array([number]), None, sure
         for layouts in (self.whole, self._norms, self._functions):
             if found := layouts.nearest(scaled.gain):
                 return found.read().reshape(-1), found.source, True
+        if scaled.axis is None:
+            return self._number(scaled.gain)
         for layouts in (self.whole, self._norms, self._functions):
             for twice in scalings(scaled.gain, layouts):
                 number, sure = self._scalars.meant(twice.gain)
                 if sure:
                     return twice.times(np.array([number]))(), twice.base.source, True
         return scaled.gain.values, None, False
+
+    def _number(self, gain: Stored) -> tuple[Array, Source | None, bool]:
+        """Or one that came after a batch norm of one channel."""
+        number, sure = self._scalars.meant(gain)
+        for scale in () if sure else self._norms.of_size(1):
+            if scale.shift and not scale.rank and (factor := scale.read()).all():
+                ends = np.sort([gain.low / factor, gain.high / factor], axis=0)
+                rest, known = self._scalars.meant(Stored(gain.values / factor, *ends))
+                if known:
+                    return factor * rest, scale, True
+        return np.array([number]), None, sure
+
+    def _in_groups(self, stored: Stored) -> Iterator[Match | None]:
+        """A batch norm in a grouped transposed conv, whose output channels are spread over two axes."""
+        shape = stored.shape
+        alike = [source for source in self.whole.of_size(stored.size) if source.shape == shape]
+        for groups in range(2, min(shape[0], _MOST_GROUPS + 1)):
+            if alike and shape[0] % groups == 0 and self._norms.of_size(groups * shape[1]):
+                rows = partial(_by_output, groups)
+                turned = Stored(rows(stored.values), rows(stored.low), rows(stored.high))
+                layouts = Layouts(_viewed(one, rows, turned.shape) for one in alike)
+                for scaled in scalings(turned, layouts):
+                    if match := self._with_gain(turned, scaled):
+                        yield replace(match, compute=partial(_by_input, groups, shape, match.compute))
 
     @cached_property
     def _shapes(self) -> set[Shape]:

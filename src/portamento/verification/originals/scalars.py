@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32, FLOAT64, DType, ulp
-from portamento.verification.originals.bounds import ARITHMETIC, SATURATED, Stored, is_narrow
+from portamento.verification.originals.bounds import ARITHMETIC, MASK, SATURATED, Stored, is_narrow
 from portamento.verification.originals.match import ESTIMATE, Match
 
 FEW = 4
@@ -71,7 +71,7 @@ class Scalars:
         """Sizes, in groups from the most likely on."""
         yield np.concatenate([_NAMED, 1 / _NAMED])
         yield _decimals(size, 1)
-        seen = np.abs(self.observed[(self.observed != 0) & (np.abs(self.observed) < 1e30)])
+        seen = np.abs(self.observed[(np.abs(self.observed) < MASK) & (np.abs(self.observed) > 1e-30)])
         yield np.concatenate([seen, (seen**_ROOTS).ravel()])
         yield (np.concatenate([np.arange(2.0, 17), 2.0 ** np.arange(5, 16)]) ** _ROOTS).ravel()
         yield (self._widths ** _ROOTS[1:]).ravel()
@@ -84,17 +84,24 @@ class Scalars:
         value = float(stored.values[0])
         if plain and (value % 1 == 0 or math.frexp(abs(value))[0] == 0.5) and abs(value) < min(SATURATED):
             return value, True  # zero too: restoring a tiny epsilon there would hide that the port has none
-        seen = self.observed[stored.holds(self.observed)]
+        closed = stored.closed()
+        fitting = stored.holds(self.observed)
+        if abs(value) == min(SATURATED):  # as likely meant as it is, and then another large number is a fault
+            fitting &= closed.holds(self.observed) | (np.abs(self.observed) >= MASK)
+        seen = self.observed[fitting]
         if seen.size:
             number, alone = _nearest(seen, value)
             return number, alone or plain
         if plain or not 0 < abs(value) < math.inf:
             return value, plain
-        closed = stored.closed()
         width = float(closed.high[0] - closed.low[0])
+        groups = [np.unique(np.copysign(sizes, value).astype(FLOAT32)) for sizes in self._guesses(abs(value))]
+        every = np.concatenate(groups)
+        equal = every[np.isclose(every, value, rtol=ARITHMETIC / 4, atol=0)]
+        if equal.size:  # a grid that was made for one number holds it as it is
+            return float(equal[0]), True
         tried = 0
-        for sizes in self._guesses(abs(value)):
-            guesses = np.unique(np.copysign(sizes, value).astype(FLOAT32)).astype(FLOAT64)
+        for guesses in groups:
             tried += int((np.abs(guesses - value) < abs(value) / 2).sum())
             fitting = guesses[closed.holds(guesses)]
             if fitting.size:
@@ -121,8 +128,9 @@ class Scalars:
 
 
 def _nearest(numbers: Array, value: float) -> tuple[float, bool]:
-    """And whether the others are the same but for float32's rounding."""
+    """And whether it has no rival: the others, or the value, are the same but for float32's rounding."""
     if value in numbers:
         return value, True
     number = float(numbers[np.argmin(np.abs(numbers - value) if math.isfinite(value) else -np.abs(numbers))])
-    return number, bool(np.isclose(numbers, number, rtol=2 * ARITHMETIC, atol=0).all())
+    same = partial(np.isclose, number, rtol=2 * ARITHMETIC, atol=0)
+    return number, bool(same(value) or same(numbers).all())

@@ -9,7 +9,7 @@ import numpy as np
 from portamento.tensors import Array, Computed, Rounded, Tensor, Tensors
 from portamento.tensors.dtypes import FLOAT32, is_float, ulp
 from portamento.tensors.tensor import leeway
-from portamento.verification.originals.bounds import Stored, is_narrow, read_stored
+from portamento.verification.originals.bounds import MASK, Stored, is_narrow, read_stored
 from portamento.verification.originals.layouts import Layouts
 from portamento.verification.originals.match import Match, Source, best, squeezed
 from portamento.verification.originals.names import Namesakes
@@ -26,7 +26,7 @@ class Originals:
     sources: Mapping[str, tuple[str, ...]]
     """The reference's weights that each of `exact` was made from."""
     clipped: tuple[str, ...] = ()
-    """Quantised tensors whose original goes far past the end of their grid. Only the port's cost can show that."""
+    """Tensors whose original goes far past the end of their grid. Only the port's cost can show that."""
 
 
 def find_originals(
@@ -62,7 +62,7 @@ def find_originals(
         match = matches[name] = best(search.attempts(name, tensor, stored, wanted.get(name)))
         if match:
             search.used.update(match.sources)
-            if isinstance(tensor, Rounded) and _is_clipped(stored, match):
+            if _is_clipped(stored, match):
                 clipped.add(name)
     found = {name: match for name in rounded if (match := matches.get(name))}
     return Originals(
@@ -86,9 +86,9 @@ def _is_clipped(stored: Stored, match: Match) -> bool:
     ends = np.isinf(stored.low) != np.isinf(stored.high)
     if not ends.any():
         return False
-    beyond = np.abs(match.compute().reshape(stored.shape)[ends] - stored.values[ends])
-    half_steps = stored[ends].closed()
-    return bool((beyond > np.abs(stored.values[ends]) + 2 * (half_steps.high - half_steps.low)).any())
+    sizes, last = np.abs(match.compute().reshape(stored.shape)[ends]), stored[ends].closed()
+    with np.errstate(invalid="ignore"):
+        return bool(((sizes > 2 * (np.abs(last.values) + last.high - last.low)) & (sizes < MASK)).any())
 
 
 class _Search:
@@ -141,12 +141,12 @@ class _Search:
             if source.size == tensor.size:
                 yield _as_it_is(stored, source) if source.shape == stored.shape else None
                 yield Layouts([source]).find(stored)
-        plain = is_plain(stored.values, tensor.dtype) and (is_narrow(tensor.dtype) or not stored.values.any())
+        plain = is_plain(stored.values, tensor.dtype) and not (isinstance(tensor, Rounded) and stored.values.any())
         if tensor.size == 1:
             yield from self._scalar(tensor, stored, plain)
             return
         reread = partial(_widened, tensor)
-        if plain and not (isinstance(tensor, Rounded) and stored.values.any()):
+        if plain:
             yield self._of_weights.whole.find(stored)
             yield self._scalars.find(stored, tensor.dtype) if stored.values.any() else None
             yield Match(reread, ())
@@ -154,7 +154,8 @@ class _Search:
         yield from self._of_weights.rearranged(stored, reread)
         yield from self._of_weights.computed(stored)
         yield from map(_nameless, self._of_constants.rearranged(stored, reread))
-        if not isinstance(tensor, Rounded):
+        # A palette has few values too, but they are no numbers that anyone meant.
+        if not isinstance(tensor, Rounded) or np.ptp(stored.values[stored.values != 0]) == 0:
             yield self._scalars.find(stored, tensor.dtype)
         yield from map(_nameless, self._of_constants.computed(stored))
 
@@ -164,7 +165,7 @@ class _Search:
         if weight and not self.used.issuperset(weight.sources):
             yield weight
         if not plain:
-            yield self._of_weights.bias(stored)
+            yield self._of_weights.of_one_channel(stored)
         number = self._scalars.find(stored, tensor.dtype)
         yield number if plain or not weight or stored.holds(self._scalars.observed).any() else weight
 
