@@ -79,12 +79,11 @@ def time_chunks(folder: str) -> None:
 def long_stream(model: str, audio: str) -> None:
     import resource
 
-    from portamento.sources.probes import Probe
-    from portamento.sources.artifacts import subject_of
     from portamento.model import LoadOptions
+    from portamento.sources.artifacts import open_artifact
     from portamento.speech.listen import Listener
 
-    listener = Listener(subject_of(model, LoadOptions(), Probe(), None).side(None, threads=1))
+    listener = Listener(open_artifact(model, LoadOptions()).load(threads=1))
     marks = [
         (time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) for _ in listener.frames(Path(audio))
     ]

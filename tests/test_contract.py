@@ -9,9 +9,10 @@ import torch
 from support import FRAMEWORKS, cli, cli_json, refusal, without
 
 from benchmarks.conformer import experiment, u2pp
+from portamento.conversion.targets import destinations
 from portamento.families import FAMILIES
-from portamento.targets import TARGETS
 
+TARGETS = list(destinations())
 CONTAINERS = {"safetensors", "torch", "npz", "pdparams", "msgpack"}
 SUITS = {
     "wav2vec2": {"transformers", "torchaudio", "flax", "onnx", "coreml"},

@@ -9,33 +9,34 @@ from support import ROOT, cli, cli_json
 
 import portamento
 from portamento.cli import app
-from portamento.targets import TARGETS
+from portamento.conversion.targets import destinations
 
 READ = "take config vocab settings"
-PROBE = f"audio text manifest gradients device {READ}"
+PROBE = f"audio text manifest gradients device vary {READ}"
 FUNCTIONS = {  # positional arguments in order, then those given by name
     "open": ("source", READ),
     "load_model": ("source", READ),
     "convert": (
         "source output to",
         "recipe average options dtype quantize shard_size chunk_size left_chunks verify force inputs budget report "
+        "require "
         + PROBE,
     ),
-    "verify": ("reference port inputs", f"budget pairs report {PROBE}"),
+    "verify": ("reference port inputs", f"budget pairs report require {PROBE}"),
     "assert_same": ("reference port inputs", ""),
     "trace": ("model output inputs", f"force {PROBE}"),
     "match": ("a b output inputs", "force take"),
 }
 
 READ_FLAGS = "--take --config --vocab --set"
-PROBE_FLAGS = f"--audio --text --manifest --inputs --gradients --device {READ_FLAGS}"
+PROBE_FLAGS = f"--audio --text --manifest --inputs --gradients --device --vary {READ_FLAGS}"
 DECODE_FLAGS = f"--search --chunk-size --left-chunks {READ_FLAGS}"
 COMMANDS = {
     "inspect": f"--tensors {READ_FLAGS}",
     "convert": "--to --recipe --average --option --dtype --shard-size --quantize --chunk-size --left-chunks "
-    f"--no-verify --force --budget --report {PROBE_FLAGS}",
+    f"--no-verify --force --budget --report --require {PROBE_FLAGS}",
     "diff": "--take",
-    "verify": f"--pairs --budget --report {PROBE_FLAGS}",
+    "verify": f"--pairs --budget --report --require {PROBE_FLAGS}",
     "trace": f"-o --output --force {PROBE_FLAGS}",
     "match": "-o --output --force --take",
     "transcribe": DECODE_FLAGS,
@@ -81,7 +82,11 @@ def test_a_command_keeps_its_flags_and_explains_them(name):
 
 
 def test_each_target_keeps_its_options_and_the_manual_has_them():
-    assert {name: set(target.options) for name, target in TARGETS.items() if target.options} == {
+    offered = {
+        name: {option for target in destination.exporters.values() for option in target.options}
+        for name, destination in destinations().items()
+    }
+    assert {name: options for name, options in offered.items() if options} == {
         name: set(options.split()) for name, options in OPTIONS.items()
     }
     manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
@@ -92,7 +97,9 @@ def test_a_verdict_has_its_json_keys_as_attributes():
     sides = STORED / "source.pt", STORED / "transformers"
     verdict, data = portamento.verify(*sides), cli_json("verify", *sides)
     keys = "passed levels first_divergence layers gradients assumptions reference port cost cases padding transcripts"
-    assert {*keys.split(), "unpaired", "notes"} <= set(data) and all(hasattr(verdict, key) for key in data)
+    assert {*keys.split(), "unpaired", "notes", "coverage"} <= set(data) and all(hasattr(verdict, key) for key in data)
+    coverage = "shortest_input longest_input variations skipped outputs_left_out weights_unreached"
+    assert set(coverage.split()) <= set(data["coverage"])
     assert data["levels"] == {key: getattr(verdict.levels, key) for key in ("weights", "outputs", "task")}
     for key, inner in {
         "layers": "name port_name error noise tolerance times_noise passed",

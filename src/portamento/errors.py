@@ -1,6 +1,7 @@
 """The errors that Portamento raises on purpose."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -25,6 +26,21 @@ class DamagedFile(PortamentoError):
 
     def __init__(self, path: object, cause: str) -> None:
         super().__init__(f"{path} {cause}", "Download or copy it again, and compare its size with the original's.")
+
+
+class OutOfMemory(PortamentoError, MemoryError):
+    """Trouble of ours, which says nothing about the port."""
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemory:
+        raise
+    except MemoryError as error:
+        advice = "Free some memory, or use shorter audio. This says nothing about the port."
+        raise OutOfMemory(f"this machine ran out of memory ({first_line(error)})", advice) from error
 
 
 def first_line(error: BaseException) -> str:

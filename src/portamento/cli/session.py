@@ -14,7 +14,7 @@ import typer
 from rich.console import Console
 
 from portamento import progress
-from portamento.errors import PortamentoError, first_line
+from portamento.errors import PortamentoError, first_line, within_memory
 
 DIFFERS, UNUSABLE, INTERRUPTED = 1, 2, 130
 
@@ -70,7 +70,7 @@ def working(as_json: bool) -> Iterator[None]:
     if not console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr), within_memory():
             if console.is_terminal:
                 with _progress_bars(console):
                     yield
@@ -83,9 +83,6 @@ def working(as_json: bool) -> Iterator[None]:
         raise typer.Exit(INTERRUPTED) from None
     except OSError as error:
         raise _fail(PortamentoError(str(error), "Check the path, its permissions and the disk."), as_json) from error
-    except MemoryError as error:
-        advice = "That says nothing about the port. Free some memory, or use shorter audio."
-        raise _fail(PortamentoError(f"out of memory ({first_line(error)})", advice), as_json) from error
     except Exception as error:
         if os.environ.get("PORTAMENTO_DEBUG"):
             raise

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from portamento.errors import MissingExtra, PortamentoError
+from portamento.errors import MissingExtra, PortamentoError, within_memory
 from portamento.model import Artifact, Assumption, Outcome
 from portamento.model.findings import NOT_RUN, PASSED, Status, failed
 from portamento.model.task import Judgement
@@ -37,6 +37,7 @@ class Options:
     """A port in training mode is no fault: it is a twin that was only just made."""
 
 
+@within_memory()
 def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options) -> Verdict:
     """Weights, settings, layers, the task, the cost, and the port's own runtime. A wrong port is a result."""
     accounted = check_account(reference, port)

@@ -40,6 +40,8 @@ def _rounding(attempt: Attempt, costed: bool) -> Iterator[str]:
     elif attempt.port.rounding and (costed or attempt.wrong):
         scheme = attempt.port.rounding.scheme
         yield f"The port is {scheme}: layers were compared without its rounding, and its cost with it."
+    if attempt.port.clipped:
+        yield f"The port's grid clips the largest values of {some(attempt.port.clipped)}, which only its cost shows."
     if attempt.reference.rounding and not attempt.still_rounded:
         yield f"The reference is {attempt.reference.rounding.scheme}: it was run in float32, without its rounding."
 

@@ -31,6 +31,8 @@ class Unrounded:
     """Weights that are still rounded, for want of an original."""
     made_from: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For each weight that was wholly restored, the other model's weights that it is made from."""
+    clipped: tuple[str, ...] = ()
+    """Weights whose originals go far past the end of their grid."""
 
     @property
     def obstacle(self) -> str:
@@ -77,7 +79,7 @@ def restored(
         )
         unrounded = rounding.without(originals.exact)
     made_from = {name: sources for name, sources in originals.sources.items() if name not in originals.lost}
-    return Unrounded(artifact, rounding, unrounded, originals.exact, originals.lost, made_from)
+    return Unrounded(artifact, rounding, unrounded, originals.exact, originals.lost, made_from, originals.clipped)
 
 
 def constants_of(runner: Runner, inputs: Arrays) -> Tensors:

@@ -25,7 +25,7 @@ from portamento.verification.timing import (
     timings,
 )
 
-GIVEN, PADDED, BATCH, SIGNAL = "inputs", "padded batch", "another batch size", "with a signal"
+GIVEN, PADDED, BATCH, SIGNAL = "inputs", "padded batch", "another batch size", "an added signal"
 
 
 def from_inputs(inputs: Arrays, reference: Runner, vary: Collection[Variation]) -> list[Case]:

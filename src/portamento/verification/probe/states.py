@@ -10,7 +10,7 @@ from portamento.tensors.dtypes import is_float
 from portamento.verification.probe.trying import accepts, outputs_on
 from portamento.verification.timing import is_mask, shorter
 
-UNDER_WAY = "with a state"
+UNDER_WAY = "a state under way"
 
 _CACHED_FRAMES = 3
 _SPREAD = 0.5
@@ -24,7 +24,7 @@ def state_cases(inputs: Arrays, main: str, reference: Runner) -> Iterator[Case]:
             yield Case(UNDER_WAY, inputs | filled, variation="state", extreme=True)
             break
     if cut := _shorter_caches(inputs, others, reference):
-        yield Case("with shorter caches", cut, variation="state", extreme=True)
+        yield Case("shorter caches", cut, variation="state", extreme=True)
 
 
 def _fillings(at_rest: Arrays) -> Iterator[Arrays]:

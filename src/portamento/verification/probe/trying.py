@@ -12,9 +12,9 @@ from portamento.tensors.size import numeric
 from portamento.verification.pairing import kind_of
 from portamento.verification.recording import listen
 
-SILENCE, QUIET, LOUD = "silence", "very quiet", "past full scale"
-LONG = "much longer"
-SECOND_CALL = "after other calls"
+SILENCE, QUIET, LOUD = "silence", "a very quiet input", "an input past full scale"
+LONG = "a much longer input"
+SECOND_CALL = "a later call"
 
 QUIET_GAIN = 1e-3
 LOUD_PEAK = 4.0

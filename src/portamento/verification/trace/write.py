@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from portamento import extras, progress
-from portamento.errors import PortamentoError
+from portamento.errors import PortamentoError, within_memory
 from portamento.formats import safetensors
 from portamento.model import Artifact, CannotRun, Case, LoadedModel, Runner
 from portamento.tensors import Held, Tensors
@@ -28,6 +28,7 @@ class TracedModel:
     runs: list[Run]
 
 
+@within_memory()
 def run_for_trace(artifact: Artifact, probe: Probe, spool: Spool) -> TracedModel:
     def load(one: Artifact) -> LoadedModel:
         return Adjustment(evaluate=True)(one.load(probe.devices[0]))

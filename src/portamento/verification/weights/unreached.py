@@ -36,19 +36,11 @@ def unreached_weights(comparison: Comparison) -> tuple[str, ...]:
     runs = plain_runs(comparison.reference_runs[name] for name in comparison.port_runs)
     heard = {name.partition("#")[0] for run in runs for name in run.values}
     around = {name[:end] for name in heard for end, char in enumerate(name) if char == "."}
-    used = (
-        {weight for layer in heard for weight in reference.weights_of(layer)}
-        if len(heard) < len(reference.layers)
-        else None
-    )
-    if used is None:
+    silent = [layer for layer in reference.layers if layer not in heard and layer not in around]
+    if not silent:
         return ()
     weights = reference.weights()
-    idle = [
-        [name for name in reference.weights_of(layer) if name not in used and is_float(weights[name].dtype)]
-        for layer in reference.layers
-        if layer not in heard and layer not in around
-    ]
+    idle = [[name for name in reference.weights_of(layer) if is_float(weights[name].dtype)] for layer in silent]
     allowed = {row.name: row.tolerance for row in comparison.layers()}
     experiments = 0
 
