@@ -125,7 +125,7 @@ def test_a_live_model_of_no_family_against_its_int8_program(tmp_path, fused):
     model = shaken(Detector(fused))
     program = traced(model, tmp_path / "a.mlpackage", 4000, "float16", 256, forward=lambda net, audio: net(audio))
     verdict = portamento.verify(model, program)
-    assert verdict and verdict.cost and verdict.levels.outputs == ("not_run" if fused else "passed")
+    assert verdict and verdict.cost and verdict.levels.outputs == "passed"
     model.decide.weight.data[2, 3] += 0.02
     assert portamento.verify(model, program).levels.weights == "failed"
 
