@@ -434,6 +434,7 @@ def test_a_large_model_takes_a_few_passes_and_is_never_held(related):
     reference = {f"w{n}": Computed((96, 256), np.dtype(F32), lambda n=n: counted(n)) for n in range(count)}
     rounded = {f"t{n}": half(weight(n if related else count + n).T) for n in range(0, count, 2)}
     rounded |= {f"f{n}": half(np.concatenate([weight(n), weight(n + 2)])) for n in range(1, count - 2, 4)}
+    rounds_to(np.ones(1), half([1]))  # the table of bounds is made once, whatever the size
     tracemalloc.start()
     found = find_originals(rounded, reference)
     peak = tracemalloc.get_traced_memory()[1]

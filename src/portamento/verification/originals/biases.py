@@ -64,7 +64,9 @@ class Biases:
             # If the gain came before the weight, the shift went through it: `x * gain + shift`, or `(x - mean) * gain`.
             for through in (shift.read() * extra, -shift.read() * gain):
                 for axis in set(axes) - {scaled.axis}:
-                    added = np.einsum(weight, axes, through, [scaled.axis], [axis], dtype=FLOAT64)
+                    others = tuple(set(axes) - {axis, scaled.axis})
+                    matrix = weight.sum(others, FLOAT64)
+                    added = matrix @ through if axis < scaled.axis else through @ matrix
                     margin = 4 * ARITHMETIC * float(np.abs(added).max())
                     self._learnt[added.size].append(Fold(extra, added, joined(both, scaled.base.source.names), margin))
 

@@ -67,7 +67,8 @@ def summed_biases(weights: Sequence[Source]) -> Iterator[Source]:
             yield _sum(joined(source.names, other.names), source.read(), other.read())
         shape = source.tensor.shape
         if len(shape) == 2 and shape[0] <= 2 and shape[1] % 2 == 0:  # ONNX's: (directions, Wb|Rb)
-            yield _sum(source.names, *np.split(source.read().reshape(shape), 2, axis=1))
+            first, second = np.split(source.read().reshape(shape), 2, axis=1)
+            yield _sum(source.names, first, second)
 
 
 def _sum(names: tuple[str, ...], first: Array, second: Array, rank: int = 0) -> Source:

@@ -43,5 +43,6 @@ def fourier_table(stored: Stored, sources: Sequence[Source]) -> Match | None:
                 count = np.arange(bins)[:, None]
                 values = wave(count * first) * window
                 if table.holds(values, margin=margin * np.maximum(count, 1)).all():
+                    values = values.clip(table.low, table.high)
                     return Match.of(values.T if turned else values, names)
     return None

@@ -73,8 +73,10 @@ class Index:
 
     def cover(self, lines: Stored) -> tuple[list[Run], float]:
         """Where the lines come from, and the share that come from nowhere. Lines of zeros need no source."""
+        if not self._viewed:
+            return [], 1.0
         pending = np.ones(lines.shape[0], bool)
-        worth_probing = lines.values.any(axis=1)
+        worth_probing = np.asarray(lines.values.any(axis=1))
         blank = ~worth_probing
         spread = lines.spread()
         runs: list[Run] = []
@@ -100,7 +102,10 @@ class Index:
         spare = min(abs(float(key.values)), MASK) * 2 * (ARITHMETIC + self._leeway) + self._margin
         start = np.searchsorted(self._sorted, FLOAT32.type(key.low - spare))
         stop = np.searchsorted(self._sorted, FLOAT32.type(key.high + spare), side="right")
-        found = np.sort(self._order[start:stop])
+        found = self._order[start:stop]
+        found = np.sort(found[sample[-1:].holds(self._samples[-1, found], self._leeway, self._margin)])
+        if not found.size:
+            return found
         found = found[sample.holds(self._samples[:, found].T, self._leeway, self._margin).all(axis=1)]
         if found.size < 2:
             return found
@@ -132,11 +137,12 @@ class Index:
     def _fitting(self, lines: Stored, into: Array, source: Source, own: Array, taken: Array) -> Array:
         """Which of these pairs of lines fit."""
         sampled = lines[np.ix_(into, self._columns)]
-        fitting = sampled.holds(own[np.ix_(taken, self._columns)], source.leeway, source.margin).all(axis=1)
+        offered = own[np.ix_(taken, self._columns)]
+        fitting = np.asarray(sampled.holds(offered, source.leeway, source.margin).all(axis=1))
         likely = np.flatnonzero(fitting)
         for some in np.array_split(likely, likely.size * own.shape[1] // _STEP + 1):
             fitting[some] = lines[into[some]].holds(own[taken[some]], source.leeway, source.margin).all(axis=1)
-        return np.asarray(fitting)
+        return fitting
 
     def _nearest(self, lines: Stored, into: Array, own: Array) -> Array:
         # More columns than the index has, since on a coarse grid a few leave many lines about as near.
