@@ -20,30 +20,14 @@ from portamento.tensors import Array, Rounded
 from portamento.tensors.dtypes import FLOAT32
 
 # Operators that do the same to integers as to what they stand for, and which of their inputs those are.
-_MOVES = dict.fromkeys(
-    [
-        "Identity",
-        "Reshape",
-        "Transpose",
-        "Squeeze",
-        "Unsqueeze",
-        "Flatten",
-        "Slice",
-        "Split",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Expand",
-        "Tile",
-        "MaxPool",
-        "ReduceMax",
-        "ReduceMin",
-        "Resize",
-        "DepthToSpace",
-        "SpaceToDepth",
-    ],
-    slice(1),
-) | {"Concat": slice(None), "Where": slice(1, 3), "Pad": slice(0, 3, 2)}
+_MOVES = {
+    **dict.fromkeys(("Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand"), slice(1)),
+    **dict.fromkeys(("Slice", "Split", "Gather", "GatherElements", "GatherND", "Tile"), slice(1)),
+    **dict.fromkeys(("MaxPool", "ReduceMax", "ReduceMin", "Resize", "DepthToSpace", "SpaceToDepth"), slice(1)),
+    "Concat": slice(None),
+    "Where": slice(1, 3),
+    "Pad": slice(0, 3, 2),
+}
 _ADDED = re.compile(r"(_quantized|(_DQ)?_Q\d)$")
 
 

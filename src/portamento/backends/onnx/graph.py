@@ -19,7 +19,12 @@ from portamento.tensors.dtypes import FLOAT32, is_float, is_half
 
 CALLER = "portamento.caller"
 """In a node's metadata: the name of the function call that it was inlined from."""
-_LISTED = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": np.int64, "value_ints": np.int64}
+_LISTED: dict[str, Any] = {
+    "value_float": FLOAT32,
+    "value_floats": FLOAT32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
 
 
 @dataclass(eq=False)

@@ -17,7 +17,19 @@ _QUANTISED = re.compile(r"uantize|^QLinear|^Q[A-Z]|Integer|NBits|Bnb4|Q4$")
 
 
 def is_quantised(node: ir.Node) -> bool:
-    return bool(_QUANTISED.search(node.op_type))
+    return bool(_QUANTISED.search(node.op_type)) or is_scaled_weight(node)
+
+
+def is_scaled_weight(node: ir.Node) -> bool:
+    """An int8 matrix that is cast and multiplied by a constant, as some exporters write DequantizeLinear."""
+    codes = node.inputs[0] if node.op_type == "Cast" else None
+    if codes is None or not codes.is_initializer() or codes.dtype != ir.DataType.INT8 or len(codes.shape or ()) < 2:
+        return False
+    readers = node.outputs[0].consumers()
+    if len(readers) != 1 or readers[0].op_type != "Mul" or readers[0].outputs[0].is_graph_output():
+        return False
+    is_float = ir.DataType(node.attributes["to"].as_int()).is_floating_point()
+    return is_float and any(value is not None and value.is_initializer() for value in readers[0].inputs)
 
 
 def _grid(node: ir.Node, scale: int, zero: int, axis: int = 1) -> Grid:
@@ -184,10 +196,18 @@ def _order_only(reals: Reals, node: ir.Node) -> None:
             node.replace_input_with(0, reals.real(node.inputs[0], grid))
 
 
+def _scaled_weight(reals: Reals, node: ir.Node) -> None:
+    if is_scaled_weight(node):
+        (scaling,) = node.outputs[0].consumers()
+        (scale,) = (value for value in scaling.inputs if value is not node.outputs[0])
+        scaling.outputs[0].replace_all_uses_with(packed.scaled(reals, node, reals.fixed(scale)))
+
+
 LOWERINGS: dict[str, Callable[[Reals, ir.Node], None]] = {
     "QuantizeLinear": _quantize,
     "DynamicQuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
+    "Cast": _scaled_weight,
     "MatMulInteger": _integer_product,
     "ConvInteger": _integer_product,
     "DynamicQuantizeMatMul": _fused_product,

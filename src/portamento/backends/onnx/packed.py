@@ -35,6 +35,15 @@ def _stored(reals: Reals, node: ir.Node, index: int) -> tuple[ir.Value, Tensor]:
     return value, reals.graph.tensors[str(value.name)]
 
 
+def scaled(reals: Reals, cast: ir.Node, scale: Array) -> ir.Value:
+    """The weight that a Cast reads, times a scale that broadcasts against it."""
+    value, stored = _stored(reals, cast, 0)
+    if np.broadcast_shapes(stored.shape, scale.shape) != stored.shape:
+        raise Obstacle(f"has scales of shape {scale.shape} for a weight of shape {stored.shape}")
+    weight = grids.rounded(stored.shape, *width_of(value), lambda: Codes(stored.read(), scale, np.zeros(())))
+    return reals.weight(value, weight)
+
+
 def lstm(reals: Reals, node: ir.Node) -> None:
     """Its two matrices are (directions, inputs, gates), where LSTM's are (directions, gates, inputs)."""
 

@@ -108,7 +108,7 @@ class Plan:
         graph = helper.make_graph(
             [self.nodes[index] for index in stretch],
             "stretch",
-            [_described(name, value) for name, value in takes.items()],
+            [_described(name, value, name in self.constants) for name, value in takes.items()],
             [onnx.ValueInfoProto(name=name) for name in gives],
             [embedded(self._graph, name) for name in used if name in self.constants and name not in takes],
         )
@@ -147,8 +147,9 @@ def _signature(value: Any) -> tuple[Any, int | None]:
     return value.dtype, value.ndim
 
 
-def _described(name: str, value: Any) -> Any:
+def _described(name: str, value: Any, fixed: bool) -> Any:
     dtype, rank = _signature(value)
     if rank is None:
         return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), [None] * rank)
+    shape = value.shape if fixed else [None] * rank
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)

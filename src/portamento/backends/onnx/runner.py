@@ -23,7 +23,7 @@ from portamento.backends.onnx.twin import twin_of
 from portamento.errors import PortamentoError, some
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
 from portamento.model.runner import model_errors
-from portamento.tensors import Array, Checkpoint, Held, Rounded, Shape, Tensors
+from portamento.tensors import Array, Checkpoint, Held, Shape, Tensors
 from portamento.tensors.dtypes import FLOAT32, is_float
 
 __all__ = ["OnnxRunner", "open_session"]
@@ -141,8 +141,7 @@ class OnnxRunner(Runner):
         return {one.name: one.f for node in nodes for one in node.attribute if one.type == onnx.AttributeProto.FLOAT}
 
     def constants(self, inputs: Arrays) -> Tensors:
-        twin = twin_of(self.graph)
-        if twin.graph:
+        if twin_of(self.graph).graph:
             return self._in_float32.constants(inputs)
         plan = self._plan
         held = {name: tensor for name, tensor in self.graph.tensors.items() if is_float(tensor.dtype) and tensor.size}
@@ -157,9 +156,8 @@ class OnnxRunner(Runner):
             raise CannotRun("a graph computes in its own types")
         if overrides.dtype is not None and twin_of(self.graph).halves and twin_of(self.graph).graph:
             return self._in_float32.run(inputs, tap, overrides)
-        if packed := [name for name in overrides.weights if isinstance(self.weights().get(name), Rounded)]:
-            if not set(packed) <= set(self.graph.tensors):
-                raise CannotRun(f"{some(packed)} can't be changed in a quantised graph")
+        if packed := [name for name in overrides.weights if name in self.weights() and name not in self.graph.tensors]:
+            raise CannotRun(f"{some(packed)} can't be changed in a quantised graph")
         bound = self._bind(inputs)
         if why := self._misfit(bound):
             raise CannotRun(why)

@@ -96,6 +96,23 @@ def _adopt(nodes: Sequence[Any], scopes: dict[int, list[str]]) -> None:
             scopes[sources[0]] = scopes[index]
 
 
+def _place_skip_norms(nodes: Sequence[Any], scopes: dict[int, list[str]]) -> None:
+    """The parts of a fused residual sum and norm have no scope, and the block that they end would end too soon."""
+    makers = {name: index for index in scopes for name in nodes[index].output}
+    known = {path for inside in scopes.values() for path in inside}
+    for index, inside in scopes.items():
+        node = nodes[index]
+        if inside or not node.name.startswith("SkipLayerNormalization"):
+            continue
+        if node.op_type == "Add" and all(name in makers for name in node.input):
+            first, second = (scopes[makers[name]] for name in node.input)
+            scopes[index] = [path for path in first[:-1] if path in second[:-1]]
+        elif node.op_type == "LayerNormalization" and node.input[1].endswith(".weight"):
+            own = node.input[1].removesuffix(".weight")
+            if own not in known:  # an exporter keeps one of several equal weights
+                scopes[index] = [*sorted((path for path in known if own.startswith(f"{path}.")), key=len), own]
+
+
 def _within(guard: Guard, outer: Guard) -> bool:
     return guard[: len(outer)] == outer
 
@@ -133,6 +150,7 @@ def spans(nodes: Sequence[Any], live: Collection[int], guards: Sequence[Guard]) 
     # This quantiser is named after the layer before it, and serves the layers after it.
     scopes = {index: _scopes(nodes[index]) for index in live if nodes[index].op_type != "DynamicQuantizeLinear"}
     _adopt(nodes, scopes)
+    _place_skip_norms(nodes, scopes)
     parents = {path for inside in scopes.values() for path in inside[:-1]}
     found = [
         Span(next(filter(None, nodes[index].output)), (index,), Layer(nodes[index].op_type), scoped=False)

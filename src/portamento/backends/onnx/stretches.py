@@ -18,25 +18,8 @@ from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
 
 # These give the same bits in any implementation.
-_EXACT = frozenset(
-    [
-        "Cast",
-        "Concat",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "Identity",
-        "Pad",
-        "Reshape",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-        "Where",
-    ]
-)
+_EXACT = {"Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze"}
+_EXACT |= {"Tile", "Transpose", "Unsqueeze", "Where"}
 
 
 def _is_float_array(value: Any) -> bool:

@@ -73,7 +73,7 @@ def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
     """A new one, since a cloned graph shares its types with the first."""
     if isinstance(kind, ir.TensorType):
         return ir.TensorType(ir.DataType.FLOAT)
-    return type(kind)(_widened(kind.elem_type))  # type: ignore[call-arg, arg-type]
+    return type(kind)(_widened(kind.elem_type))
 
 
 def _widen(graph: OnnxGraph) -> None:
