@@ -247,6 +247,15 @@ def test_a_silent_recording_gets_speech_beside_it(tmp_path):
     assert len(verdict.cases) == 2 and "silent" in verdict.cases[1]
 
 
+@pytest.mark.parametrize("takes_a_mask", [True, False])
+def test_a_live_port_of_a_checkpoint_gets_lengths_in_its_own_terms(tmp_path, short_speech, takes_a_mask):
+    model = tiny.saved_transformers(tmp_path / "model", **tiny.LAYER_NORM)
+    port = model if takes_a_mask else nn.Sequential(model).eval()
+    verdict = portamento.verify(tmp_path / "model", port, audio=short_speech, vary="batch")
+    assert verdict.passed and ("padded batch" in verdict.cases) == takes_a_mask
+    assert "a batch of different items" in verdict.cases
+
+
 def test_a_padded_batch_is_compared_on_its_real_frames_whatever_is_varied():
     def kept(net, x, lengths):
         return plain(net, x)

@@ -1,12 +1,13 @@
 """Make two models take the same inputs and stop at the same place, where one leaves more to its caller."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from portamento.errors import PortamentoError
-from portamento.model import Arrays, LoadedModel, Overrides
+from portamento.model import Arrays, LoadedModel, Overrides, Runner
 from portamento.model.altered import Altered
 from portamento.speech.features import normalize
 from portamento.tensors.dtypes import is_float
@@ -27,6 +28,8 @@ class Adjustment:
     """Whether its audio is normalised for it, where it doesn't say and the other does."""
     channels: tuple[int, int] | None = None
     """The axis of its inputs that is moved, and where to."""
+    fed_speech: bool = False
+    """It has no front end, and gets the `audio` and `lengths` that the other's makes."""
 
     def __call__(self, model: LoadedModel) -> LoadedModel:
         runner, front_end = model.runner, model.front_end
@@ -34,6 +37,8 @@ class Adjustment:
             runner = model.up_to_head
         if self.evaluate and runner.training:
             runner = Altered(runner, Overrides(evaluate=True))
+        if self.fed_speech:
+            runner = _FedSpeech(runner)
         if self.channels:
             runner = Altered(runner, inputs=partial(_channels_moved, *self.channels))
         if front_end and self.normalise_inside is not None:
@@ -42,6 +47,39 @@ class Adjustment:
         if front_end and self.normalised_for is not None:
             front_end = replace(front_end, normalize=self.normalised_for)
         return streamed(replace(model, runner=runner, front_end=front_end))
+
+
+class _FedSpeech(Altered):
+    """Gets the lengths of a batch as whatever its second input is: lengths, a mask, or nothing."""
+
+    def __init__(self, inner: Runner) -> None:
+        super().__init__(inner, inputs=self._in_its_terms)
+
+    def _second_input(self, inputs: Arrays) -> str:
+        """Its own name for it. Empty if it has none that could stand for lengths."""
+        name = self._inner.input_names(inputs)["lengths"]
+        alone = {"audio": inputs["audio"]}
+        unplaced = name == "lengths" and self._inner.input_names(alone | {"?": inputs["lengths"]})["?"] == "?"
+        return name if re.search("mask|len", name, re.IGNORECASE) and not unplaced else ""
+
+    def _in_its_terms(self, inputs: Arrays) -> Arrays:
+        if "audio" not in inputs or set(inputs) - {"audio", "lengths"}:
+            return inputs
+        audio = inputs["audio"]
+        whole = {"audio": audio, "lengths": inputs.get("lengths", np.full(len(audio), audio.shape[-1]))}
+        name = self._second_input(whole).lower()
+        if not name or ("lengths" not in inputs and not self._inner.declines(inputs)):
+            return {"audio": audio}
+        if "mask" not in name:
+            return whole
+        real = np.arange(audio.shape[-1]) < whole["lengths"][:, None]
+        return {"audio": audio, "lengths": ~real if "pad" in name else real.astype(np.int64)}
+
+    def declines(self, inputs: Arrays) -> str:
+        padded = set(inputs) == {"audio", "lengths"} and inputs["lengths"].min() < inputs["audio"].shape[-1]
+        if padded and not self._second_input(inputs):
+            return "it takes neither lengths nor a mask"
+        return super().declines(inputs)
 
 
 def _channels_moved(source: int, destination: int, inputs: Arrays) -> Arrays:
@@ -57,9 +95,9 @@ def _normalised(eps: float, inputs: Arrays) -> Arrays:
     return inputs | {"audio": audio}
 
 
-def _normalisation(model: LoadedModel, other: LoadedModel) -> Adjustment:
+def _for_its_audio(model: LoadedModel, other: LoadedModel) -> Adjustment:
     if model.front_end is None or other.front_end is None:
-        return Adjustment()
+        return Adjustment(fed_speech=other.front_end is not None and not isinstance(model.runner, Replay))
     if other.normalises is not None and model.front_end.normalize:
         if isinstance(model.runner, Replay):
             raise PortamentoError(
@@ -78,8 +116,8 @@ def level(reference: LoadedModel, port: LoadedModel, evaluate: bool) -> tuple[Ad
     # What a graph goes on to do with its scores can be asked only of another such graph.
     up_to_head = reference.runner.framework != port.runner.framework
     return (
-        replace(_normalisation(reference, port), evaluate=evaluate, up_to_head=up_to_head),
-        replace(_normalisation(port, reference), evaluate=evaluate),
+        replace(_for_its_audio(reference, port), evaluate=evaluate, up_to_head=up_to_head),
+        replace(_for_its_audio(port, reference), evaluate=evaluate),
     )
 
 

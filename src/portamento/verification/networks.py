@@ -92,7 +92,10 @@ class Models:
             reference = self._reference_restored()
             found = run(self._with_port_restored(reference, check_account(reference.artifact, self._port)))
         if found.wrong and (lost := [*found.port.lost, *found.reference.lost]):
-            found = run(replace(found, still_rounded=f"no original was found for {some(lost, 3)}"), dither=True)
+            loose = run(replace(found, still_rounded=f"no original was found for {some(lost, 3)}"), dither=True)
+            # A weight that is known to be wrong is lost for that reason, and its layer is the place to show.
+            known_wrong = found.accounted and found.accounted.outcome.fault
+            return found if known_wrong and not loose.wrong else loose
         return found
 
     def _with_port_restored(self, reference: Unrounded, accounted: Accounted | None) -> Attempt:

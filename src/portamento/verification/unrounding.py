@@ -5,9 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
+
 from portamento import progress
 from portamento.model import Arrays, Artifact, CannotRun, Rounding, Runner
-from portamento.tensors import Tensors
+from portamento.tensors import Array, Computed, Tensor, Tensors
+from portamento.tensors.dtypes import FLOAT32
 from portamento.tensors.size import Size
 from portamento.verification.layers import LeftoverRounding
 from portamento.verification.noise import Movement, Noise
@@ -16,6 +19,7 @@ from portamento.verification.recording import listen
 from portamento.verification.runs import Run
 
 _DITHERS = 3
+_MOSTLY_RESTORED = 0.05  # the share of its values that a restored tensor has in common with its rounding, at most
 _ANYTHING = Size(1e30, 1e30)
 
 
@@ -46,10 +50,26 @@ class Unrounded:
         names = self.lost if names is None else names
         if not names or not self.rounding or not self.rounding.without:
             return []
-        tensors, without = self.rounding.tensors, self.rounding.without
+        stored, without = self.rounding.tensors, self.rounding.without
         return [
-            without(self.exact | {name: dithered(tensors[name], seed) for name in names}) for seed in range(_DITHERS)
+            without(self.exact | {name: _dithered(stored[name], self.exact.get(name), seed) for name in names})
+            for seed in range(_DITHERS)
         ]
+
+
+def _dithered(stored: Tensor, exact: Tensor | None, seed: int) -> Tensor:
+    """Where only some of its values were restored, those stay."""
+
+    def draw() -> Array:
+        drawn = dithered(stored, seed).read()
+        if exact is None:
+            return drawn
+        found = exact.read()
+        unrestored = found == stored.read().astype(FLOAT32)
+        # With nearly all restored, it was lost because its original is a guess.
+        return np.where(unrestored, drawn, found) if unrestored.mean() > _MOSTLY_RESTORED else drawn
+
+    return Computed(stored.shape, FLOAT32, draw)
 
 
 def as_stored(artifact: Artifact) -> Unrounded:

@@ -8,7 +8,7 @@ from portamento.targets.folders import weight_file
 from portamento.targets.target import Bundle, Job, Target
 from portamento.tensors.dtypes import is_float
 
-_COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+_COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".bpe", ".codes")
 
 
 def _plan(library: str, job: Job) -> Bundle:

@@ -23,7 +23,8 @@ LONGEST_FRAMES = 2_100
 """Past the usual limits of tables and windows: 512, 1,024, 1,500 and 2,048."""
 LONGEST_SAMPLES = 35 * 16_000
 """Past the 30 seconds that many models are cut to."""
-_MOST_VALUES = 40_000_000  # in all of a run's layers, which is what a long case costs
+# A long case costs the values in all of its layers. It may have twice as many as the model has weights, within these.
+_LEAST_VALUES, _MOST_VALUES = 8_000_000, 40_000_000
 _SLOW_SECONDS = 10.0  # for a model whose layers can't be heard, so that its cost isn't known
 
 
@@ -66,7 +67,9 @@ def longest_cheap(
         listen(runner, resized(length), count)
     except CannotRun:
         return None
-    times = min(most // length, _MOST_VALUES // values, LONGEST_FRAMES // frames)
+    weights = sum(tensor.size for tensor in runner.weights().values())
+    affordable = min(max(2 * weights, _LEAST_VALUES), _MOST_VALUES)
+    times = min(most // length, affordable // values, LONGEST_FRAMES // frames)
     # Whole multiples suit a model that needs a multiple of its stride.
     found = None
     for multiple in sorted({times >> halvings for halvings in range(times.bit_length())} - {1}):
