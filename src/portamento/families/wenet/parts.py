@@ -10,6 +10,7 @@ from portamento.model import PLAIN, Arrays, Case, Overrides, Part, Runner, Setti
 from portamento.model.altered import Altered
 from portamento.speech.ctc import log_softmax
 from portamento.speech.features import pad
+from portamento.verification.streams import STREAM
 
 DECODER = "decoder"
 WHOLE = "whole utterances"
@@ -52,18 +53,36 @@ def decoder_part(model: Runner, units: int, width: int, reverse_weight: float, s
 
 
 def _features_only(inputs: Arrays) -> Arrays:
+    """A stream is heard as one utterance."""
+    if STREAM in inputs:
+        return {"feats": inputs[STREAM], "feats_lengths": np.array([inputs[STREAM].shape[1]])}
     return {name: inputs[name] for name in ("feats", "feats_lengths")}
 
 
+def _with_a_shorter_item(case: Case) -> list[Case]:
+    """A cut of the case, and the two as a padded batch."""
+    feats = case.inputs["feats"][0]
+    cut = feats[: len(feats) * 3 // 5]
+    alone = {"feats": cut[None], "feats_lengths": np.array([len(cut)])}
+    shorter = Case(f"{case.name}, cut", alone, variation="length", length=len(cut))
+    both = dict(zip(("feats", "feats_lengths"), pad([feats, cut], 0), strict=True))
+    return [shorter, Case("a padded batch", both, (case.name, shorter.name), "batch", length=len(feats))]
+
+
 def whole_part(model: Runner, separate: bool) -> Part:
-    """The encoder and the CTC head on a padded batch."""
+    """The encoder and the CTC head on whole utterances, and on a padded batch."""
 
     def cases(own_cases: Callable[[], list[Case]]) -> list[Case]:
-        return [
+        given = own_cases()
+        whole = [
             replace(case, inputs=_features_only(case.inputs), earlier=tuple(map(_features_only, case.earlier)))
-            for case in own_cases()
-            if "feats" in case.inputs
+            for case in given
         ]
+        if STREAM not in given[0].inputs:
+            return whole
+        # The reference is an export too, and its own cases are single streams.
+        whole = [replace(case, name=f"{case.name.removesuffix(', streamed')}, whole") for case in whole]
+        return whole + _with_a_shorter_item(whole[0])
 
     return Part(model, cases, separate)
 
