@@ -36,7 +36,7 @@ class Healing:
                 kept.append(row)
             elif self._never_the_same(pair, rows):
                 continue
-            elif faulty or not self._heals(pair, rows, reference, port):
+            elif faulty or pair.by == "user" or not self._heals(pair, rows, reference, port):
                 kept.append(row)
                 faulty = True
         return kept

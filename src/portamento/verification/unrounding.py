@@ -65,7 +65,7 @@ def _dithered(stored: Tensor, exact: Tensor | None, seed: int) -> Tensor:
         if exact is None:
             return drawn
         found = exact.read()
-        unrestored = found == stored.read().astype(FLOAT32)
+        unrestored = (found == stored.read().astype(FLOAT32)) & (found != 0)
         # With nearly all restored, it was lost because its original is a guess.
         return np.where(unrestored, drawn, found) if unrestored.mean() > _MOSTLY_RESTORED else drawn
 

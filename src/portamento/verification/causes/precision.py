@@ -13,6 +13,7 @@ FLOAT16_MAX = 65_504.0
 OVERFLOW_FIX = "Compute that layer in float32 or bfloat16, or scale its input down."
 
 _SHRINK = 2.0**-10
+_ENOUGH_VALUES = 8  # fewer may be round numbers by chance
 
 
 def overflow(suspect: Suspect) -> Finding | None:
@@ -62,7 +63,7 @@ def overflow(suspect: Suspect) -> Finding | None:
 
 
 def rounding(suspect: Suspect) -> Finding | None:
-    for view in suspect.views:
+    for view in (view for view in suspect.views if view.port.size >= _ENOUGH_VALUES):
         for dtype in map(DTYPES.__getitem__, HALVES):
             with np.errstate(over="ignore"):
                 fits = np.array_equal(view.port.astype(dtype).astype(view.port.dtype), view.port)
