@@ -1,11 +1,12 @@
 from collections import defaultdict
 
 import portamento
+from benchmarks.faults import blind
 from benchmarks.faults.catalogue import right_ports, wrong_ports
 from benchmarks.harness import goal
 
 
-def main() -> None:
+def planted() -> None:
     kinds, misses, passed = defaultdict(list), [], 0
     for port in wrong_ports():
         found = portamento.verify(*port.build()).first_divergence
@@ -28,4 +29,18 @@ def main() -> None:
     goal("right ports that failed", len(failed), at_most=0)
 
 
-main()
+def written_blind() -> None:
+    misjudged: dict[bool, list[str]] = {True: [], False: []}
+    right = 0
+    for name, build in blind.PORTS.items():
+        case = build()
+        right += case.right
+        if portamento.verify(case.reference, case.port, case.inputs).passed is not case.right:
+            misjudged[case.right].append(name)
+    print(f"\nWritten without sight of the verifier: {len(blind.PORTS) - right} wrong ports and {right} right ones")
+    goal(f"wrong ports that passed {misjudged[False]}", len(misjudged[False]), at_most=0)
+    goal(f"right ports that failed {misjudged[True]}", len(misjudged[True]), at_most=0)
+
+
+planted()
+written_blind()

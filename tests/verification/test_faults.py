@@ -3,6 +3,7 @@
 import pytest
 
 import portamento
+from benchmarks.faults import blind
 from benchmarks.faults.catalogue import right_ports, wrong_ports
 
 
@@ -20,3 +21,11 @@ def test_a_planted_fault(port):
 def test_a_right_port(port):
     verdict = portamento.verify(*port.build())
     assert verdict.passed and verdict.levels.outputs == "passed" and len(verdict.layers) > 3
+
+
+@pytest.mark.parametrize("name", blind.PORTS)
+def test_a_port_that_was_written_without_sight_of_the_verifier(name):
+    case = blind.PORTS[name]()
+    # Each model in its own framework shows that the label is true.
+    assert (case.apart() < 1e-4) == case.right
+    assert portamento.verify(case.reference, case.port, case.inputs).passed is case.right

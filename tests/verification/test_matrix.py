@@ -56,7 +56,7 @@ def form(tmp_path_factory, short_speech):
     model.save_pretrained(root / "wrong")
 
     @cache
-    def make(kind, precision="float", source="right"):
+    def make(kind, precision, source):
         folder, path = root / source, root / f"{source} {kind} {precision}"
         if kind == "live":
             return live(folder, precision)
@@ -73,7 +73,7 @@ def form(tmp_path_factory, short_speech):
         return portamento.convert(folder, path, target, **arguments).output
 
     with warnings.catch_warnings(action="ignore"):
-        yield make
+        yield lambda kind, precision="float", source="right": make(kind, precision, source)
 
 
 @pytest.mark.parametrize(("kind", "precision"), PORTS)

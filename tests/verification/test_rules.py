@@ -286,7 +286,10 @@ def test_rows_of_an_embedding_that_were_not_loaded(change, dtype):
         table *= 3
         port[1].weight.data /= 3
     verdict = portamento.verify(reference, port.to(dtype), (torch.arange(12)[None],))
-    assert fault(verdict) == ("0", "different weights") and verdict.levels.outputs == "passed"
+    assert fault(verdict) == ("0", "different weights")
+    # No weight of the reference's rounds to one that was scaled first.
+    stays_rounded = change == "scaled and zeroed" and dtype == torch.float16
+    assert verdict.levels.outputs == ("not_run" if stays_rounded else "passed")
 
 
 def test_a_layer_that_never_ran_is_listed_and_has_to_be_the_same():

@@ -15,6 +15,7 @@ from portamento.backends.structure import attributes, library_of, slots
 
 _DEEPEST = 8
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 # A model may hold one of these, but what is in them belongs to the whole process.
 _SHARED = frozenset({"logging", "threading", "queue", "concurrent", "multiprocessing", "asyncio", "weakref", "_io"})
 # Their classes keep nothing of a run.
@@ -30,6 +31,9 @@ class Snapshot:
     def __init__(self, undo: ExitStack, stand_in: Callable[[Any], Any]) -> None:
         self._undo, self._stand_in = undo, stand_in
         self._seen: dict[int, tuple[Any, Any]] = {}  # the value is kept, so that its id isn't used again
+        # Most of a module's attributes are tables of hooks with nothing in them.
+        self._empty: list[Any] = []
+        undo.callback(_clear_all, self._empty)
 
     def keep_modules(self, modules: Iterable[Any]) -> None:
         """Each to the full depth, however deep it lies in the model, and their classes too."""
@@ -44,6 +48,9 @@ class Snapshot:
     def keep(self, value: Any, depth: int = 0) -> Any:
         """What the run should see in its place: itself, unless it is a tensor or a tuple that holds one."""
         if type(value) in _IMMUTABLE:
+            return value
+        if type(value) in _CONTAINERS and not value:
+            self._empty.append(value)
             return value
         if id(value) in self._seen:
             return self._seen[id(value)][1]
@@ -93,7 +100,7 @@ class Snapshot:
             _refill_dict(mapping, {key: self.keep(item, depth + 1) for key, item in saved.items()})
 
     def _keep_object(self, value: Any, depth: int) -> None:
-        if type(value) in (dict, OrderedDict, list, set):
+        if type(value) in _CONTAINERS:
             return
         if slots(type(value)):
             write, delete = partial(object.__setattr__, value), partial(object.__delattr__, value)
@@ -123,6 +130,11 @@ class Snapshot:
 
 def _class_attributes(kind: type) -> dict[str, Any]:
     return {name: value for name, value in vars(kind).items() if not name.startswith("__")}
+
+
+def _clear_all(containers: list[Any]) -> None:
+    for container in containers:
+        container.clear()
 
 
 def _same(left: Any, right: Any) -> bool:

@@ -176,7 +176,9 @@ class TorchRunner(ModuleRunner):
         with ExitStack() as undo:
             if self._device.type == "cuda":
                 undo.enter_context(without_tf32())
-            swap_tensors(self.model, self.harness.constants, edits, partial(self._place, overrides), undo)
+            changed = edits or overrides.dtype or overrides.settings or overrides.evaluate or self.harness.device
+            if changed or self.training or not self.harness.owned:
+                swap_tensors(self.model, self.harness.constants, edits, partial(self._place, overrides), undo)
             if overrides.evaluate:
                 self.model.eval()
             self.apply_settings(self.model, overrides)

@@ -14,8 +14,18 @@ from portamento.verification.pairing import kind_of
 from portamento.verification.weights.unreached import moves_an_output, plain_runs
 
 _COLUMNS = 8  # enough to tell that two rows are the same one
-_SAME_ROW = 1e-5
-_OTHER_ROW = 1e-3  # of the table's size. Less is a table that was computed in another precision.
+
+
+@dataclass(frozen=True)
+class _Likeness:
+    same: float
+    """The most by which two copies of one row differ, as a share of its size."""
+    other: float
+    """The least by which a wrong row differs, as a share of the table's size."""
+
+
+_EXACT = _Likeness(same=1e-5, other=1e-3)  # between the two is a table that was computed in another precision
+_ROUNDED = _Likeness(same=2e-2, other=0.25)
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class _Overlap:
     reference_axis: int
     port_axis: int
     gain: float
+    likeness: _Likeness
 
 
 def _rows(values: Array, axis: int) -> Array:
@@ -39,7 +50,7 @@ def _row_shape(tensor: Tensor, axis: int) -> tuple[int, int] | None:
     return (lengths[axis], tensor.size // lengths[axis]) if len(lengths) > 1 else None
 
 
-def _shared_gain(reference: Array, port: Array) -> float | None:
+def _shared_gain(reference: Array, port: Array, same: float) -> float | None:
     """The factor by which several rows of these (rows, few columns) samples are the same. 1 is enough with one row."""
     count = min(len(reference), len(port))
     reference, port = reference[:count].astype(np.float64), port[:count].astype(np.float64)
@@ -48,15 +59,16 @@ def _shared_gain(reference: Array, port: Array) -> float | None:
     with np.errstate(all="ignore"):
         gains = (reference * port).sum(axis=1) / np.square(reference).sum(axis=1)
         left = np.linalg.norm(port - gains[:, None] * reference, axis=1) / np.linalg.norm(port, axis=1)
-    gains = gains[telling & (left < _SAME_ROW)]
-    if np.isclose(gains, 1, _SAME_ROW, 0).any():
+    gains = gains[telling & (left < same)]
+    if np.isclose(gains, 1, _EXACT.same, 0).any():
         return 1.0
     middle = float(np.sort(gains)[len(gains) // 2]) if len(gains) else 0.0
-    return middle if np.isclose(gains, middle, _SAME_ROW, 0).sum() > max(len(gains) // 2, 1) else None
+    return middle if np.isclose(gains, middle, same, 0).sum() > max(len(gains) // 2, 1) else None
 
 
 def unseen_rows(comparison: Comparison, reference: Tensors, extra: Tensors) -> Divergence | None:
     """`extra` are the port's weights that have no twin in the reference."""
+    likeness = _ROUNDED if any(comparison.leftovers) else _EXACT
 
     @cache
     def sample(name: str, axis: int) -> Array:
@@ -73,8 +85,8 @@ def unseen_rows(comparison: Comparison, reference: Tensors, extra: Tensors) -> D
             ]
             found = _rows(tensor.read(), port_axis)[:, :_COLUMNS] if alike else np.zeros(0)
             for name, axis in alike:
-                if gain := _shared_gain(sample(name, axis), found):
-                    yield _Overlap(name, axis, port_axis, gain)
+                if gain := _shared_gain(sample(name, axis), found, likeness.same):
+                    yield _Overlap(name, axis, port_axis, gain, likeness)
 
     for name, tensor in extra.items():
         overlap = next(overlaps(tensor), None)
@@ -93,7 +105,7 @@ def _fault(comparison: Comparison, name: str, port: Array, reference: Array, ove
     found = _rows(port, overlap.port_axis)
     count = min(len(wanted), len(found))
     errors = np.sqrt(np.square(found[:count] - wanted[:count], dtype=np.float64).mean(axis=1))
-    wrong = np.flatnonzero(~(errors <= _OTHER_ROW * size_of(wanted).rms))
+    wrong = np.flatnonzero(~(errors <= overlap.likeness.other * size_of(wanted).rms))
     layer = overlap.source.rpartition(".")[0] or overlap.source
     looked_up = _is_looked_up(comparison.port, name)
     if not wrong.size:
