@@ -16,7 +16,7 @@ from portamento.model import LoadOptions
 
 LABELS = ["<pad>", "<s>", "</s>", "<unk>", *"|ETAONIHSRDLUMWCFGYPBVK'XJQZ"]
 AUDIO, TOKENIZER, OLD_TOKENS = "preprocessor_config.json", "tokenizer_config.json", "special_tokens_map.json"
-GONE = object()
+GONE = ...
 
 
 def edit(folder, file, **changes):

@@ -80,5 +80,5 @@ class Meeting:
         if len(shapes) < len(self.alone) or any(shape[:1] != (1,) or len(shape) != first.ndim for shape in shapes):
             return None
         frame = np.zeros((len(shapes), *np.max(shapes, axis=0)[1:]), first.dtype)
-        frame[(0, *map(slice, first.shape[1:]))] = first[0]
+        frame[0][tuple(slice(length) for length in first.shape[1:])] = first[0]
         return frame

@@ -127,7 +127,7 @@ class Models:
                 for one, runner, copies in zip(sides, runners, dithers, strict=True)
             )
             cases = self._cases(part, sides, unbounded in (reference, port))
-            comparison = Comparison(*runners, spool, pairs if part == MAIN else {}, (reference, port))
+            comparison = Comparison(runners[REFERENCE], runners[PORT], spool, pairs if part == MAIN else {}, (reference, port))
             networks[part] = comparison.run(cases)
             if comparison.failure:
                 break

@@ -178,7 +178,9 @@ class Suspect:
         if found is None:
             return False
         view = self.views[-1]
-        left = gap(wanted, np.where(self._masked, 0, found) if np.shape(self._masked) == found.shape != () else found)
+        if self._masked is not None and self._masked.shape == found.shape:
+            found = np.where(self._masked, 0, found)
+        left = gap(wanted, found)
         return view.tolerance.allows(left) or (
             loose and left.rms < _GONE * min(view.error.rms, view.tolerance.scale.rms)
         )

@@ -1,6 +1,6 @@
 """Cases made from a network's own inputs, of which nothing is known but their shapes and values."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -41,6 +41,7 @@ def from_inputs(inputs: Arrays, reference: Runner, vary: Collection[Variation]) 
 
 def _with_a_signal(inputs: Arrays, main: str, reference: Runner) -> Arrays:
     values, random = inputs[main], np.random.default_rng(0)
+    signals: list[Array]
     if not is_float(values.dtype):
         signals = [random.integers(highest, size=values.shape) for highest in (16, 4, 2)]
     else:
@@ -87,7 +88,7 @@ class _Variations:
 
     def cases(self) -> list[Case]:
         cases = self._as_given()
-        makers = {
+        makers: dict[Variation, Callable[[], Iterable[Case]]] = {
             "length": self._lengths,
             "batch": self._batches,
             "state": partial(state_cases, self._base, self._main, self._reference),

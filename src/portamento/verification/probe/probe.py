@@ -113,7 +113,7 @@ class Probe:
         utterances = {name: features(clip.samples) for name, clip in zip(names, clips, strict=True)}
         brief = around_the_peak(clips[0].samples, max(front_end.sample_rate, model.least_samples))
         # A stream's chunks are its later calls, and its caches its state.
-        levels = {"level"}.intersection(self.vary)
+        levels = [variation for variation in self.vary if variation == "level"]
         variations = brief_variations(brief, lambda samples: stream_inputs(features(samples), shape), front_end, levels)
         return [*stream_cases(utterances, shape, self.vary), *(replace(case, length=0) for case in variations)]
 
