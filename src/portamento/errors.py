@@ -32,6 +32,10 @@ class OutOfMemory(PortamentoError, MemoryError):
     """Trouble of ours, which says nothing about the port."""
 
 
+class OutOfDisk(PortamentoError, OSError):
+    """Trouble of ours, too."""
+
+
 @contextmanager
 def within_memory() -> Iterator[None]:
     try:

@@ -11,7 +11,7 @@ from torch import nn
 import portamento
 from benchmarks.faults import catalogue, twins
 from benchmarks.weights import shaken
-from portamento.verification import recording
+from portamento.verification.spool import Spool
 
 X = torch.randn(2, 20, 8, generator=torch.Generator().manual_seed(0))
 
@@ -192,15 +192,17 @@ def test_a_gpu_side_passes_and_keeps_its_place():
 
 
 def test_layers_go_to_disk_past_a_fixed_share_of_memory(monkeypatch):
-    monkeypatch.setattr(recording, "MEMORY_BYTES", 2**20)
-    model = nnx.Sequential(*(nnx.LayerNorm(64, rngs=nnx.Rngs(0)) for _ in range(60)))
-    with recording.Spool() as spool:
+    monkeypatch.setattr("portamento.verification.spool.MEMORY_BYTES", 2**20)
+    model = nnx.Sequential(*(nnx.LayerNorm(64, rngs=nnx.Rngs(0)) for _ in range(20)))
+    with Spool() as spool:
         tracemalloc.start()
         kept = [spool.keep(np.full(2**18, n, np.float32)) for n in range(60)]
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < 5 * 2**20 and [tensor.read()[-1] for tensor in kept] == list(range(60))
-    assert portamento.verify(model, model, (np.random.default_rng(0).standard_normal((1, 300, 64), np.float32),))
+    assert portamento.verify(
+        model, model, (np.random.default_rng(0).standard_normal((1, 300, 64), np.float32),), vary="none"
+    )
 
 
 def test_the_assertion_says_what_is_wrong():

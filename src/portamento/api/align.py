@@ -11,7 +11,7 @@ from portamento.sources.source import Place
 from portamento.speech.align import Word, align_words, spell
 from portamento.speech.audio import duration
 from portamento.speech.listen import Listener
-from portamento.verification.recording import Spool
+from portamento.verification.spool import Spool
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from portamento.sources.artifacts import open_artifact
 from portamento.sources.probes import levels_of, probe_of
 from portamento.sources.source import Place, load_options_of
 from portamento.verification.compare import Options, compare
-from portamento.verification.recording import Spool
+from portamento.verification.spool import Spool
 from portamento.verification.trace import run_for_trace, write_trace
 from portamento.verification.verdict import Verdict
 

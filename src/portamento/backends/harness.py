@@ -28,3 +28,5 @@ class Harness:
     """Removes what the model itself padded: called with a layer's role, its output and the inputs."""
     auxiliary: Collection[str] = frozenset()
     """Outputs that a port may leave out."""
+    load: Callable[[], Any] | None = None
+    """Gives the same model again, so that it can be unloaded while another runs."""

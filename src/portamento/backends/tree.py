@@ -9,13 +9,14 @@ import numpy as np
 
 from portamento.backends.harness import Harness
 from portamento.model import Arrays, Layer, Overrides, Runner
+from portamento.model.residency import make_room
 from portamento.tensors import Array, Computed, Held, Tensors
 from portamento.tensors.dtypes import FLOAT32, DType, is_float, is_half
 
 
 class ModuleTree(Runner):
     def __init__(self, model: Any, harness: Harness, version: str) -> None:
-        self.model, self.harness = model, harness
+        self._model, self.harness = model, harness
         self.description = harness.description or f"{self.framework} {version} {type(model).__name__}"
         self.stand_in, self.padding_caveat = harness.stand_in, harness.padding_caveat
         modules = self.modules(model)
@@ -28,7 +29,31 @@ class ModuleTree(Runner):
             name: Layer(type(modules[path]).__name__, path not in parents, known[path][1] if known else None)
             for path, name in self.names.items()
         }
-        self._modules = {name: modules[path] for path, name in self.names.items()} | {"": model}
+        if harness.load:
+            self._nbytes = sum(tensor.nbytes for tensor in self._described(model).values())
+            make_room(self._nbytes, self)
+
+    @property
+    def model(self) -> Any:
+        if self.harness.load:
+            make_room(self._nbytes, self)
+            if self._model is None:
+                self._model = self.harness.load()
+        return self._model
+
+    def unload(self) -> None:
+        self._model = None
+        for cached in ("_modules", "_tensors"):
+            vars(self).pop(cached, None)
+
+    @cached_property
+    def _modules(self) -> dict[str, Any]:
+        modules = self.modules(self.model)
+        return {name: modules[path] for path, name in self.names.items()} | {"": self.model}
+
+    @cached_property
+    def _tensors(self) -> dict[str, Any]:
+        return self.tensors(self.model)
 
     @abstractmethod
     def modules(self, model: Any) -> dict[str, Any]:
@@ -75,9 +100,17 @@ class ModuleTree(Runner):
         return self.names[owner] + path[len(owner) :] if owner else path
 
     def weights(self) -> Tensors:
+        return self._described(self.model)
+
+    def _described(self, model: Any) -> Tensors:
+        def reader(path: str, tensor: Any) -> Callable[[], Array]:
+            if self.harness.load:  # to hold on to the tensor would keep it from being unloaded
+                return lambda: self.to_numpy(self._tensors[path])
+            return partial(self.to_numpy, tensor)
+
         return {
-            self.public_name(path): Computed(tuple(tensor.shape), dtype, partial(self.to_numpy, tensor))
-            for path, tensor in self.tensors(self.model).items()
+            self.public_name(path): Computed(tuple(tensor.shape), dtype, reader(path, tensor))
+            for path, tensor in self.tensors(model).items()
             if (dtype := self.dtype_of(tensor))
         }
 

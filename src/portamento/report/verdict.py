@@ -19,6 +19,7 @@ from portamento.verification.verdict import Compared, Coverage, Verdict
 _STYLES = {"passed": "green", "failed": "bold red", "not_run": "yellow"}
 _AROUND = 4  # rows shown on each side of the first wrong one
 _MOST_ROWS = 40
+_MOST_CASES = 16
 
 
 def _block(name: str) -> str:
@@ -55,6 +56,11 @@ def _print_rows(console: Console, title: str, rows: Sequence[Compared]) -> None:
     console.print()
 
 
+def _cases(names: Sequence[str]) -> str:
+    rest = f"; and {len(names) - _MOST_CASES} more" if len(names) > _MOST_CASES else ""
+    return "; ".join(names[:_MOST_CASES]) + rest
+
+
 def describe_cost(cost: Cost) -> str:
     what = "of frame labels changed, near-ties aside" if cost.measure == "labels" else "of the signal is error"
     where = f" in {cost.output}" if cost.output else ""
@@ -67,6 +73,10 @@ def describe_coverage(coverage: Coverage) -> list[str]:
         lines.append(f"inputs from {coverage.shortest_input:,} to {coverage.longest_input:,} long")
     if coverage.variations:
         lines.append(f"varied: {', '.join(coverage.variations)}")
+    if coverage.windowed:
+        lines.append(f"run in windows: {some(coverage.windowed)}")
+    if coverage.outputs_only:
+        lines.append(f"only outputs on {some(coverage.outputs_only, 2)}; layers on the shorter inputs")
     by_reason = defaultdict(list)
     for one in coverage.skipped:
         by_reason[one.reason].append(one.case or one.variation)
@@ -112,7 +122,7 @@ def print_verdict(
         section(console, label, [side.name] if side else [])
     if verdict.layers:
         worst = max(row.times_noise for row in (*verdict.layers, *verdict.gradients))
-        compared = f"{count(len(verdict.layers), 'layer')} on {'; '.join(verdict.cases)}"
+        compared = f"{count(len(verdict.layers), 'layer')} on {_cases(verdict.cases)}"
         section(console, "Compared", [compared, f"at worst {worst:.2g} times the noise, of {MULTIPLE} allowed"])
     section(console, "Coverage", describe_coverage(verdict.coverage))
     if verdict.padding:

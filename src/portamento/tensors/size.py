@@ -10,6 +10,7 @@ from portamento.tensors.dtypes import is_float
 from portamento.tensors.tensor import Array
 
 _STEP = 2**16
+_SQUARES_FIT = (1e-12, 1e12)  # beyond these, squares of float32 may vanish or overflow
 _HUGE = 5e3  # half of the smallest mask in use, -1e4
 _APART = 20  # a mask is at least this many times the largest value beside it
 _BEYOND_SIGNAL = 1e29
@@ -37,13 +38,15 @@ def _size(blocks: Iterable[Array]) -> Size:
     peak, energy, count = 0.0, 0.0, 0
     with np.errstate(all="ignore"):
         for block in blocks:
-            magnitude = np.abs(block)
-            highest = float(magnitude.max())
+            real = np.abs(block) if block.dtype.kind == "c" else block
+            highest = abs(max(float(real.max()), -float(real.min())))
             if not math.isfinite(highest):
                 return Size(math.inf, math.inf)
-            if highest:
-                magnitude /= highest  # squares of float32 would overflow or vanish
-                energy += float(np.einsum("i,i", magnitude, magnitude)) * highest * highest
+            if _SQUARES_FIT[0] < highest < _SQUARES_FIT[1]:
+                energy += float(np.einsum("i,i", real, real))
+            elif highest:
+                scaled = real / highest
+                energy += float(np.einsum("i,i", scaled, scaled)) * highest * highest
             peak, count = max(peak, highest), count + block.size
     return Size(peak, math.sqrt(energy / count) if count else 0.0)
 

@@ -6,16 +6,18 @@ from dataclasses import dataclass, field, replace
 from portamento.errors import MissingExtra, PortamentoError, within_memory
 from portamento.model import Artifact, Assumption, Outcome
 from portamento.model.findings import NOT_RUN, PASSED, Status, failed
+from portamento.model.residency import taking_turns
 from portamento.model.task import Judgement
+from portamento.room import require_memory
 from portamento.verification import cost, remarks
 from portamento.verification.coverage import coverage_of, require_a_signal
 from portamento.verification.diagnose import diagnose
 from portamento.verification.gradients import Gradients, check_gradients
 from portamento.verification.matching.links import Mapped
-from portamento.verification.networks import MAIN, REFERENCE, Attempt, Models, network
+from portamento.verification.networks import MAIN, REFERENCE, Attempt, Models, loaded_bytes, network
 from portamento.verification.overflow import check_overflow
 from portamento.verification.probe import NoInputs, Probe
-from portamento.verification.recording import Spool
+from portamento.verification.spool import Spool
 from portamento.verification.surroundings import Surroundings, check_surroundings
 from portamento.verification.task import check_task, main_row
 from portamento.verification.tolerance import LOOSEST_OUTPUT
@@ -38,8 +40,10 @@ class Options:
 
 
 @within_memory()
+@taking_turns()
 def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options) -> Verdict:
     """Weights, settings, layers, the task, the cost, and the port's own runtime. A wrong port is a result."""
+    require_memory_for(reference, port)
     accounted = check_account(reference, port)
     try:
         models = Models(reference, port, probe, options.evaluate)
@@ -62,6 +66,12 @@ def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options)
     verdict.conclude(options.require)
     verdict.assumptions = _assumptions(reference, port, bool(verdict) and verdict.levels.outputs == "passed")
     return verdict
+
+
+def require_memory_for(*artifacts: Artifact) -> None:
+    """They can take turns, so the largest decides."""
+    advice = "Verify it on a larger machine. `convert --no-verify` needs little memory, and so does `diff`."
+    require_memory(max(map(loaded_bytes, artifacts)), "running this model", advice)
 
 
 def compare_weights(reference: Artifact, port: Artifact) -> Verdict:

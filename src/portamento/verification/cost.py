@@ -15,7 +15,7 @@ from portamento.tensors import Array
 from portamento.verification.aligning import Aligned
 from portamento.verification.layers import Comparison
 from portamento.verification.probe import Probe
-from portamento.verification.recording import OUTPUT, main_output
+from portamento.verification.recording import NO_LAYERS, OUTPUT, main_output
 from portamento.verification.runs import Run, run_case
 
 _PADDING_DOES_HARM = 2  # times the cost without padding
@@ -37,14 +37,14 @@ def run_as_they_are(comparison: Comparison, reference: Runner, port: Runner) -> 
     cases = [run.case for run in comparison.port_runs.values() if not run.case.extreme]
     needed = {case.name for case in cases} | {name for case in cases for name in case.items}
     baseline = {
-        name: run if reference is comparison.reference else run_case(reference, run.case, comparison.spool, False)
+        name: run if reference is comparison.reference else run_case(reference, run.case, comparison.spool, NO_LAYERS)
         for name, run in comparison.reference_runs.items()
         if name in needed
     }
     results = defaultdict(list)
     for case in cases:
         known = comparison.port_runs[case.name]
-        found: Run = known if port is comparison.port else run_case(port, case, comparison.spool, layers=False)
+        found: Run = known if port is comparison.port else run_case(port, case, comparison.spool, NO_LAYERS)
         wanted = baseline[case.name]
         if error := found.error or ("" if case.items else wanted.error):
             raise PortamentoError(

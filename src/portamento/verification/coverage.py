@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from portamento.errors import PortamentoError
 from portamento.model import VARIATIONS, Variation
 from portamento.verification.layers import Comparison
+from portamento.verification.recording import NO_LAYERS
 from portamento.verification.runs import Replay
 from portamento.verification.timing import is_constant, main_input
 from portamento.verification.verdict import Coverage, Skipped
@@ -22,7 +23,7 @@ def coverage_of(comparisons: Sequence[Comparison], vary: Collection[Variation], 
     """The first comparison is that of the model's main network."""
     main = comparisons[0]
     cases = [run.case for comparison in comparisons for run in comparison.port_runs.values()]
-    tried = {case.variation for case in cases}
+    tried = {case.variation for case in cases if case.variation in vary or not case.excerpt}
     skipped = [one for comparison in comparisons for one in comparison.skipped]
     for variation in VARIATIONS:
         if variation not in tried and all(one.variation != variation for one in skipped):
@@ -35,6 +36,10 @@ def coverage_of(comparisons: Sequence[Comparison], vary: Collection[Variation], 
         skipped=skipped,
         outputs_left_out=[name for comparison in comparisons for name in comparison.outputs_left_out()],
         weights_unreached=list(unreached),
+        outputs_only=[
+            name for comparison in comparisons for name, run in comparison.port_runs.items() if run.layers == NO_LAYERS
+        ],
+        windowed=list(dict.fromkeys(case.window_of for case in cases if case.window_of)),
     )
 
 

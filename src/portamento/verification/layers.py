@@ -1,6 +1,7 @@
 """Run both models on every case, and hold each pair of layers to its tolerance."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -10,17 +11,22 @@ from portamento.model import CannotRun, Case, Runner
 from portamento.tensors.dtypes import FLOAT64
 from portamento.tensors.size import Size
 from portamento.verification.aligning import Meeting
+from portamento.verification.estimates import COSTLY_BYTES, Estimates, layer_bytes
 from portamento.verification.healing import NEARLY, Healing
 from portamento.verification.judging import judge, rounding_noise, unmeasured
 from portamento.verification.noise import Noise
 from portamento.verification.outputs import ABSENT, pair_outputs
 from portamento.verification.pairing import Pair, pair_layers
-from portamento.verification.recording import OUTPUT, Spool, is_output, main_output, outputs_of, record
-from portamento.verification.runs import Replay, Run, refusal, run_case, run_with_noise
+from portamento.verification.recording import NO_LAYERS, OUTPUT, is_output, listen, main_output, outputs_of, record
+from portamento.verification.runs import Replay, Run, forget_layers, measure_noise, refusal, run_case
+from portamento.verification.sections import sections, with_layers
+from portamento.verification.spool import Spool
 from portamento.verification.stability import instability, with_floor
 from portamento.verification.verdict import Compared, Skipped, Unpaired
 
 MISSING = "the port didn't return it"
+
+_PLAINLY_WRONG = 1000  # times an estimate of the noise, which is 100 times the tolerance
 
 LeftoverRounding = Callable[[Run], Noise]
 """How far the rounding that could not be taken out of a model moves each value of a run."""
@@ -63,6 +69,8 @@ class Comparison:
 
     def __post_init__(self) -> None:
         self.healing = Healing(self.reference, self.port)
+        self._estimates: Estimates | None = None
+        self._padded_items: set[str] = set()
 
     @property
     def pairs(self) -> list[Pair]:
@@ -76,8 +84,10 @@ class Comparison:
 
     def run(self, cases: list[Case]) -> "Comparison":
         """Stops at the first case that fails."""
+        self._padded_items = {name for case in cases if case.items and self._port_takes(case) for name in case.items}
         with progress.task("Running both models", len(cases)) as advance:
             for case in cases:
+                self._make_room()
                 self._run_case(case)
                 advance(1)
                 if self.failure:
@@ -86,6 +96,7 @@ class Comparison:
             reasons = (f"Not run on {one.case}: {one.reason}." for one in self.skipped[:3])
             raise PortamentoError("the two models could not be run on any one input", *reasons)
         self._square_outputs()
+        self._make_room()
         return self
 
     def meeting(self, reference: Run, port: Run, runs: Mapping[str, Run]) -> Meeting:
@@ -94,50 +105,116 @@ class Comparison:
         ahead = self.port.log_probabilities - self.reference.log_probabilities
         return Meeting(reference, port, alone, bool(alone) and self.padding == "alone", ahead)
 
+    def _port_takes(self, case: Case) -> bool:
+        return not refusal(self.port, case)
+
+    def _first_runs(self) -> tuple[Run, Run]:
+        name, port = next(iter(self.port_runs.items()))
+        return self.reference_runs[name], port
+
+    def _make_room(self) -> None:
+        """Cases that have passed are seldom looked at again."""
+        if self.spool.crowded and not self.failure:
+            for runner, runs in ((self.reference, self.reference_runs), (self.port, self.port_runs)):
+                for run in runs.values():
+                    forget_layers(runner, run, self.spool)
+
     def _skip(self, case: Case, reason: str) -> None:
         self.skipped.append(Skipped(case.variation, case.name, reason))
 
-    def _run_reference(self, case: Case) -> Run | None:
-        if not set(case.items) <= set(self.reference_runs):
-            return self._skip(case, "the reference can't be, as its items were not")
-        declined = refusal(self.reference, case)
-        run = (
-            Run(case, error=declined)
-            if declined
-            else run_with_noise(self.reference, case, self.spool, self.reference_runs)
-        )
-        if run.error and case.items and self.port_runs:
-            return run  # the port can still be held to the items alone
-        if declined:
-            return self._skip(case, f"the reference can't be, as {declined}")
-        if run.error and (case.derived or case.extreme):
-            return self._skip(case, f"the reference raised {run.error}")
-        if run.error:
-            raise PortamentoError(
-                f"the reference can't be run on {case.name}: {run.error}",
-                "Check the inputs' shapes, dtypes and order, and that they are long enough for one frame.",
-            )
-        if (case.derived or case.extreme) and self.port_runs and not case.items:
-            if reason := instability(run):
-                return self._skip(case, reason)
-            run = with_floor(run, self.reference_runs[next(iter(self.port_runs))])
-        return run
-
     def _run_case(self, case: Case) -> None:
         declined = "" if case.reference_only else refusal(self.port, case)
-        if declined and case.extreme:  # and so no item of a padded batch, for which the reference would be needed
+        # The reference is needed all the same on what may be an item of a padded batch.
+        if declined and (case.extreme or case.items):
             return self._skip(case, f"the port can't be, as {declined}")
+        if not set(case.items) <= set(self.reference_runs):
+            return self._skip(case, "the reference can't be, as its items were not")
         reference = self._run_reference(case)
-        if reference is None:
-            return None
+        if reason := self._why_no_reference(reference):
+            return self._skip(case, reason)
+        compared = not (declined or case.reference_only)
+        port = None
+        if compared and self._estimates and not case.items and case.name not in self._padded_items:
+            port = run_case(self.port, case, self.spool, reference.layers)
+            if rows := self._rows_within_an_estimate(reference, port):
+                self.reference_runs[case.name] = reference
+                return self._conclude(reference, port, rows)
+        if reason := self._measure(reference, port):
+            return self._skip(case, reason)
         self.reference_runs[case.name] = reference
         if declined:
             return self._skip(case, f"the port can't be, as {declined}")
-        return None if case.reference_only else self._hold_port_to(reference)
+        if compared:
+            self._hold_port_to(reference, port or run_case(self.port, case, self.spool, reference.layers))
+        return None
 
-    def _hold_port_to(self, reference: Run) -> None:
+    def _run_reference(self, case: Case) -> Run:
+        # Layers are paired on the first case, however large it is.
+        layers = NO_LAYERS if case.outputs_only and self.port_runs else None
+        if declined := refusal(self.reference, case):
+            return Run(case, error=declined, layers=layers)
+        return replace(run_case(self.reference, case, self.spool, layers), layers=layers)
+
+    def _why_no_reference(self, run: Run) -> str:
+        """Empty if the port can be held to this run."""
+        case = run.case
+        if not run.error or (case.items and self.port_runs):
+            return ""  # where only a padded batch is refused, the port can still be held to the items alone
+        if refusal(self.reference, case):
+            return f"the reference can't be, as {run.error}"
+        if case.derived or case.extreme:
+            return f"the reference raised {run.error}"
+        raise PortamentoError(
+            f"the reference can't be run on {case.name}: {run.error}",
+            "Check the inputs' shapes, dtypes and order, and that they are long enough for one frame.",
+        )
+
+    def _measure(self, reference: Run, port: Run | None) -> str:
+        """Give a run its noise. Says why no port can be held to it, if none can."""
         case = reference.case
-        port = run_case(self.port, case, self.spool)
+        if not (port and case.outputs_only and self._plainly_wrong(reference, port)):
+            measure_noise(self.reference, reference, self.reference_runs)
+        if reference.error or case.items or not self.port_runs or not (case.derived or case.extreme):
+            return ""
+        reason = instability(reference)
+        reference.noise = with_floor(reference, self._first_runs()[0]).noise
+        return reason
+
+    def _meet(self, reference: Run, port: Run) -> Meeting:
+        for run, leftover in zip((reference, port), self.leftovers, strict=True):
+            if leftover and not run.error and not run.rounding.keys() >= run.values.keys():
+                run.rounding = leftover(run)
+        meeting = replace(self.meeting(reference, port, self.reference_runs), apart=False)
+        self._pair(meeting)
+        return meeting
+
+    def _agreed_before(self, rows: Mapping[Pair, Compared]) -> list[Compared]:
+        """Without the layers that have differed, and healed."""
+        agreed = self.worst.keys() - self.healing.witnesses.keys()
+        return [row for row in rows.values() if row.passed or row.name in agreed or is_output(row.name)]
+
+    def _rows_within_an_estimate(self, reference: Run, port: Run) -> list[Compared]:
+        """Empty, unless they all pass. The reference is left with the last estimate that was tried."""
+        if port.error or not self._estimates or instability(reference):
+            return []
+        meeting = self._meet(reference, port)
+        for noise in self._estimates.of(reference):
+            reference.noise = noise
+            reference.noise = with_floor(reference, self._first_runs()[0]).noise
+            rows = self._agreed_before(self._judged(meeting))
+            if all(row.passed for row in rows if not (reference.until and is_output(row.name))):
+                return rows
+        return []
+
+    def _plainly_wrong(self, reference: Run, port: Run) -> bool:
+        """So far beyond the estimate of the noise that measuring it would change nothing."""
+        if port.error or not reference.noise or reference.case.derived:
+            return False
+        wrong = (row for row in self._agreed_before(self._judged(self._meet(reference, port))) if not row.passed)
+        return next((row.times_noise > _PLAINLY_WRONG for row in wrong), False)
+
+    def _hold_port_to(self, reference: Run, port: Run) -> None:
+        case = reference.case
         if port.error and not self.port_runs and not case.derived:
             raise PortamentoError(
                 f"the port can't be run on {case.name}: {port.error}",
@@ -146,15 +223,45 @@ class Comparison:
         if port.error and not self.port_runs:
             return self._skip(case, f"the port raised {port.error}")
         if port.error:
-            unreached = next((pair for pair in self.pairs if pair.port not in port.values), self.pairs[-1])
-            rows = [unmeasured(unreached, case.name, f"the port raised {port.error}")]
-        else:
-            for run, leftover in zip((reference, port), self.leftovers, strict=True):
-                if leftover and not run.error:
-                    run.rounding = leftover(run)
-            meeting = replace(self.meeting(reference, port, self.reference_runs), apart=False)
-            self._pair(meeting)
-            rows = self._padded_rows(meeting) if meeting.alone else self._rows(meeting)
+            reached = port.values if reference.layers is None else self._layers_reached(port)
+            unreached = next((pair for pair in self.pairs if pair.port not in reached), self.pairs[-1])
+            return self._conclude(reference, port, [unmeasured(unreached, case.name, f"the port raised {port.error}")])
+        rows = self._all_rows(reference, port)
+        if reference.layers is not None and not reference.error and not all(row.passed for row in rows):
+            reference, port, rows = self._first_wrong_section(reference, port) or (reference, port, rows)
+        if not self.port_runs and layer_bytes(reference) > COSTLY_BYTES and not isinstance(self.reference, Replay):
+            self._estimates = Estimates(self.reference, reference)
+        return self._conclude(reference, port, rows)
+
+    def _layers_reached(self, port: Run) -> set[str]:
+        reached: set[str] = set()
+        with suppress(CannotRun):
+            listen(self.port, port.case.inputs, lambda name, _: reached.add(name), port.overrides)
+        return reached
+
+    def _all_rows(self, reference: Run, port: Run) -> list[Compared]:
+        meeting = self._meet(reference, port)
+        return self._padded_rows(meeting) if meeting.alone else self._rows(meeting)
+
+    def _first_wrong_section(self, reference: Run, port: Run) -> tuple[Run, Run, list[Compared]] | None:
+        """For a case whose outputs are wrong, and whose layers were not kept."""
+        small_reference, small_port = self._first_runs()
+        agreed = self.worst.keys() - self.healing.witnesses.keys()
+        pairs = [pair for pair in self.layer_pairs if pair.reference in agreed]
+        for section in sections(pairs, small_reference, reference):
+            names, port_names = [pair.reference for pair in section], [pair.port for pair in section]
+            wanted = with_layers(self.reference, reference, names, small_reference, self.spool)
+            found = with_layers(self.port, port, port_names, small_port, self.spool)
+            if reference.case.items or not self._rows_within_an_estimate(wanted, found):
+                self._measure(wanted, None if reference.case.items else found)
+                wanted.noise |= reference.noise
+                rows = self._all_rows(wanted, found)
+                if any(not row.passed and not is_output(row.name) for row in rows):
+                    return wanted, found, rows
+            del wanted, found  # before the next section is recorded
+        return None
+
+    def _conclude(self, reference: Run, port: Run, rows: list[Compared]) -> None:
         for row in rows:
             known = self.worst.get(row.name)
             if known is None or not row.passed or row.times_noise > known.times_noise:
@@ -162,8 +269,7 @@ class Comparison:
         if not all(row.passed for row in rows):
             self.failure = Failure(reference, port, rows, bool(self.port_runs))
         if rows:
-            self.port_runs[case.name] = port
-        return None
+            self.port_runs[reference.case.name] = port
 
     def _pair(self, meeting: Meeting) -> None:
         reference, port = meeting.pattern, meeting.port
@@ -220,12 +326,11 @@ class Comparison:
     def _in_float64(self, meeting: Meeting) -> list[Compared] | None:
         """The rows, if the port agrees once its own arithmetic is precise: it was then only the noisier of the two."""
         precise = Run(meeting.port.case)
-        if isinstance(self.port, Replay) or any(self.leftovers):
+        if isinstance(self.port, Replay) or any(self.leftovers) or meeting.port.until:
             return None
         try:
-            record(
-                self.port, precise.case.inputs, self.spool, precise.values, replace(precise.overrides, dtype=FLOAT64)
-            )
+            overrides = replace(precise.overrides, dtype=FLOAT64)
+            record(self.port, precise.case.inputs, self.spool, precise.values, overrides, meeting.port.layers)
         except CannotRun:
             return None
         rows = self.healing.faults_kept(self._judged(replace(meeting, port=precise)), meeting.reference, precise)
@@ -273,11 +378,11 @@ class Comparison:
         return [row for row in rows if not (row.passed and row.name in self.healing.witnesses)]
 
     def unpaired(self) -> Unpaired:
-        name, port = next(iter(self.port_runs.items()))
+        reference, port = self._first_runs()
         rows = self.layers()
         compared = {row.name for row in rows}, {row.port_name for row in rows}
         return Unpaired(
-            [layer for layer in self.reference_runs[name].values if layer not in compared[0]],
+            [layer for layer in reference.values if layer not in compared[0]],
             [layer for layer in port.values if layer not in compared[1]],
         )
 

@@ -7,13 +7,16 @@ from functools import cache, partial
 from portamento import progress
 from portamento.errors import some
 from portamento.model import Artifact, Case, LoadedModel, Runner
+from portamento.model.residency import make_room
 from portamento.tensors import Tensors
+from portamento.tensors.dtypes import FLOAT32
+from portamento.verification.excerpts import misled_by_the_excerpt
 from portamento.verification.layers import Comparison, LeftoverRounding
 from portamento.verification.levelling import level, with_channels
 from portamento.verification.probe import Probe
 from portamento.verification.probe.trying import LOUD
-from portamento.verification.recording import Spool
 from portamento.verification.runs import Replay
+from portamento.verification.spool import Spool
 from portamento.verification.unrounding import Unrounded, as_stored, as_traced, measured_by, restored, unbounded
 from portamento.verification.weights import Accounted, check_account
 
@@ -24,6 +27,16 @@ MAIN = ""
 
 def network(model: LoadedModel, part: str) -> Runner:
     return model.runner if part == MAIN else model.parts[part].runner
+
+
+def loaded_bytes(artifact: Artifact) -> int:
+    """What its weights will take in float32. Nothing for a live model, which is in memory already."""
+    return FLOAT32.itemsize * sum(tensor.size for tensor in artifact.weights().values()) if artifact.files else 0
+
+
+def _load(artifact: Artifact, device: str | None) -> LoadedModel:
+    make_room(loaded_bytes(artifact))
+    return artifact.load(device)
 
 
 @dataclass(frozen=True)
@@ -60,7 +73,7 @@ class Models:
         with progress.task("Loading both models"):
             self._reference, self._port = as_stored(reference), port
             self.port_rounding = port.rounding()
-            loaded = self._reference.artifact.load(probe.devices[REFERENCE]), port.load(probe.devices[PORT])
+            loaded = _load(self._reference.artifact, probe.devices[REFERENCE]), _load(port, probe.devices[PORT])
         self.adjustments = list(level(*loaded, evaluate))
         self.reference = self.adjustments[REFERENCE](loaded[REFERENCE])
         self.cases = probe.cases(self.reference, self.adjustments[PORT](loaded[PORT]))
@@ -78,7 +91,7 @@ class Models:
     def load(self, side: int, artifact: Artifact) -> LoadedModel:
         """A copy of the reference or of the port, made level as that one is."""
         if (side, id(artifact)) not in self._loaded:
-            loaded = self.adjustments[side](artifact.load(self._probe.devices[side]))
+            loaded = self.adjustments[side](_load(artifact, self._probe.devices[side]))
             self._loaded[side, id(artifact)] = artifact, loaded
         return self._loaded[side, id(artifact)][1]
 
@@ -127,8 +140,12 @@ class Models:
                 for one, runner, copies in zip(sides, runners, dithers, strict=True)
             )
             cases = self._cases(part, sides, unbounded in (reference, port))
-            comparison = Comparison(runners[REFERENCE], runners[PORT], spool, pairs if part == MAIN else {}, (reference, port))
-            networks[part] = comparison.run(cases)
+            given_pairs = pairs if part == MAIN else {}
+            begin = partial(Comparison, runners[REFERENCE], runners[PORT], spool, given_pairs, (reference, port))
+            comparison = begin().run(cases)
+            if misled_by_the_excerpt(comparison, cases):
+                comparison = begin().run([case for case in cases if not case.excerpt])
+            networks[part] = comparison
             if comparison.failure:
                 break
         return replace(found, networks=networks)

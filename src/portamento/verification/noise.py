@@ -12,7 +12,7 @@ from portamento.model.randomness import one_ulp_away
 from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import FLOAT32, FLOAT64, is_float, ulp
 from portamento.tensors.size import Size, gap, masked, numeric
-from portamento.verification.recording import GRADIENT, LOSS, as_real, listen
+from portamento.verification.recording import GRADIENT, LOSS, Layers, as_real, is_output, listen
 
 Noise = dict[str, Size]
 
@@ -56,19 +56,20 @@ class Movement:
             self.precise.add(name)
 
 
-def layer_noise(runner: Runner, case: Case, values: Tensors) -> Noise:
+def layer_noise(runner: Runner, case: Case, values: Tensors, as_run: Overrides, layers: Layers) -> Noise:
     """Against float64. Where that can't run, or says too little, against values that are moved by one ulp."""
     movement = Movement(values)
 
     def rerun(inputs: Arrays, overrides: Overrides) -> None:
-        listen(runner, inputs, movement, replace(overrides, earlier=case.earlier))
+        listen(runner, inputs, movement, replace(overrides, earlier=as_run.earlier, until=as_run.until), layers)
 
     with suppress(CannotRun):
         rerun(case.inputs, Overrides(dtype=FLOAT64))
     if tables := _tables(runner):
         with suppress(CannotRun):
             rerun(case.inputs, Overrides(weights=tables))
-    floats = {name: tensor for name, tensor in values.items() if is_float(tensor.dtype)}
+    reached = {name: tensor for name, tensor in values.items() if not (as_run.until and is_output(name))}
+    floats = {name: tensor for name, tensor in reached.items() if is_float(tensor.dtype)}
     # On a constant input every frame rounds alike, in both precisions, and that hides how unstable a norm is.
     constant = any(is_float(a.dtype) and a.size > 1 and not np.ptp(numeric(a)) for a in case.inputs.values())
     jitter = not movement.precise or (constant and case.extreme)
@@ -79,6 +80,13 @@ def layer_noise(runner: Runner, case: Case, values: Tensors) -> Noise:
     else:
         runs = 0
     _shake(rerun, case.inputs, runs, jitter)
+    return movement.noise
+
+
+def shaken_noise(runner: Runner, inputs: Arrays, values: Tensors, as_run: Overrides, layers: Layers) -> Noise:
+    """From one more float32 run, on inputs that are moved by one ulp. Every later sum then rounds anew."""
+    movement = Movement(values)
+    _shake(lambda moved, _: listen(runner, moved, movement, as_run, layers), inputs, 1, jitter=False)
     return movement.noise
 
 

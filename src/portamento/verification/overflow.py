@@ -1,16 +1,17 @@
 """A port that is right in float32 may still leave float16's range."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from portamento.model import CannotRun, Divergence, Outcome, Overrides, Runner
 from portamento.model.findings import failed
-from portamento.tensors import Tensors
+from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import FLOAT16, is_float
 from portamento.tensors.size import gap, masked, numeric, size_of
 from portamento.verification.causes.precision import FLOAT16_MAX, OVERFLOW_FIX
 from portamento.verification.layers import Comparison
 from portamento.verification.probe.trying import LOUD
-from portamento.verification.recording import outputs_of, record
+from portamento.verification.recording import listen, outputs_of, record
 from portamento.verification.runs import Run
 from portamento.verification.tolerance import signal_of
 
@@ -27,7 +28,7 @@ def check_overflow(comparison: Comparison, port: Runner, in_float16: Overrides, 
     narrow_layers: set[str] = set()
     for run in (first, *quiet, *padded):
         try:
-            narrow = record(port, run.case.inputs, comparison.spool, {}, in_float16)
+            narrow = record(port, run.case.inputs, comparison.spool, {}, in_float16, run.layers)
         except CannotRun as error:
             if "overflow" not in str(error):
                 return Outcome(notes=(f"Overflow was not checked: the port can't compute in float16 here ({error}).",))
@@ -70,10 +71,15 @@ def _check_ranges(comparison: Comparison, narrow_layers: set[str]) -> Outcome:
     """This machine may have computed in float32 what its users' will not."""
     runs = [run for run in comparison.port_runs.values() if not run.case.items and not run.case.extreme]
     peaks = []
-    for name, tensor in ((name, t) for run in runs for name, t in run.values.items() if name in narrow_layers):
-        values = tensor.read()
-        if values.size:  # a mask is negative, and may become -inf
+
+    def hear(name: str, values: Array) -> None:
+        if name in narrow_layers and values.size:  # a mask is negative, and may become -inf
             peaks.append((max(float(numeric(values).max()), size_of(signal_of(values)).peak), name))
+
+    # Layers may not have been kept, and one frame of a long recording is enough to overflow.
+    for run in runs if narrow_layers else ():
+        with suppress(CannotRun):
+            listen(comparison.port, run.case.inputs, hear, run.overrides)
     if not peaks:
         return Outcome("passed")
     peak, layer = max(peaks)

@@ -1,41 +1,19 @@
-"""Keep a run's layer outputs, on disk once they outgrow a fixed share of memory."""
+"""Run a model, and keep what its layers give."""
 
-import tempfile
+from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
-from typing import Self
 
 import numpy as np
 
-from portamento.formats.storage import Span, Stored, as_bytes
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
-from portamento.tensors import Array, Held, Tensor, Tensors
+from portamento.tensors import Array, Tensor, Tensors
+from portamento.verification.spool import Spool
 
 OUTPUT, LOSS, GRADIENT = "output/", "loss/", "gradient/"
 
-MEMORY_BYTES = 256 * 2**20
-
-
-class Spool:
-    def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="portamento-")
-        self._path = Path(self._folder.name, "spool")
-        self._held = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._folder.cleanup()
-
-    def keep(self, values: Array) -> Tensor:
-        if self._held + values.nbytes <= MEMORY_BYTES:
-            self._held += values.nbytes
-            return Held(values)
-        with self._path.open("ab") as file:
-            span = Span(self._path, file.tell(), values.nbytes)
-            file.write(as_bytes(np.ascontiguousarray(values).reshape(-1)).data)
-        return Stored(span, values.shape, values.dtype)
+Layers = Collection[str] | None
+"""The layers to hear, by name. None is all of them."""
+NO_LAYERS: Layers = frozenset()
 
 
 def as_real(values: Array) -> Array:
@@ -43,26 +21,38 @@ def as_real(values: Array) -> Array:
     return np.stack([values.real, values.imag], axis=-1) if values.dtype.kind == "c" else values
 
 
-def listen(runner: Runner, inputs: Arrays, tap: Tap, overrides: Overrides = PLAIN, layers: bool = True) -> None:
+def listen(runner: Runner, inputs: Arrays, tap: Tap, overrides: Overrides = PLAIN, layers: Layers = None) -> None:
     """Run a model. `tap` hears each layer in the order that it finishes, and then the outputs."""
 
     def hear(name: str, values: Array) -> None:
-        tap(name, as_real(values))
+        if layers is None or name in layers:
+            tap(name, as_real(values))
 
-    for name, output in runner.run(inputs, hear if layers else None, overrides).items():
-        hear(OUTPUT + name, output)
+    for name, output in runner.run(inputs, hear if layers is None or layers else None, overrides).items():
+        tap(OUTPUT + name, as_real(output))
 
 
 def record(
-    runner: Runner, inputs: Arrays, spool: Spool, values: Tensors, overrides: Overrides = PLAIN, layers: bool = True
+    runner: Runner, inputs: Arrays, spool: Spool, values: Tensors, overrides: Overrides = PLAIN, layers: Layers = None
 ) -> Tensors:
     """Fill `values`, which then has what the run got to even if it raises."""
+    last: tuple[Array, Tensor] | None = None
 
     def keep(name: str, output: Array) -> None:
-        values[name] = spool.keep(output)
+        nonlocal last
+        # A block, or a dropout, gives what the layer before it gave.
+        if last is None or not _same_bits(last[0], output):
+            last = output, spool.keep(output)
+        values[name] = last[1]
 
     listen(runner, inputs, keep, overrides, layers)
     return values
+
+
+def _same_bits(a: Array, b: Array) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype or a.flat[:4].tobytes() != b.flat[:4].tobytes():
+        return False
+    return a.dtype.kind == "f" and np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
 
 
 def tapped(runner: Runner, inputs: Arrays, names: set[str], overrides: Overrides) -> Arrays:

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 import numpy as np
 
 from portamento.model import PLAIN, Arrays, CannotRun, Case, Layer, Overrides, Runner, Tap
-from portamento.tensors import Tensors
+from portamento.tensors import Array, Computed, Tensors
 from portamento.tensors.dtypes import is_float
 from portamento.tensors.size import Size, gap, size_of
 from portamento.verification.noise import Noise, gradient_noise, layer_noise
-from portamento.verification.recording import OUTPUT, Spool, is_output, outputs_of, record, record_gradients
+from portamento.verification.recording import OUTPUT, Layers, is_output, outputs_of, record, record_gradients
+from portamento.verification.spool import Spool
 from portamento.verification.timing import valid_part
 
 
@@ -27,11 +29,15 @@ class Run:
     """Losses and gradients."""
     rounding: Noise = field(default_factory=dict)
     """For a lossy model: how far the rounding that is still in it moves each value."""
+    layers: Layers = None
+    """Those that were listened to."""
+    until: str | None = None
+    """The layer at which it stopped. Its outputs are then those of another run."""
 
     @property
     def overrides(self) -> Overrides:
         """What it takes to make this run again."""
-        return Overrides(earlier=self.case.earlier)
+        return Overrides(earlier=self.case.earlier, until=self.until)
 
 
 def same_inputs(a: Arrays, b: Arrays) -> bool:
@@ -89,10 +95,10 @@ def refusal(runner: Runner, case: Case) -> str:
     return next(filter(None, map(runner.declines, (case.inputs, *case.earlier))), "")
 
 
-def run_case(runner: Runner, case: Case, spool: Spool, layers: bool = True) -> Run:
+def run_case(runner: Runner, case: Case, spool: Spool, layers: Layers = None) -> Run:
     if isinstance(runner, Replay) and (stored := runner.find(case.inputs, case.earlier)):
         return Run(case, stored.values, dict(stored.noise), stored.error, stored.gradients, stored.rounding)
-    run = Run(case)
+    run = Run(case, layers=layers)
     try:
         record(runner, case.inputs, spool, run.values, run.overrides, layers)
     except CannotRun as error:
@@ -100,12 +106,30 @@ def run_case(runner: Runner, case: Case, spool: Spool, layers: bool = True) -> R
     return run if outputs_of(run.values) else Run(case, error="it returned no tensor")
 
 
+def forget_layers(runner: Runner, run: Run, spool: Spool) -> None:
+    """Free a run's layers. They keep their shapes, and reading one makes the run again."""
+    case, layers = run.case, run.layers
+    again = cache(lambda: run_case(runner, case, spool, layers).values)
+
+    def recall(name: str) -> Array:
+        return again()[name].read()
+
+    for name, tensor in run.values.items():
+        if not is_output(name) and not isinstance(runner, Replay):
+            run.values[name] = Computed(tensor.shape, tensor.dtype, partial(recall, name))
+
+
 def run_with_noise(runner: Runner, case: Case, spool: Spool, earlier: Mapping[str, Run]) -> Run:
-    """As a reference is run. `earlier` are its runs so far, by the name of their case."""
     run = run_case(runner, case, spool)
+    measure_noise(runner, run, earlier)
+    return run
+
+
+def measure_noise(runner: Runner, run: Run, earlier: Mapping[str, Run]) -> None:
+    """Of a reference's run. `earlier` are its runs so far, by the name of their case."""
     if run.error or isinstance(runner, Replay):
-        return run
-    alone = [earlier[name] for name in case.items]
+        return
+    alone = [earlier[name] for name in run.case.items]
     if alone and all(has_items(name, run, alone) for name in outputs_of(run.values)):
         # The items were measured alone already, and padding adds no rounding of its own.
         for item in alone:
@@ -113,8 +137,7 @@ def run_with_noise(runner: Runner, case: Case, spool: Spool, earlier: Mapping[st
     elif same := next((other for other in earlier.values() if _same_result(run, other)), None):
         run.noise = dict(same.noise)
     else:
-        run.noise = layer_noise(runner, case, run.values)
-    return run
+        run.noise = run.noise | layer_noise(runner, run.case, run.values, run.overrides, run.layers)
 
 
 def _same_result(run: Run, other: Run) -> bool:

@@ -126,7 +126,7 @@ def measured_by(others: Sequence[Runner]) -> LeftoverRounding:
         movement = Movement(run.values)
         for runner in others:
             with suppress(CannotRun):
-                listen(runner, run.case.inputs, movement, run.overrides)
+                listen(runner, run.case.inputs, movement, run.overrides, run.layers)
         return movement.noise
 
     return measure

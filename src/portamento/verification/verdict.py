@@ -76,6 +76,10 @@ class Coverage:
     """The reference's: auxiliary ones that the port lacks, and those that the user's pairs leave out."""
     weights_unreached: list[str] = field(default_factory=list)
     """The reference's weights that no input reached."""
+    outputs_only: list[str] = field(default_factory=list)
+    """Cases whose layers were too large to keep. Their outputs were compared whole, and layers on shorter cases."""
+    windowed: list[str] = field(default_factory=list)
+    """Recordings that were run a window at a time, so that neither model heard one in one piece."""
 
 
 @dataclass

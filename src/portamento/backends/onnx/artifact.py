@@ -30,8 +30,8 @@ class OnnxArtifact(Artifact):
         key = (device, threads, by_role)
         if key not in self._runners:
             other = self._runners.get((device, threads, not by_role))
-            session = other.session if other and self.graph.as_stored else None
-            self._runners[key] = OnnxRunner(self.checkpoint, device, threads, by_role, session, self.graph)
+            whole = other.whole if other else None
+            self._runners[key] = OnnxRunner(self.checkpoint, device, threads, by_role, whole, self.graph)
         return self._runners[key]
 
     def load(self, device: str | None = None, threads: int = 0) -> LoadedModel:

@@ -17,18 +17,17 @@ import onnxruntime
 
 from portamento.backends.onnx.graph import OnnxGraph, read_graph
 from portamento.backends.onnx.plan import plan_of
-from portamento.backends.onnx.sessions import open_session, whole_session
+from portamento.backends.onnx.sessions import WholeSession, open_session
 from portamento.backends.onnx.stretches import Walk
 from portamento.backends.onnx.twin import twin_of
 from portamento.errors import PortamentoError, some
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
-from portamento.model.runner import model_errors
 from portamento.tensors import Array, Checkpoint, Held, Shape, Tensors
 from portamento.tensors.dtypes import FLOAT32, is_float
 
 __all__ = ["OnnxRunner", "open_session"]
 
-_KEPT_BYTES = 2**30  # of weights, between runs; the rest are read again each time
+_KEPT_BYTES = 2**26  # of weights, between runs; the rest are read again each time
 
 
 def _declared(value: ir.Value) -> Shape:
@@ -52,7 +51,7 @@ class OnnxRunner(Runner):
         device: str | None = None,
         threads: int = 0,
         by_role: bool = False,
-        session: Any = None,
+        whole: WholeSession | None = None,
         graph: OnnxGraph | None = None,
     ) -> None:
         """`by_role`: the graph is ours, and its scopes are its family's canonical layers.
@@ -61,15 +60,14 @@ class OnnxRunner(Runner):
         """
         self.description = f"onnxruntime {onnxruntime.__version__} {checkpoint.path.name}"
         self._checkpoint, self._device, self._threads, self._by_role = checkpoint, device, threads, by_role
-        self._session = session
-        if session is None and (graph is None or graph.as_stored):
+        self.graph = graph or read_graph(checkpoint)
+        self.whole = whole or WholeSession(checkpoint.path, self.graph, device, threads)
+        if self.graph.as_stored:
             try:
-                with model_errors():
-                    self._session = open_session(checkpoint.path, device, threads=threads)
+                self.whole.open()
             except CannotRun as error:
                 problem = f"onnxruntime can't load {checkpoint.path} ({error})"
                 raise PortamentoError(problem, "Export it again.") from error
-        self.graph = graph or read_graph(checkpoint)
         self._plan = plan_of(self.graph, device, threads)
         self._spans = [span for span in self._plan.spans if span.scoped or not by_role]
         self.layers = {span.name: replace(span.layer, role=span.name if by_role else None) for span in self._spans}
@@ -82,10 +80,7 @@ class OnnxRunner(Runner):
 
     @property
     def session(self) -> Any:
-        if self._session is None:
-            with model_errors():
-                self._session = whole_session(self.graph, self._device, self._threads)
-        return self._session
+        return self.whole.open()
 
     def input_names(self, inputs: Arrays) -> dict[str, str]:
         """By name where the names are the graph's, and in order where they aren't."""
@@ -164,8 +159,7 @@ class OnnxRunner(Runner):
         whole = self.graph.as_stored and not (overrides.alters or self._plan.random or self._plan.noisy_loops)
         outputs = self._walk(tap, overrides).run(bound) if tap or not whole else {}
         if whole and overrides.until not in self.layers:
-            with model_errors():
-                outputs = dict(zip(self._plan.outputs, self.session.run(None, bound), strict=True))
+            outputs = dict(zip(self._plan.outputs, self.whole.run(bound), strict=True))
         return {key: values for name, value in outputs.items() for key, values in _flat(name, value)}
 
     @cached_property

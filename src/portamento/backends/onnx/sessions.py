@@ -10,9 +10,12 @@ import onnxruntime
 
 from portamento.backends.onnx.graph import OnnxGraph
 from portamento.errors import PortamentoError
+from portamento.model.residency import make_room, return_freed_memory, shares_memory
+from portamento.model.runner import Arrays, model_errors
 from portamento.tensors import Array
 
 _SMALL = 256  # elements; onnxruntime has to see shapes and axes when it loads a graph
+_LARGE_BYTES = 2**26  # of weights
 
 
 def open_session(
@@ -69,7 +72,7 @@ def embedded(graph: OnnxGraph, name: str) -> Any:
     return ir.to_proto(ir.Tensor(values, constant.dtype, name=name))
 
 
-def whole_session(graph: OnnxGraph, device: str | None, threads: int) -> Any:
+def _in_memory(graph: OnnxGraph, device: str | None, threads: int) -> Any:
     """Large constants go to onnxruntime as arrays, so no file is written and protobuf's 2 GB don't bind."""
     model = graph.model.clone()
     model.graph.initializers.clear()
@@ -89,3 +92,34 @@ def whole_session(graph: OnnxGraph, device: str | None, threads: int) -> Any:
             external_data=[{"key": "location", "value": "memory"}],
         )
     return open_session(proto.SerializeToString(), device, threads=threads, external=external)
+
+
+class WholeSession:
+    """A graph optimised as its users will run it."""
+
+    def __init__(self, path: Path, graph: OnnxGraph, device: str | None, threads: int) -> None:
+        self._path, self._graph, self._device, self._threads = path, graph, device, threads
+        self._nbytes = sum(tensor.nbytes for tensor in graph.tensors.values())
+        self._session: Any = None
+
+    def open(self) -> Any:
+        make_room(self._nbytes, self)
+        if self._session is None:
+            with model_errors():
+                if self._graph.as_stored:
+                    self._session = open_session(self._path, self._device, threads=self._threads)
+                else:
+                    self._session = _in_memory(self._graph, self._device, self._threads)
+            if self._nbytes > _LARGE_BYTES:
+                return_freed_memory()
+        return self._session
+
+    def unload(self) -> None:
+        self._session = None
+
+    def run(self, inputs: Arrays) -> list[Any]:
+        options = onnxruntime.RunOptions()
+        if shares_memory() and self._nbytes > _LARGE_BYTES:
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        with model_errors():
+            return list(self.open().run(None, inputs, options))

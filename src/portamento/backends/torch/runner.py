@@ -21,6 +21,9 @@ from portamento.model import PLAIN, Arrays, CannotRun, Overrides
 from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import DTYPES, EXTENDED, HALVES, DType
 
+_PLAIN_LAYERS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.MultiheadAttention, torch.nn.modules.conv._ConvNd)
+_LARGE_BYTES = 2**20
+
 
 def to_torch(values: Array) -> torch.Tensor:
     """Shares the array's memory where it can."""
@@ -56,6 +59,7 @@ def find_device(name: str) -> torch.device:
 
 class TorchRunner(ModuleRunner):
     framework = "torch"
+    _differentiating = False
 
     def __init__(self, model: torch.nn.Module, harness: Harness) -> None:
         self._quantised = quantised.quantised_layers(model)
@@ -178,7 +182,8 @@ class TorchRunner(ModuleRunner):
                 undo.enter_context(without_tf32())
             changed = edits or overrides.dtype or overrides.settings or overrides.evaluate or self.harness.device
             if changed or self.training or not self.harness.owned:
-                swap_tensors(self.model, self.harness.constants, edits, partial(self._place, overrides), undo)
+                place = partial(self._place, overrides, self._widened_in_use() if overrides.precise else set())
+                swap_tensors(self.model, self.harness.constants, edits, place, undo)
             if overrides.evaluate:
                 self.model.eval()
             self.apply_settings(self.model, overrides)
@@ -187,9 +192,24 @@ class TorchRunner(ModuleRunner):
                     self._hook(module, self.names[path], hooks, undo)
             yield self.model
 
-    def _place(self, overrides: Overrides, tensor: torch.Tensor) -> tuple[torch.device, torch.dtype]:
+    def _widened_in_use(self) -> set[int]:
+        """Large weights, by id, that only their own layer reads. `widening` makes each float64 for that one call."""
+        layers = (module for module in self.model.modules() if isinstance(module, _PLAIN_LAYERS))
+        weights = (weight for layer in layers for weight in layer.parameters(recurse=False))
+        large = {id(weight) for weight in weights if weight.dtype == torch.float32 and weight.nbytes > _LARGE_BYTES}
+        # A gradient is rounded to the dtype of its weight.
+        return set() if self._differentiating else large
+
+    def gradients(self, inputs: Arrays, overrides: Overrides = PLAIN) -> tuple[Arrays, Arrays]:
+        self._differentiating = True
+        try:
+            return super().gradients(inputs, overrides)
+        finally:
+            self._differentiating = False
+
+    def _place(self, overrides: Overrides, as_it_is: set[int], tensor: Any) -> tuple[torch.device, torch.dtype]:
         device = self._device if self.harness.device else tensor.device
-        if overrides.dtype and tensor.is_floating_point():
+        if overrides.dtype and tensor.is_floating_point() and id(tensor) not in as_it_is:
             return device, getattr(torch, overrides.dtype.name)
         return device, torch.complex128 if overrides.precise and tensor.is_complex() else tensor.dtype
 

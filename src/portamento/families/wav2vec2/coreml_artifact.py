@@ -11,7 +11,7 @@ from portamento.families.wav2vec2 import coreml_account, coreml_load
 from portamento.families.wav2vec2.coreml_files import surveyed
 from portamento.families.wav2vec2.coreml_survey import Survey
 from portamento.formats.coreml.program import CoreMLCheckpoint
-from portamento.model import Account, Artifact, Canonical, Case, LoadedModel, Model, Outcome, Rounding, Task
+from portamento.model import Account, Artifact, Canonical, Case, LoadedModel, Model, Outcome, Rounding, Setting, Task
 from portamento.tensors import Held, Tensor
 
 
@@ -33,6 +33,10 @@ class AudioProgramArtifact(CheckpointArtifact):
         if source.family != self.family.name:
             return None
         return coreml_account.account(self._checkpoint, self._survey, source)
+
+    def settings(self) -> Mapping[str, Setting]:
+        """A program is given its samples, so how such a model is usually padded says nothing about it."""
+        return {name: one for name, one in super().settings().items() if one.part != "input" or not one.presumed}
 
     def rounding(self) -> Rounding | None:
         return rounding_of(self._checkpoint, self._without_rounding)

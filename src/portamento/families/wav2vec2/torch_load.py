@@ -1,6 +1,7 @@
 """Load a PyTorch-side checkpoint into its own library's class, or into our stand-in. No recipe is used here."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -143,5 +144,6 @@ def runner(model: Model, naming: Naming, device: str | None) -> Runner:
         layers = {path: (path, role) for role, path in tapped(fresh, config).items()}
         description = f"{naming.layout} {extras.versions()[naming.layout]} {type(network).__name__}"
     caveat = f"{naming.layout}'s group norm counts the padding" if config.extractor_norm == "group" else ""
-    harness = Harness(description, ours, caveat, device, owned=True, forward=forward, layers=layers)
+    again = partial(load, model, naming)
+    harness = Harness(description, ours, caveat, device, owned=True, forward=forward, layers=layers, load=again)
     return (_Unpadded if unpadded else TorchRunner)(network, harness)

@@ -1,8 +1,8 @@
 """Cases made from a network's own inputs, of which nothing is known but their shapes and values."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
 from portamento.tensors.size import numeric
 from portamento.verification.probe import trying
+from portamento.verification.probe.extent import LARGE_BYTES, Extent, as_excerpt, extent_of, lengths_that_fit
 from portamento.verification.probe.states import state_cases
+from portamento.verification.spool import require_room_for
 from portamento.verification.timing import (
     Timing,
     is_constant,
@@ -27,16 +29,25 @@ from portamento.verification.timing import (
 
 GIVEN, PADDED, BATCH, SIGNAL = "inputs", "padded batch", "another batch size", "an added signal"
 
+_LEAST_EXCERPT = 64  # steps along time
 
-def from_inputs(inputs: Arrays, reference: Runner, vary: Collection[Variation]) -> list[Case]:
-    """The inputs as given, and those variations of them that the reference turns out to take."""
+
+def from_inputs(
+    inputs: Arrays, reference: Runner, vary: Collection[Variation], both: Sequence[Runner] | None
+) -> list[Case]:
+    """The inputs as given, and those variations of them that the reference turns out to take.
+
+    If their layers are large, an excerpt that `both` models take stands in for them. None keeps them whole.
+    """
     names = reference.input_names(inputs)
     main = main_input(inputs, names)
     if not is_constant(inputs[main]) or inputs[main].size == 1:
-        return _Variations(inputs, main, reference, vary).cases()
+        return _Variations(inputs, main, reference, vary).cases(both)
     # Layers are paired on the first case, which silence can't do.
-    first, *rest = _Variations(_with_a_signal(inputs, main, reference), main, reference, vary, SIGNAL).cases()
-    return [first, Case(GIVEN, inputs, length=first.length, extreme=True), *rest]
+    first, *rest = _Variations(_with_a_signal(inputs, main, reference), main, reference, vary, SIGNAL).cases(both)
+    length = rest[0].length if first.excerpt else first.length
+    given = Case(GIVEN, inputs, length=length, extreme=True, outputs_only=first.excerpt)
+    return [first, rest[0], given, *rest[1:]] if first.excerpt else [first, given, *rest]
 
 
 def _with_a_signal(inputs: Arrays, main: str, reference: Runner) -> Arrays:
@@ -86,7 +97,43 @@ class _Variations:
                 return timing, 0
         return None, 0
 
-    def cases(self) -> list[Case]:
+    @cached_property
+    def _extent(self) -> Extent | None:
+        time_first = self._timing is not None and self._timing.axes[self._main] == 0
+        return extent_of(self._reference, self._base, 1 if time_first else max(self._batch, 1))
+
+    def cases(self, both: Sequence[Runner] | None) -> list[Case]:
+        if both is None or self._extent is None or self._extent.nbytes <= LARGE_BYTES:
+            return self._all_cases()
+        if (excerpt := self._excerpt(self._extent, both)) is None:
+            require_room_for(self._extent.nbytes)
+            return self._all_cases()
+        part = _Variations(excerpt, self._main, self._reference, self._vary, self._name)
+        first, *variations = part._all_cases()
+        # Only a longer input shows a table or a mask that ends at the given length.
+        longer = self._longer() if "length" in self._vary else []
+        large = [
+            replace(case, length=case.length or self._length, outputs_only=True)
+            for case in (*self._as_given(), *longer)
+        ]
+        names = {case.name for case in large}
+        others = [case for case in variations if case.name not in names and not names & set(case.items)]
+        return [as_excerpt(first, self._name), *large, *others]
+
+    def _excerpt(self, extent: Extent, both: Sequence[Runner]) -> Arrays | None:
+        if not self._timing or not self._short:
+            return None
+        wanted = max(lengths_that_fit(extent, self._length)[1], _LEAST_EXCERPT)
+        # A power of two of the length is for models that need a multiple of their stride.
+        halved = self._length >> (self._length // wanted).bit_length()
+        for length in (length for length in (wanted, halved) if _LEAST_EXCERPT // 2 <= length < self._length // 2):
+            excerpt = self._timing.resize(self._base, length)
+            declined = any(runner.declines(excerpt) for runner in both)
+            if not declined and not is_constant(excerpt[self._main]) and self._accepts(excerpt):
+                return excerpt
+        return None
+
+    def _all_cases(self) -> list[Case]:
         cases = self._as_given()
         makers: dict[Variation, Callable[[], Iterable[Case]]] = {
             "length": self._lengths,
@@ -121,8 +168,11 @@ class _Variations:
         if not self._timing or not self._short:
             return
         yield Case("shorter", self._timing.resize(self._base, self._short), variation="length", length=self._short)
+        yield from self._longer()
+
+    def _longer(self) -> Iterator[Case]:
         long = self._length * 3 // 2
-        if self._accepts(longer := self._timing.resize(self._base, long)):
+        if self._timing and self._accepts(longer := self._timing.resize(self._base, long)):
             yield Case("longer", longer, variation="length", length=long)
 
     def _long(self) -> Iterator[Case]:
@@ -131,9 +181,7 @@ class _Variations:
         axis = self._timing.axes[self._main]
         most = trying.LONGEST_SAMPLES if is_waveform(self._base[self._main], axis) else trying.LONGEST_FRAMES
         resized = partial(self._timing.resize, self._base)
-        if length := trying.longest_cheap(
-            self._reference, resized, self._length, most, max(self._batch * bool(axis), 1)
-        ):
+        if length := trying.longest_cheap(self._reference, resized, self._length, self._extent, most):
             yield Case(trying.LONG, resized(length), variation="length", extreme=True, length=length)
 
     def _other(self, inputs: Arrays) -> Arrays:

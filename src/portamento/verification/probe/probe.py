@@ -54,7 +54,8 @@ class Probe:
         """A clip whose words are known: the user's if there is one, which suits the model's language."""
         return self.clips(front_end)[0] if self.texts else bundled_clip(front_end.sample_rate)
 
-    def cases(self, reference: LoadedModel, port: LoadedModel | None = None) -> list[Case]:
+    def cases(self, reference: LoadedModel, port: LoadedModel | None = None, whole: bool = False) -> list[Case]:
+        """With `whole`, every layer is kept on all of each input, however large, as a trace needs."""
         models = [reference, port] if port else [reference]
         if self.traced:
             return self._wanted(self.traced)
@@ -64,18 +65,20 @@ class Probe:
         replay = next((model.runner for model in models if isinstance(model.runner, Replay)), None)
         if replay and not self.audio and (self.inputs is None or replay.find(inputs)):
             return self._wanted([run.case for run in replay.runs])
+        whole = whole or replay is not None
+        both = None if whole else [model.runner for model in models]
         if streaming := next((model for model in models if model.streaming and model.streaming.only), None):
             return self._streams(streaming, inputs)
         if self.inputs is not None:
-            return from_inputs(inputs, reference.runner, self.vary)
+            return from_inputs(inputs, reference.runner, self.vary, both)
         heard = next((model for model in models if model.front_end), None)
         if heard is None or heard.front_end is None:
-            return from_inputs(self._example(models), reference.runner, self.vary)
+            return from_inputs(self._example(models), reference.runner, self.vary, both)
         least = max(model.least_samples for model in models)
         clips = self.clips(heard.front_end, least)
         if lengths := next((model.lengths for model in reversed(models) if model.lengths), None):
-            return at_lengths(clips, heard.front_end, lengths, self.vary)
-        return from_clips(clips, heard, reference.runner, least, self.vary)
+            return at_lengths(clips, heard.front_end, lengths, reference.runner, self.vary, whole)
+        return from_clips(clips, heard, reference.runner, least, self.vary, whole)
 
     def _wanted(self, traced: list[Case]) -> list[Case]:
         """A padded batch that stays needs its items, if only to show which of its frames are real."""

@@ -1,7 +1,9 @@
 """Cases made from speech, for a model whose front end is known."""
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -11,7 +13,9 @@ from portamento.speech.features import fitted, network_inputs
 from portamento.tensors import Array
 from portamento.verification.probe import trying
 from portamento.verification.probe.arrays import PADDED
-from portamento.verification.timing import shorter
+from portamento.verification.probe.extent import Extent, as_excerpt, extent_of, lengths_that_fit
+from portamento.verification.probe.recordings import ALWAYS_WHOLE_SECONDS, Piece, pieces
+from portamento.verification.timing import is_constant, shorter
 
 # One value for every model, so that traces made apart have the same inputs.
 PROBE_EPS = 1e-7
@@ -36,40 +40,99 @@ def feed_of(heard: LoadedModel) -> Feed:
     return feed
 
 
+class _Sizes:
+    """How much speech the reference's layers can be kept on. It is run for that only if a clip may be too long."""
+
+    def __init__(self, reference: Runner, feed: Feed, brief: Array, sample_rate: int, whole: bool) -> None:
+        self._reference, self._feed, self._brief, self._whole = reference, feed, brief, whole
+        self._always = ALWAYS_WHOLE_SECONDS * sample_rate
+
+    @cached_property
+    def extent(self) -> Extent | None:
+        return extent_of(self._reference, self._feed([self._brief], [None]))
+
+    @cached_property
+    def most_kept(self) -> int:
+        fits = lengths_that_fit(self.extent, self._brief.size)[0] if self.extent else sys.maxsize
+        return max(fits, self._always, self._brief.size)
+
+    def is_large(self, samples: int) -> bool:
+        return not self._whole and samples > self._always and samples > self.most_kept
+
+    @property
+    def excerpt(self) -> int:
+        assert self.extent is not None
+        return max(lengths_that_fit(self.extent, self._brief.size)[1], self._brief.size)
+
+
 def from_clips(
-    clips: Sequence[Clip], heard: LoadedModel, reference: Runner, least_samples: int, vary: Collection[Variation]
+    clips: Sequence[Clip],
+    heard: LoadedModel,
+    reference: Runner,
+    least_samples: int,
+    vary: Collection[Variation],
+    whole: bool,
 ) -> list[Case]:
-    """Each clip, a shorter cut if all are of one length, the two shortest as a padded batch, and the variations."""
+    """Each clip, a shorter cut if all are of one length, the two shortest as a padded batch, and the variations.
+
+    With `whole`, no clip is cut into windows, and every layer is kept on all of it.
+    """
     assert heard.front_end is not None
-    feed = feed_of(heard)
-    named: dict[str, Clip] = {}
-    for number, clip in enumerate(clips, 1):
-        named[f"{clip.name} ({number})" if clip.name in named else clip.name] = clip
-    cases = [
-        Case(name, feed([clip.samples], [clip.text]), text=clip.text, length=clip.samples.size)
-        for name, clip in named.items()
-    ]
-    first = clips[0]
-    if len({clip.samples.size for clip in clips}) == 1 and {"length", "batch"} & set(vary):
+    feed, rate = feed_of(heard), heard.front_end.sample_rate
+    brief = max(min(*_cut_sizes(clips, least_samples, vary), int(_BRIEF_SECONDS * rate)), least_samples)
+    speech = around_the_peak(clips[0].samples, brief)
+    sizes = _Sizes(reference, feed, speech, rate, whole)
+    given = _given(clips, feed, rate, sizes, whole)
+    if given[0][0].outputs_only:
+        samples = around_the_peak(given[0][1].samples, sizes.excerpt)
+        excerpt = as_excerpt(Case("", feed([samples], [None]), length=samples.size), given[0][0].name)
+        given.insert(0, (excerpt, Clip(excerpt.name, samples)))
+    cases = [case for case, _ in given]
+    kept = {case.name: clip for case, clip in given if not case.outputs_only}
+    if len({clip.samples.size for clip in kept.values()}) == 1 and {"length", "batch"} & set(vary):
+        first = given[0][1]
         size = shorter(first.samples.size)
         how, samples = ("cut", first.samples[:size]) if size >= least_samples else ("twice", np.tile(first.samples, 2))
         name = f"{first.name}, {how}"
-        named[name] = replace(first, samples=samples, text=None)
+        kept[name] = replace(first, samples=samples, text=None)
         variation: Variation = "length" if "length" in vary else "batch"
         cases.append(Case(name, feed([samples], [None]), variation=variation, length=samples.size))
-    by_length = {clip.samples.size: name for name, clip in named.items()}
-    brief = max(min(*by_length, int(_BRIEF_SECONDS * heard.front_end.sample_rate)), least_samples)
-    speech = around_the_peak(first.samples, brief)
     if "batch" in vary:
+        by_length = {clip.samples.size: name for name, clip in kept.items()}
         items = [by_length[size] for size in sorted(by_length)[1::-1]]
-        inputs = feed([named[name].samples for name in items], [named[name].text for name in items])
-        cases.append(Case(PADDED, inputs, tuple(items), "batch", length=named[items[0]].samples.size))
+        inputs = feed([kept[name].samples for name in items], [kept[name].text for name in items])
+        cases.append(Case(PADDED, inputs, tuple(items), "batch", length=kept[items[0]].samples.size))
         inputs = feed([speech, _other(speech)], [None, None])
         cases.append(Case("a batch of different items", inputs, variation="batch", extreme=True, length=brief))
     cases += brief_variations(speech, lambda samples: feed([samples], [None]), heard.front_end, vary)
     if "length" in vary:
-        cases += _long(first.samples, feed, reference, brief, max(by_length))
+        longest = max(case.length for case in cases)
+        cases += _long(clips[0].samples, feed, reference, brief, sizes.extent, longest)
     return cases
+
+
+def _cut_sizes(clips: Sequence[Clip], least_samples: int, vary: Collection[Variation]) -> set[int]:
+    """Those of the clips, and of the cut that is added if they are all of one."""
+    sizes = {clip.samples.size for clip in clips}
+    if len(sizes) == 1 and {"length", "batch"} & set(vary) and shorter(min(sizes)) >= least_samples:
+        sizes.add(shorter(min(sizes)))
+    return sizes
+
+
+def _given(clips: Sequence[Clip], feed: Feed, rate: int, sizes: _Sizes, whole: bool) -> list[tuple[Case, Clip]]:
+    given = []
+    names: set[str] = set()
+    for number, clip in enumerate(clips, 1):
+        named = replace(clip, name=f"{clip.name} ({number})") if clip.name in names else clip
+        names.add(named.name)
+        short = whole or clip.samples.size <= ALWAYS_WHOLE_SECONDS * rate
+        for piece in [Piece(named)] if short else pieces(named, rate, sizes.most_kept):
+            name, samples, text = piece.clip.name, piece.clip.samples, piece.clip.text
+            case = Case(name, feed([samples], [text]), text=text, length=samples.size, window_of=piece.window_of)
+            given.append((replace(case, outputs_only=sizes.is_large(samples.size)), piece.clip))
+    # Layers are paired on the first case, which a window of silence can't do.
+    given.sort(key=lambda item: is_constant(item[1].samples))
+    return given
 
 
 def _other(speech: Array) -> Array:
@@ -91,16 +154,25 @@ def brief_variations(
         )
 
 
-def _long(speech: Array, feed: Feed, reference: Runner, brief: int, longest: int) -> Iterator[Case]:
+def _long(
+    speech: Array, feed: Feed, reference: Runner, brief: int, extent: Extent | None, longest: int
+) -> Iterator[Case]:
     def resized(length: int) -> Arrays:
         return feed([np.resize(np.concatenate([speech, _other(speech)]), length)], [None])
 
-    length = trying.longest_cheap(reference, resized, brief, trying.LONGEST_SAMPLES, 1, at_least=2 * longest)
+    length = trying.longest_cheap(reference, resized, brief, extent, trying.LONGEST_SAMPLES, at_least=2 * longest)
     if length:
         yield Case(trying.LONG, resized(length), variation="length", extreme=True, length=length)
 
 
-def at_lengths(clips: Sequence[Clip], front_end: FrontEnd, lengths: Lengths, vary: Collection[Variation]) -> list[Case]:
+def at_lengths(
+    clips: Sequence[Clip],
+    front_end: FrontEnd,
+    lengths: Lengths,
+    reference: Runner,
+    vary: Collection[Variation],
+    whole: bool,
+) -> list[Case]:
     """For a model that declares its lengths: each clip as it would be fed, and then speech of the extreme lengths."""
     front_end = replace(front_end, normalize_eps=PROBE_EPS)
     cases = []
@@ -119,4 +191,12 @@ def at_lengths(clips: Sequence[Clip], front_end: FrontEnd, lengths: Lengths, var
             inputs = network_inputs(front_end, [around_the_peak(speech, size)])
             cases.append(Case(f"{size:,} samples", inputs, variation="length", length=size))
     brief = around_the_peak(speech, lengths.nearest(int(_BRIEF_SECONDS * front_end.sample_rate)))
-    return [*cases, *brief_variations(brief, lambda samples: network_inputs(front_end, [samples]), front_end, vary)]
+
+    def feed(clips: Sequence[Array], _: Sequence[str | None]) -> Arrays:
+        return network_inputs(front_end, clips)
+
+    sizes = _Sizes(reference, feed, brief, front_end.sample_rate, whole)
+    cases = [replace(case, outputs_only=sizes.is_large(case.length)) for case in cases]
+    if cases[0].outputs_only:
+        cases.insert(0, as_excerpt(Case("", feed([brief], [None]), length=brief.size), cases[0].name))
+    return [*cases, *brief_variations(brief, lambda samples: feed([samples], [None]), front_end, vary)]

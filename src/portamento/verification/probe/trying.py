@@ -9,8 +9,7 @@ from portamento.model import Arrays, CannotRun, Runner
 from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
 from portamento.tensors.size import numeric
-from portamento.verification.pairing import kind_of
-from portamento.verification.recording import listen
+from portamento.verification.probe.extent import Extent
 
 SILENCE, QUIET, LOUD = "silence", "a very quiet input", "an input past full scale"
 LONG = "a much longer input"
@@ -51,25 +50,17 @@ def accepts(runner: Runner, inputs: Arrays) -> bool:
 
 
 def longest_cheap(
-    runner: Runner, resized: Callable[[int], Arrays], length: int, most: int, batch: int, at_least: int = 0
+    runner: Runner, resized: Callable[[int], Arrays], length: int, extent: Extent | None, most: int, at_least: int = 0
 ) -> int | None:
-    """The longest multiple of `length`, from `at_least` up to `most`, that the model takes and that is cheap."""
-    values, frames = 1, 1
+    """The longest multiple of `length`, from `at_least` up to `most`, that the model takes and that is cheap.
 
-    def count(name: str, output: Array) -> None:
-        nonlocal values, frames
-        values += output.size
-        # Attention, whose cost grows with the square of the frames, always has linear layers around it.
-        if output.ndim > 1 and output.size and kind_of(runner.layer(name).kind) in ("linear", "attention"):
-            frames = max(frames, output.size // output.shape[-1] // batch if output.ndim < 4 else output.shape[-2])
-
-    try:
-        listen(runner, resized(length), count)
-    except CannotRun:
+    `extent` is that of its layers at `length`.
+    """
+    if extent is None:
         return None
     weights = sum(tensor.size for tensor in runner.weights().values())
     affordable = min(max(2 * weights, _LEAST_VALUES), _MOST_VALUES)
-    times = min(most // length, affordable // values, LONGEST_FRAMES // frames)
+    times = min(most // length, affordable // extent.values, LONGEST_FRAMES // extent.frames)
     # Whole multiples suit a model that needs a multiple of its stride.
     found = None
     for multiple in sorted({times >> halvings for halvings in range(times.bit_length())} - {1}):

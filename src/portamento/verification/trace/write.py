@@ -1,5 +1,6 @@
 """Run a model on every case, and store what it gave."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,16 @@ from typing import Any
 from portamento import extras, progress
 from portamento.errors import PortamentoError, within_memory
 from portamento.formats import safetensors
-from portamento.model import Artifact, CannotRun, Case, LoadedModel, Runner
+from portamento.model import Artifact, CannotRun, Case, Layer, LoadedModel, Runner
 from portamento.tensors import Held, Tensors
 from portamento.verification.gradients import gradient_case
 from portamento.verification.levelling import Adjustment
 from portamento.verification.noise import Noise
 from portamento.verification.probe import Probe
 from portamento.verification.probe.trying import LONG
-from portamento.verification.recording import Spool, is_output
+from portamento.verification.recording import is_output
 from portamento.verification.runs import Run, add_gradients, refusal, run_case, run_with_noise
+from portamento.verification.spool import Spool
 from portamento.verification.trace import schema
 from portamento.verification.unrounding import Unrounded, as_stored, constants_of, epsilons_of, measured_by
 from portamento.verification.weights.by_value import floats
@@ -26,6 +28,8 @@ class TracedModel:
     unrounded: Unrounded
     model: LoadedModel
     runs: list[Run]
+    layers: Mapping[str, Layer]
+    """As the model has them without its rounding, whose operators hide what a layer is."""
 
 
 @within_memory()
@@ -40,7 +44,7 @@ def run_for_trace(artifact: Artifact, probe: Probe, spool: Spool) -> TracedModel
         if unrounded.rounding
         else []
     )
-    cases = probe.cases(replace(model, runner=exact))
+    cases = probe.cases(replace(model, runner=exact), whole=True)
     runs: dict[str, Run] = {}
     with progress.task("Tracing", len(cases)) as advance:
         for case in cases:
@@ -59,7 +63,7 @@ def run_for_trace(artifact: Artifact, probe: Probe, spool: Spool) -> TracedModel
             add_gradients(exact, gradient_case(list(runs.values())), spool, with_noise=True)
         except CannotRun as error:
             raise PortamentoError(f"the model gives no gradients: {error}", "Leave --gradients out.") from error
-    return TracedModel(unrounded, model, list(runs.values()))
+    return TracedModel(unrounded, model, list(runs.values()), {**model.runner.layers, **exact.layers})
 
 
 def _with_rounding(exact: Run, as_it_is: Runner, dithers: list[Runner], spool: Spool) -> Run:
@@ -127,7 +131,7 @@ def write_trace(path: Path, traced: TracedModel, arguments: dict[str, Any]) -> N
             "log_probabilities": runner.log_probabilities,
             "auxiliary": sorted(runner.auxiliary),
             "listed": sorted(runner.listed),
-            "layers": {name: asdict(layer) for name, layer in runner.layers.items()},
+            "layers": {name: asdict(layer) for name, layer in traced.layers.items()},
             "owners": {layer: own for layer, own in owners.items() if own},
             "epsilons": epsilons_of(runner),
             "cases": cases,

@@ -1,0 +1,42 @@
+"""Cheap estimates of a large model's noise. A port that agrees within one needs no float64 run, which costs most."""
+
+from collections.abc import Iterator
+
+from portamento.model import Runner
+from portamento.tensors import Tensor
+from portamento.tensors.size import Size, size_of
+from portamento.verification.noise import Noise, shaken_noise
+from portamento.verification.runs import Run
+from portamento.verification.tolerance import signal_of
+
+COSTLY_BYTES = 32 * 2**20
+"""Of a run's layers. Below this, measuring every case's noise costs too little to be worth sparing."""
+
+
+def layer_bytes(run: Run) -> int:
+    return sum(tensor.nbytes for tensor in run.values.values())
+
+
+def _level(tensor: Tensor) -> float:
+    return size_of(signal_of(tensor.read())).rms
+
+
+class Estimates:
+    def __init__(self, runner: Runner, measured: Run) -> None:
+        """`measured` is a run on an ordinary input, with its noise."""
+        self._runner, self._noise = runner, measured.noise
+        self._levels = {name: _level(tensor) for name, tensor in measured.values.items()}
+
+    def of(self, run: Run) -> Iterator[Noise]:
+        """The cheapest first."""
+        lent = {name: self._lent(name, tensor) for name, tensor in run.values.items()}
+        yield lent
+        if run.case.outputs_only:  # in float64, its values would double the memory that running takes
+            shaken = shaken_noise(self._runner, run.case.inputs, run.values, run.overrides, run.layers)
+            yield {name: noise | shaken.get(name, Size()) for name, noise in lent.items()}
+
+    def _lent(self, name: str, tensor: Tensor) -> Size:
+        """The measured run's noise, and less of it where the values are smaller."""
+        measured, level = self._levels.get(name, 0.0), _level(tensor)
+        noise = self._noise.get(name, Size())
+        return noise * (level / measured) if level < measured else noise
