@@ -26,7 +26,7 @@ class Usage:
     output: str = ""
 
     def __str__(self) -> str:
-        return f"{self.wall:6.2f} s wall {self.cpu:6.2f} s CPU {self.peak_mib:7.0f} MiB {self.disk_mib:6.0f} MiB of disk"
+        return f"{self.wall:6.2f} s wall {self.cpu:6.2f} s CPU {self.peak_mib:7.0f} MiB {self.disk_mib:5.0f} on disk"
 
 
 def _most_on_disk(folder: Path, ended: threading.Event) -> int:

@@ -36,3 +36,10 @@ def test_a_later_recipe_is_refused(tmp_path):
     assert "99" in refusal(
         "convert", STORED / "source.pt", tmp_path / "a", "--to", "npz", "--recipe", tmp_path / "recipe.yaml"
     )
+
+
+@pytest.mark.parametrize("port", ["transformers", "onnx"])
+def test_a_trace_of_the_second_version(port):
+    verdict = portamento.verify(STORED.with_name("2") / "trace.safetensors", STORED / port)
+    assert verdict.levels.task == "passed" and verdict and len(verdict.layers) > 10
+    assert {"length", "level", "repeat"} <= set(verdict.coverage.variations)

@@ -1,8 +1,8 @@
-"""Cheap estimates of a large model's noise. A port that agrees within one needs no float64 run, which costs most."""
+"""Cheap estimates of a run's noise. A port that agrees within one needs no float64 run, which costs most."""
 
 from collections.abc import Iterator
 
-from portamento.model import Runner
+from portamento.model import Case, Runner
 from portamento.tensors import Tensor
 from portamento.tensors.size import Size, size_of
 from portamento.verification.noise import Noise, shaken_noise
@@ -10,11 +10,7 @@ from portamento.verification.runs import Run
 from portamento.verification.tolerance import signal_of
 
 COSTLY_BYTES = 32 * 2**20
-"""Of a run's layers. Below this, measuring every case's noise costs too little to be worth sparing."""
-
-
-def layer_bytes(run: Run) -> int:
-    return sum(tensor.nbytes for tensor in run.values.values())
+"""Of a run's layers. Below this, measuring the noise of each ordinary case costs too little to be worth sparing."""
 
 
 def _level(tensor: Tensor) -> float:
@@ -26,6 +22,11 @@ class Estimates:
         """`measured` is a run on an ordinary input, with its noise."""
         self._runner, self._noise = runner, measured.noise
         self._levels = {name: _level(tensor) for name, tensor in measured.values.items()}
+        self._costly = sum(tensor.nbytes for tensor in measured.values.values()) > COSTLY_BYTES
+
+    def suit(self, case: Case) -> bool:
+        """A padded batch has its items' noise already."""
+        return not case.items and (self._costly or case.extreme or case.outputs_only)
 
     def of(self, run: Run) -> Iterator[Noise]:
         """The cheapest first."""

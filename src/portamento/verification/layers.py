@@ -1,35 +1,24 @@
-"""Run both models on every case, and hold each pair of layers to its tolerance."""
+"""Run both models on one case after another, until one fails."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from portamento import progress
 from portamento.errors import PortamentoError
-from portamento.model import CannotRun, Case, Runner
-from portamento.tensors.dtypes import FLOAT64
+from portamento.model import CannotRun, Case
 from portamento.tensors.size import Size
-from portamento.verification.aligning import Meeting
-from portamento.verification.estimates import COSTLY_BYTES, Estimates, layer_bytes
-from portamento.verification.healing import NEARLY, Healing
+from portamento.verification.estimates import Estimates
 from portamento.verification.judging import judge, rounding_noise, unmeasured
-from portamento.verification.noise import Noise
-from portamento.verification.outputs import ABSENT, pair_outputs
-from portamento.verification.pairing import Pair, pair_layers
-from portamento.verification.recording import NO_LAYERS, OUTPUT, is_output, listen, main_output, outputs_of, record
+from portamento.verification.pairing import Pair
+from portamento.verification.recording import NO_LAYERS, is_output, listen, outputs_of
+from portamento.verification.rows import Rows
 from portamento.verification.runs import Replay, Run, forget_layers, measure_noise, refusal, run_case
 from portamento.verification.sections import sections, with_layers
-from portamento.verification.spool import Spool
 from portamento.verification.stability import instability, with_floor
 from portamento.verification.verdict import Compared, Skipped, Unpaired
 
-MISSING = "the port didn't return it"
-
 _PLAINLY_WRONG = 1000  # times an estimate of the noise, which is 100 times the tolerance
-
-LeftoverRounding = Callable[[Run], Noise]
-"""How far the rounding that could not be taken out of a model moves each value of a run."""
 
 
 @dataclass
@@ -48,39 +37,15 @@ class Failure:
 
 
 @dataclass
-class Comparison:
-    reference: Runner
-    port: Runner
-    spool: Spool
-    given_pairs: Mapping[str, str | None] = field(default_factory=dict)
-    leftovers: tuple[LeftoverRounding | None, LeftoverRounding | None] = (None, None)
-    reference_runs: dict[str, Run] = field(default_factory=dict)
-    port_runs: dict[str, Run] = field(default_factory=dict)
-    """By the name of their case: those that were compared."""
-    layer_pairs: list[Pair] = field(default_factory=list)
-    output_pairs: dict[str, Pair] = field(default_factory=dict)
+class Comparison(Rows):
     worst: dict[str, Compared] = field(default_factory=dict)
     failure: Failure | None = None
-    padding: Literal["padded", "alone"] | None = None
     skipped: list[Skipped] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    reordered: set[str] = field(default_factory=set)
-    """Outputs whose axes the port has in another order."""
 
     def __post_init__(self) -> None:
-        self.healing = Healing(self.reference, self.port)
+        super().__post_init__()
         self._estimates: Estimates | None = None
         self._padded_items: set[str] = set()
-
-    @property
-    def pairs(self) -> list[Pair]:
-        return [*self.layer_pairs, *self.output_pairs.values()]
-
-    @property
-    def left_out(self) -> set[str]:
-        """By the user's pairs."""
-        names = (name for name, other in self.given_pairs.items() if other is None)
-        return {name if is_output(name) or name in self.reference.layers else OUTPUT + name for name in names}
 
     def run(self, cases: list[Case]) -> "Comparison":
         """Stops at the first case that fails."""
@@ -98,12 +63,6 @@ class Comparison:
         self._square_outputs()
         self._make_room()
         return self
-
-    def meeting(self, reference: Run, port: Run, runs: Mapping[str, Run]) -> Meeting:
-        """`runs` are the reference's, among which are a padded batch's items."""
-        alone = tuple(runs[name] for name in reference.case.items)
-        ahead = self.port.log_probabilities - self.reference.log_probabilities
-        return Meeting(reference, port, alone, bool(alone) and self.padding == "alone", ahead)
 
     def _port_takes(self, case: Case) -> bool:
         return not refusal(self.port, case)
@@ -134,7 +93,7 @@ class Comparison:
             return self._skip(case, reason)
         compared = not (declined or case.reference_only)
         port = None
-        if compared and self._estimates and not case.items and case.name not in self._padded_items:
+        if compared and self._estimates and self._estimates.suit(case) and case.name not in self._padded_items:
             port = run_case(self.port, case, self.spool, reference.layers)
             if rows := self._rows_within_an_estimate(reference, port):
                 self.reference_runs[case.name] = reference
@@ -180,14 +139,6 @@ class Comparison:
         reference.noise = with_floor(reference, self._first_runs()[0]).noise
         return reason
 
-    def _meet(self, reference: Run, port: Run) -> Meeting:
-        for run, leftover in zip((reference, port), self.leftovers, strict=True):
-            if leftover and not run.error and not run.rounding.keys() >= run.values.keys():
-                run.rounding = leftover(run)
-        meeting = replace(self.meeting(reference, port, self.reference_runs), apart=False)
-        self._pair(meeting)
-        return meeting
-
     def _agreed_before(self, rows: Mapping[Pair, Compared]) -> list[Compared]:
         """Without the layers that have differed, and healed."""
         agreed = self.worst.keys() - self.healing.witnesses.keys()
@@ -229,7 +180,7 @@ class Comparison:
         rows = self._all_rows(reference, port)
         if reference.layers is not None and not reference.error and not all(row.passed for row in rows):
             reference, port, rows = self._first_wrong_section(reference, port) or (reference, port, rows)
-        if not self.port_runs and layer_bytes(reference) > COSTLY_BYTES and not isinstance(self.reference, Replay):
+        if not self.port_runs and not isinstance(self.reference, Replay):
             self._estimates = Estimates(self.reference, reference)
         return self._conclude(reference, port, rows)
 
@@ -238,10 +189,6 @@ class Comparison:
         with suppress(CannotRun):
             listen(self.port, port.case.inputs, lambda name, _: reached.add(name), port.overrides)
         return reached
-
-    def _all_rows(self, reference: Run, port: Run) -> list[Compared]:
-        meeting = self._meet(reference, port)
-        return self._padded_rows(meeting) if meeting.alone else self._rows(meeting)
 
     def _first_wrong_section(self, reference: Run, port: Run) -> tuple[Run, Run, list[Compared]] | None:
         """For a case whose outputs are wrong, and whose layers were not kept."""
@@ -270,90 +217,6 @@ class Comparison:
             self.failure = Failure(reference, port, rows, bool(self.port_runs))
         if rows:
             self.port_runs[reference.case.name] = port
-
-    def _pair(self, meeting: Meeting) -> None:
-        reference, port = meeting.pattern, meeting.port
-        if not self.output_pairs:
-            found = pair_layers(
-                self.reference, reference.values, reference.noise, self.port, port.values, self.given_pairs
-            )
-            self.layer_pairs = [pair for pair in found if not is_output(pair.reference)]
-            self.output_pairs = {pair.reference: pair for pair in found if is_output(pair.reference)}
-        elif meeting.reference.error:
-            return
-        optional = {OUTPUT + name for name in self.reference.auxiliary} - {main_output(reference.values)}
-        # Where one side returns a list with an entry for each item, another batch has other outputs.
-        paired = pair_outputs(reference, port, list(self.output_pairs.values()), optional, self.left_out)
-        if not paired:
-            raise PortamentoError(
-                "the pairs leave out every output, so nothing would be compared", "Keep at least one."
-            )
-        merged = self.output_pairs | {pair.reference: pair for pair in paired}
-        self.output_pairs = {pair.reference: pair for pair in paired} | merged if not self.port_runs else merged
-
-    def _padded_rows(self, meeting: Meeting) -> list[Compared]:
-        """The port may match the reference either padded as it is, or run on each item alone."""
-        unpadded_only = bool(meeting.reference.error)
-        padded = [] if unpadded_only else self._rows(meeting)
-        if padded and all(row.passed for row in padded):
-            self.padding = "padded"
-            return padded
-        apart = self._rows(replace(meeting, apart=True))
-        # A loss has no value for an item alone, so it is excused only where the layers before it differed too.
-        first_wrong = next((row.name for row in padded if not row.passed), None)
-        if first_wrong is not None and all(row.name != first_wrong for row in apart):
-            return padded
-        if all(row.passed for row in apart) and any(is_output(row.name) for row in apart):
-            self.padding = "alone"
-            return apart
-        if self.port.padding_caveat and (unpadded_only or not self.reference.padding_caveat):
-            self.notes.append(f"A padded batch differs from its clips run alone: {self.port.padding_caveat}.")
-            return []
-        if unpadded_only:
-            return apart
-        # Report the reading under which the port stays right for longer.
-        return max(padded, apart, key=lambda rows: next((n for n, row in enumerate(rows) if not row.passed), -1))
-
-    def _rows(self, meeting: Meeting) -> list[Compared]:
-        rows = self.healing.faults_kept(self._judged(meeting), meeting.reference, meeting.port)
-        wrong = [row for row in rows if not row.passed]
-        if wrong and all(row.relative < NEARLY for row in wrong) and (precise := self._in_float64(meeting)):
-            if (note := _NOISIER) not in self.notes:
-                self.notes.append(note)
-            return precise
-        return rows
-
-    def _in_float64(self, meeting: Meeting) -> list[Compared] | None:
-        """The rows, if the port agrees once its own arithmetic is precise: it was then only the noisier of the two."""
-        precise = Run(meeting.port.case)
-        if isinstance(self.port, Replay) or any(self.leftovers) or meeting.port.until:
-            return None
-        try:
-            overrides = replace(precise.overrides, dtype=FLOAT64)
-            record(self.port, precise.case.inputs, self.spool, precise.values, overrides, meeting.port.layers)
-        except CannotRun:
-            return None
-        rows = self.healing.faults_kept(self._judged(replace(meeting, port=precise)), meeting.reference, precise)
-        return rows if all(row.passed for row in rows) else None
-
-    def _judged(self, meeting: Meeting) -> dict[Pair, Compared]:
-        reference, port = meeting.reference, meeting.port
-        main, case = main_output(meeting.pattern.values), reference.case.name
-        rows = {}
-        for pair in (pair for pair in self.pairs if pair.reference in meeting.pattern.values):
-            if pair.port == ABSENT or (pair.port not in port.values and is_output(pair.reference)):
-                rows[pair] = unmeasured(pair, case, MISSING)
-            elif pair.port in port.values and (aligned := meeting.aligned(pair)):
-                noise = reference.noise.get(pair.reference, Size())
-                for item in meeting.alone if meeting.apart else ():
-                    noise |= item.noise.get(pair.reference, Size())
-                rounding = rounding_noise(pair, reference, port) if any(self.leftovers) else None
-                rows[pair] = judge(pair, case, *aligned.joined(), noise, rounding)
-                if pair.reference == main and not aligned.reference[0].size:
-                    rows[pair] = unmeasured(pair, case, "the output is empty, so nothing was compared")
-                if aligned.reordered and is_output(pair.reference):
-                    self.reordered.add(pair.reference)
-        return rows
 
     def _square_outputs(self) -> None:
         """A square output that is transposed is wrong, unless another length showed it to be the port's layout."""
@@ -389,6 +252,3 @@ class Comparison:
     def outputs_left_out(self) -> list[str]:
         names = (name for case in self.port_runs for name in outputs_of(self.reference_runs[case].values))
         return [name for name in dict.fromkeys(names) if name not in self.output_pairs]
-
-
-_NOISIER = "The port's own float32 rounding is above the reference's, so its layers were compared in float64."

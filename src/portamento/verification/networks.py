@@ -11,10 +11,11 @@ from portamento.model.residency import make_room
 from portamento.tensors import Tensors
 from portamento.tensors.dtypes import FLOAT32
 from portamento.verification.excerpts import misled_by_the_excerpt
-from portamento.verification.layers import Comparison, LeftoverRounding
+from portamento.verification.layers import Comparison
 from portamento.verification.levelling import level, with_channels
 from portamento.verification.probe import Probe
 from portamento.verification.probe.trying import LOUD
+from portamento.verification.rows import LeftoverRounding
 from portamento.verification.runs import Replay
 from portamento.verification.spool import Spool
 from portamento.verification.unrounding import Unrounded, as_stored, as_traced, measured_by, restored, unbounded

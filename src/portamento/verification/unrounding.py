@@ -12,10 +12,10 @@ from portamento.model import Arrays, Artifact, CannotRun, Rounding, Runner
 from portamento.tensors import Array, Computed, Tensor, Tensors
 from portamento.tensors.dtypes import FLOAT32
 from portamento.tensors.size import Size
-from portamento.verification.layers import LeftoverRounding
 from portamento.verification.noise import Movement, Noise
 from portamento.verification.originals import dithered, find_originals
 from portamento.verification.recording import listen
+from portamento.verification.rows import LeftoverRounding
 from portamento.verification.runs import Run
 
 _DITHERS = 3

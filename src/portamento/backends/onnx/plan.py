@@ -120,7 +120,8 @@ class Plan:
         whole = self._graph.model
         opsets = [helper.make_opsetid(domain, version) for domain, version in whole.opset_imports.items()]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=whole.ir_version)
-        session = open_session(model.SerializeToString(), self._device, False, self._threads_for(stretch))
+        threads = self._threads_for(stretch)
+        session = open_session(model.SerializeToString(), self._device, False, threads, one_of_many=True)
         if not edited:
             self._sessions[key] = session
         return session

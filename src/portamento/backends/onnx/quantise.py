@@ -1,14 +1,16 @@
 """int8 for any graph that is built from `Layers`: calibrate, measure each product, and choose."""
 
+import math
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from portamento.backends.onnx.builder import Graph
 from portamento.backends.onnx.layers import FLOAT, INT8, INT8_FRAMES, Layers, Precision
-from portamento.backends.onnx.runner import open_session
+from portamento.backends.onnx.segments import Segments
+from portamento.backends.onnx.sessions import open_session
 from portamento.measure.sensitivity import Choice, Damage, Scheme, choose, damage_measure
 from portamento.model import Arrays, Task
 
@@ -18,6 +20,9 @@ CPU_NOTES = {
     "for those, export with --option cpu=any.",
     "any": "Weights have 7 bits, so int8 can't saturate on any CPU, with VNNI or without.",
 }
+
+_SEGMENTS = 32
+_KEPT_BYTES = 2**29  # of the exact run's values
 
 
 def this_cpu() -> str:
@@ -31,29 +36,58 @@ def this_cpu() -> str:
     return "vnni" if (found == 64 * 255 * 127).all() else "any"
 
 
+def _listen(layers: Layers, feeds: Sequence[Arrays]) -> tuple[str, list[Arrays]]:
+    """The name of the graph's own first output, and all outputs on each feed."""
+    nodes = len(layers.graph.proto().graph.node)
+    segments = Segments(layers.graph, range(0, nodes, math.ceil(nodes / _SEGMENTS)))
+    main = next(name for name in segments.outputs if not name.startswith(("loudness/", "work/")))
+    return main, [segments.run(feed) for feed in feeds]
+
+
+class _Switched:
+    """A graph with every scheme in it. A run starts as late as it can, from the values of the exact run."""
+
+    def __init__(self, layers: Layers, feeds: Sequence[Arrays]) -> None:
+        self._products = layers.products
+        switches = [index for index, node in enumerate(layers.graph.proto().graph.node) if "schemes" in node.input]
+        assert len(switches) == len(self._products)
+        self._stride = math.ceil(len(switches) / _SEGMENTS)
+        self._segments = Segments(layers.graph, switches[:: self._stride])
+        most_bytes = _KEPT_BYTES // (_SEGMENTS * len(feeds))
+        self._entries: list[dict[int, Arrays]] = []
+        """For each feed, what the exact run enters some of the segments with."""
+        for feed in feeds:
+            entries = {0: feed}
+            for segment, values in enumerate(self._segments.steps(feed | self._schemes({})), 1):
+                if sum(array.nbytes for array in values.values()) <= most_bytes:
+                    entries[segment] = values
+            self._entries.append(entries)
+
+    def _schemes(self, levels: Mapping[str, int]) -> Arrays:
+        return {"schemes": np.array([levels.get(name, len(SCHEMES) - 1) for name in self._products])}
+
+    def run(self, levels: Mapping[str, int]) -> Iterator[Arrays]:
+        # The first segment is what comes before any product.
+        first_changed = 1 + min(map(self._products.index, levels)) // self._stride
+        for entries in self._entries:
+            start = max(segment for segment in entries if segment <= first_changed)
+            yield self._segments.run(entries[start] | self._schemes(levels), start)
+
+
 def quantise(
     build: Callable[[Precision], Layers], feeds: Sequence[Arrays], task: Task, budget: float | None, cpu: str
 ) -> tuple[Precision, Choice]:
     """`build` makes the graph, whose first output is what the cost is measured on."""
-    with tempfile.TemporaryDirectory(prefix="portamento-") as folder:
-        layers = build(Precision(listening=True))
-        products = layers.products
-        layers.graph.save(Path(folder, "listening.onnx"))
-        session = open_session(Path(folder, "listening.onnx"))
-        names = [output.name for output in session.get_outputs()]
-        heard = [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
-        main = next(name for name in names if not name.startswith(("loudness/", "work/")))
-        loudness = {name: np.mean([run[f"loudness/{name}"] for run in heard], axis=0) for name in products}
-        work = {name: float(sum(run[f"work/{name}"] for run in heard)) for name in products}
-        measure, limit = damage_measure([run[main] for run in heard], task, budget)
-        del layers, session
-        precision = Precision(loudness=loudness, levels=63 if cpu == "any" else 127, switched=True)
-        build(precision).graph.save(Path(folder, "switched.onnx"))
-        switched = open_session(Path(folder, "switched.onnx"))
+    layers = build(Precision(listening=True))
+    main, heard = _listen(layers, feeds)
+    loudness = {name: np.mean([run[f"loudness/{name}"] for run in heard], axis=0) for name in layers.products}
+    work = {name: float(sum(run[f"work/{name}"] for run in heard)) for name in layers.products}
+    measure, limit = damage_measure([run[main] for run in heard], task, budget)
+    precision = Precision(loudness=loudness, levels=63 if cpu == "any" else 127, switched=True)
+    switched = _Switched(build(precision), feeds)
 
-        def damage(levels: Mapping[str, int]) -> Damage:
-            schemes = np.array([levels.get(name, len(SCHEMES) - 1) for name in products])
-            return measure([switched.run([main], feed | {"schemes": schemes})[0] for feed in feeds])
+    def damage(levels: Mapping[str, int]) -> Damage:
+        return measure([outputs[main] for outputs in switched.run(levels)])
 
-        choice = choose(work, SCHEMES, damage, limit)
+    choice = choose(work, SCHEMES, damage, limit)
     return Precision(choice.schemes, loudness, precision.levels), choice

@@ -24,14 +24,19 @@ def open_session(
     optimise: bool = True,
     threads: int = 0,
     external: dict[str, Array] | None = None,
+    one_of_many: bool = False,
 ) -> Any:
-    """`external` are the values of initialisers that the model says are stored elsewhere."""
+    """`external` are the values of initialisers that the model says are stored elsewhere.
+
+    A session that is `one_of_many` holds on to neither memory nor a core between its runs.
+    """
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, threads
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if one_of_many:
         options.enable_cpu_mem_arena = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     lent = [onnxruntime.OrtValue.ortvalue_from_numpy(values) for values in (external or {}).values()]
     if external:
         options.add_external_initializers(list(external), lent)

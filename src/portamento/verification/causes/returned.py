@@ -2,9 +2,10 @@
 
 from portamento.tensors.size import Size
 from portamento.verification.judging import rounding_noise
-from portamento.verification.layers import MISSING, Failure
+from portamento.verification.layers import Failure
 from portamento.verification.pairing import Pair, agree
 from portamento.verification.recording import OUTPUT, is_output, outputs_of
+from portamento.verification.rows import MISSING
 from portamento.verification.suspect import Finding
 
 
