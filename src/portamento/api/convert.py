@@ -4,21 +4,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from portamento.conversion.earlier import written_earlier
 from portamento.conversion.gather import gather, open_source
 from portamento.conversion.planning import Request, plan_conversion
 from portamento.conversion.record import write_record
 from portamento.conversion.result import Conversion
 from portamento.conversion.targets import destination_of
 from portamento.conversion.written import check_written, write_bundle
-from portamento.errors import PortamentoError
+from portamento.errors import PortamentoError, some
+from portamento.formats.guard import claim, guarded
 from portamento.formats.staging import check_output, staged
+from portamento.formats.writing import CONTAINERS
 from portamento.recipes.recipe import load_recipe
 from portamento.report.data import as_data
-from portamento.report.files import check_report, write_report
+from portamento.report.files import check_report, check_report_beside, write_report
 from portamento.sources.probes import levels_of, listed, probe_of
 from portamento.sources.source import Place, load_options_of
 
 
+@guarded()
 def convert(
     source: Place | Sequence[Place],
     output: Place,
@@ -53,7 +57,7 @@ def convert(
 
     Args:
         source: A file, a folder or a Hub id. Several are joined under prefixes, or averaged with `average`.
-        output: The file or folder to write. `force` replaces one that exists.
+        output: The file or folder to write. `force` replaces a file, or an earlier port's files in a folder.
         to: A library, a runtime or a container, such as `flax`, `onnx` or `safetensors`.
         recipe: A file of rules that rename and reshape tensors.
         options: The target's own.
@@ -67,18 +71,20 @@ def convert(
         result = portamento.convert("facebook/wav2vec2-base-960h", "out", "onnx", require="outputs")
         print(result.passed, result.output)
     """
+    output = Path(output)
+    claim(output)
+    check_report_beside(report, output)
+    check_report(report)
     load_options = load_options_of(take, config, vocab, settings)
     probe = probe_of(audio, text, inputs, device, gradients, manifest, vary)
     required = levels_of(require)
     if required and not verify:
         raise PortamentoError("--require and --no-verify were both given", "Give one.")
     rules = load_recipe(Path(recipe)) if recipe else None
-    output = Path(output)
     opened = [open_source(given) for given in listed(source)]
-    read = [Path(place) for place in (recipe, config, vocab, *probe.files) if place]
-    read += [file for one in opened for file in one.files]
-    check_output(output, read, force)
-    check_report(report, [*read, output])
+    one_file = to.strip().lower() in CONTAINERS and shard_size is None
+    check_output(output, [file for one in opened for file in one.files], force, may_be_folder=not one_file)
+    check_report(report)
 
     gathered = gather(opened, load_options, average)
     destination, plan = destination_of(to, gathered, load_options), gathered.plan
@@ -91,8 +97,10 @@ def convert(
         result.fail_on_cost(result.quantisation)
         result.conclude()
     else:
-        with staged(output) as stage:
+        with staged(output, written_earlier) as stage:
             write_bundle(planned.bundle, stage.path, result, verify)
+            stage.check()  # now that the files' names are known, and before the long verification
+            check_report_beside(report, output, stage.path)
             if verify:
                 check_written(planned, stage.path, probe, budget)
                 result.conclude(required)
@@ -101,5 +109,7 @@ def convert(
                     write_record(stage.path, as_data(result), opened, rules)
                 stage.commit()
                 result.output = output
+                if stage.kept:
+                    result.notes.append(f"Kept in {output}, and not part of this port: {some(stage.kept, 8)}.")
     write_report(report, result, result.ledger)
     return result

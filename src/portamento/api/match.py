@@ -10,6 +10,7 @@ import numpy as np
 from portamento.backends.live import LiveArtifact, runner_for
 from portamento.backends.modules import Harness, ModuleRunner
 from portamento.errors import PortamentoError, some
+from portamento.formats.guard import claim, guarded
 from portamento.formats.reading import open_checkpoint
 from portamento.formats.staging import check_output, write_text
 from portamento.model import LoadOptions
@@ -55,6 +56,7 @@ def _open(given: Any, load_options: LoadOptions, probe: Probe) -> tuple[Tensors,
     return runner.weights(), runner, ()
 
 
+@guarded()
 def match(
     a: Any, b: Any, output: Place | None = None, inputs: Any = None, *, force: bool = False, take: str | None = None
 ) -> Matching:
@@ -63,6 +65,8 @@ def match(
     With the same weights on both sides, tensors are matched by value. If `b` is a live, untrained twin of a live
     `a`, its layers are matched by running both on `inputs`; `b` is then loaded with the weights, and verified.
     """
+    if output is not None:
+        claim(Path(output))
     probe, load_options = probe_of(None, None, inputs, None, False), LoadOptions(take)
     (in_a, first, a_files), (in_b, second, b_files) = (
         _open(a, load_options, probe),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from portamento.formats.guard import claim, guarded
 from portamento.formats.staging import check_output, staged
 from portamento.model import Assumption
 from portamento.report.files import check_report, read_pairs, write_report
@@ -18,6 +19,7 @@ from portamento.verification.trace import run_for_trace, write_trace
 from portamento.verification.verdict import Verdict
 
 
+@guarded()
 def verify(
     reference: Any,
     port: Any,
@@ -52,19 +54,20 @@ def verify(
         require: Levels that have to be run and passed: `weights`, `outputs`, `task`.
         budget: What a lossy port may cost, as a fraction.
         pairs: The port's layer or output for each of the reference's. None leaves one out.
-        report: Where to write the verdict as an HTML page.
+        report: Where to write the verdict as an HTML page. It replaces only an earlier report.
         take: The prefix of the model's tensors. `config`, `vocab` and `settings` state what its files don't.
 
     Example:
         verdict = portamento.verify(model, "model.onnx", inputs=(features,), require="outputs")
         print(verdict.passed, verdict.first_divergence)
     """
+    check_report(report)
     load_options = load_options_of(take, config, vocab, settings)
     probe = probe_of(audio, text, inputs, device, gradients, manifest, vary)
     options = Options(read_pairs(pairs), budget, levels_of(require))
     reference = open_artifact(reference, load_options, probe)
     port = open_artifact(port, load_options.for_port(), probe)
-    check_report(report, [*reference.files, *port.files, *probe.files])
+    check_report(report, [*reference.files, *port.files])
     verdict = compare(reference, port, probe, options)
     write_report(report, verdict)
     return verdict
@@ -88,6 +91,7 @@ class Traced:
     assumptions: list[Assumption]
 
 
+@guarded()
 def trace(
     model: Any,
     output: Place,
@@ -113,9 +117,10 @@ def trace(
         portamento.trace(model, "reference.safetensors", inputs=(features,))
     """
     output = Path(output)
+    claim(output)
     probe = probe_of(audio, text, inputs, device, gradients, manifest, vary)
     artifact = open_artifact(model, load_options_of(take, config, vocab, settings), probe)
-    check_output(output, [*artifact.files, *probe.files], force)
+    check_output(output, artifact.files, force)
     with Spool() as spool, staged(output) as stage:
         traced = run_for_trace(artifact, probe, spool)
         write_trace(stage.path, traced, probe.constants)

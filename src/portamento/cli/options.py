@@ -14,9 +14,11 @@ def _flag(name: str, metavar: str, text: str, panel: str, **more: Any) -> Any:
 
 _READ, _CHECK = "Reading a model", "Running and checking"
 
-Source = Annotated[str, Argument(help="A file, a folder or a Hugging Face id.", show_default=False)]
+Source = Annotated[
+    str, Argument(help="A file, a folder, or ORG/NAME[/SUBFOLDER][@REVISION] on the Hub.", show_default=False)
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; messages go to stderr.")]
-Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
+Force = Annotated[bool, Option("--force", help="Replace an older output. A folder's other files are kept.")]
 
 Take = Annotated[str | None, _flag("--take", "PREFIX", "Use the tensors under this prefix; or model, or ema.", _READ)]
 Config = Annotated[Path | None, _flag("--config", "FILE", "The model's config, if it isn't beside it.", _READ)]

@@ -2,12 +2,10 @@
 
 import json
 import os
-import signal
 import sys
-import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from typing import Any
 
 import typer
@@ -15,6 +13,7 @@ from rich.console import Console
 
 from portamento import progress
 from portamento.errors import PortamentoError, first_line, within_memory
+from portamento.formats.signals import interruptible
 
 DIFFERS, UNUSABLE, INTERRUPTED = 1, 2, 130
 
@@ -64,22 +63,22 @@ def working(as_json: bool) -> Iterator[None]:
     """Run a command's work. Whatever goes wrong ends in a message, and never in the status of a failed check."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a plain kill cleans up too
     console = Console(stderr=True)
     if not console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr), within_memory():
-            if console.is_terminal:
-                with _progress_bars(console):
-                    yield
-            else:
+        with interruptible(then_die=False), warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+            from portamento.formats.guard import guarded
+
+            with guarded(), within_memory(), _progress_bars(console) if console.is_terminal else nullcontext():
                 yield
     except PortamentoError as error:
         raise _fail(error, as_json) from error
-    except KeyboardInterrupt:
-        print("interrupted: nothing was written", file=sys.stderr)
+    except KeyboardInterrupt as interruption:
+        # Whatever kept something on the way out says so in the exception.
+        kept = [*map(str, interruption.args), *getattr(interruption, "__notes__", ())]
+        with suppress(OSError):  # after SIGHUP there is no terminal
+            print(f"interrupted: {'; '.join(kept) or 'nothing was written'}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
     except OSError as error:
         raise _fail(PortamentoError(str(error), "Check the path, its permissions and the disk."), as_json) from error

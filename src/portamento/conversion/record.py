@@ -1,5 +1,6 @@
 """`portamento.json`: where a port came from, and how it was checked."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from portamento import extras
 from portamento.conversion.gather import Opened
 from portamento.errors import DamagedFile, PortamentoError
+from portamento.formats.folders import files_under
 from portamento.formats.text import json_text, read_settings
 from portamento.recipes.recipe import Recipe
 from portamento.verification.verdict import Levels
@@ -15,6 +17,7 @@ from portamento.verification.verdict import Levels
 NAME, VERSION = "portamento.json", 1
 
 _EVIDENCE = ("passed", "levels", "reference", "port", "cases", "padding", "transcripts", "cost", "quantisation")
+_SAMPLES, _SAMPLE_BYTES = 16, 2**16
 
 
 class _Source(BaseModel, extra="allow"):
@@ -30,6 +33,17 @@ class _Record(BaseModel, extra="allow"):
     target: str
     sources: list[_Source]
     evidence: _Evidence
+    written: dict[str, dict[str, Any]] | None = None
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    """Enough to know it again. Past a mebibyte only evenly spread samples are digested, so size costs no time."""
+    size, digest = path.stat().st_size, hashlib.sha256()
+    with path.open("rb") as file:
+        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return {"bytes": size, "digest": digest.hexdigest()[:16]}
 
 
 def write_record(folder: Path, data: dict[str, Any], opened: list[Opened], rules: Recipe | None) -> None:
@@ -42,6 +56,7 @@ def write_record(folder: Path, data: dict[str, Any], opened: list[Opened], rules
         "assumptions": data["assumptions"],
         "evidence": {key: data[key] for key in (*_EVIDENCE, "coverage", "notes", "layers", "gradients")},
         "libraries": extras.versions(),
+        "written": {name: describe_file(folder / name) for name in files_under(folder) if name != NAME},
     }
     (folder / NAME).write_text(json_text(record), encoding="utf-8")
 

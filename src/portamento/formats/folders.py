@@ -1,10 +1,14 @@
 """Find the checkpoint in a folder, and the files that an index or a graph points to."""
 
+import fnmatch
+import os
 import re
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path, PureWindowsPath
 
 from portamento.errors import PortamentoError, some
-from portamento.formats.sniff import sniff
+from portamento.formats.sniff import foreign_format, sniff
 
 USUAL_NAMES = (
     *(
@@ -25,6 +29,45 @@ USUAL_NAMES = (
     "model.onnx",
     "encoder.onnx",
 )
+COMPILED_MARKS = ("model.mil", "coremldata.bin", "model.espresso.net")
+PACKAGE_DATA = "Data/com.apple.CoreML"
+LANGUAGE_MODEL = "language_model"
+TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)[\w-]*\.(bin|pt|pth)")
+
+_MOST_LOOKED_AT = 1000  # files in subfolders: a corpus given by mistake may have millions
+
+_COMPANIONS = (
+    *("config.json", "*_config.json", "config.yaml", "train.yaml", "preprocess.yaml", "torchaudio.json"),
+    *("vocab.json", "tokenizer.json", "added_tokens.json", "special_tokens_map.json", "normalizer.json"),
+    *("vocab.txt", "merges.txt", "units.txt", "tokens.txt", "words.txt", "lang_char.txt", "dict.*.txt"),
+    *("*.model", "*.spm", "*.tiktoken", "*.jinja", "alphabet.json", "*cmvn*", "mean_std.json"),
+    *("ctc.onnx", "decoder.onnx", "model-streaming.onnx", "*.onnx.data", "*.onnx_data"),
+    *("Manifest.json", "metadata.json", "coremldata.bin", "portamento.json", "README.md"),
+)
+_COMPANION = re.compile("|".join(map(fnmatch.translate, _COMPANIONS)))
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file of this name, beside a model's weights, is part of that model."""
+    return bool(_COMPANION.match(name))
+
+
+def companions_of(models: Iterable[Path]) -> list[Path]:
+    """The other parts of these checkpoints' models, whether or not this command has a use for them."""
+    found: list[Path] = []
+    for folder in {path if path.is_dir() else path.parent for path in models}:
+        found += [path for path in folder.glob("*") if is_companion(path.name)]
+        found += folder.glob(f"{LANGUAGE_MODEL}/*")
+    return found
+
+
+def files_under(folder: Path) -> list[str]:
+    """By their paths inside it. A link to a folder is one file."""
+    found: list[Path] = []
+    for parent, folders, files in os.walk(folder):
+        found += [Path(parent, name) for name in files]
+        found += [Path(parent, name) for name in folders if Path(parent, name).is_symlink()]
+    return sorted(path.relative_to(folder).as_posix() for path in found)
 
 
 def sibling(owner: Path, name: str) -> Path:
@@ -48,8 +91,7 @@ def sibling(owner: Path, name: str) -> Path:
 
 
 def is_coreml(folder: Path) -> bool:
-    marks = ("model.mil", "coremldata.bin", "model.espresso.net")
-    return any((folder / name).exists() for name in marks) or (folder / "Data" / "com.apple.CoreML").is_dir()
+    return any((folder / name).exists() for name in COMPILED_MARKS) or (folder / PACKAGE_DATA).is_dir()
 
 
 def refuse_training_shards(path: Path) -> None:
@@ -75,6 +117,20 @@ def _is_checkpoint(path: Path) -> bool:
         return False
 
 
+def _is_side_table(path: Path) -> bool:
+    """One that we could open, but that is hardly the model if there is any other."""
+    return bool(TRAINING_STATE.fullmatch(path.name)) or path.name.endswith((".pkl", ".pickle", ".npy", "filters.npz"))
+
+
+def _refuse_foreign(files: Iterable[Path]) -> None:
+    """Name the largest model among these, if any is of a format that we don't read."""
+    kinds = {path: kind for path in files if path.is_file() and (kind := foreign_format(path))}
+    if kinds:
+        # A SavedModel's variables are a TensorFlow checkpoint, which says less about it.
+        path = max(kinds, key=lambda path: (path.stem == "saved_model", path.stat().st_size))
+        raise kinds[path].refusal(path)
+
+
 def checkpoint_in(folder: Path) -> Path:
     usual = next((folder / name for name in USUAL_NAMES if (folder / name).is_file()), None)
     if usual is None:
@@ -82,6 +138,8 @@ def checkpoint_in(folder: Path) -> Path:
     found = (
         [usual] if usual else sorted(folder.glob("*.index.json")) or sorted(filter(_is_checkpoint, folder.iterdir()))
     )
+    if all(map(_is_side_table, found)):
+        _refuse_foreign(sorted(folder.iterdir()))
     if len(found) == 1:
         return found[0]
     if found:
@@ -91,6 +149,8 @@ def checkpoint_in(folder: Path) -> Path:
         )
     inner = sorted({str(path.parent) for name in USUAL_NAMES for path in folder.glob(f"*/{name}")})
     inner += sorted(str(path) for path in folder.iterdir() if is_coreml(path))
+    if not inner:
+        _refuse_foreign(islice(folder.glob("*/*"), _MOST_LOOKED_AT))
     raise PortamentoError(
         f"{folder} holds no checkpoint",
         f"Give one of the folders in it: {some(inner)}" if inner else "Give the folder or the file with the weights.",

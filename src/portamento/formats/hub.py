@@ -1,14 +1,47 @@
-"""Models named by a Hugging Face id."""
+"""Models named by a Hugging Face id: ORG/NAME[/SUBFOLDER][@REVISION]."""
 
+import glob
 import os
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-from portamento.errors import PortamentoError, first_line
-from portamento.formats.folders import USUAL_NAMES
+from portamento.errors import PortamentoError, first_line, some, suggest
+from portamento.formats import foreign
+from portamento.formats.folders import checkpoint_in, is_coreml
+from portamento.formats.hub_files import WEIGHT_ENDINGS, named_by, select
 
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".npz", ".pdparams", ".onnx")
-_TEXTS = (".json", ".txt", ".yaml")
+_ID = re.compile(r"(?P<repository>(?a:\w[\w.-]*/\w[\w.-]*))(?P<inner>(/[^/@]+)*)/?(@(?P<revision>[^@\s]+))?")
+
+
+@dataclass(frozen=True)
+class _Address:
+    repository: str
+    inner: str
+    """A folder or a file of the repository; empty for all of it."""
+    revision: str | None
+
+    def __str__(self) -> str:
+        return self.spelled(self.inner) + self.at
+
+    @property
+    def at(self) -> str:
+        return f"@{self.revision}" if self.revision else ""
+
+    def spelled(self, path: str) -> str:
+        return f"{self.repository}/{path}".removesuffix("/")
+
+
+def _address(source: str | os.PathLike[str]) -> _Address | None:
+    """None for what is more likely a path with a slip in it."""
+    found = _ID.fullmatch(source) if isinstance(source, str) else None
+    if found is None or {".", ".."} & set(found["inner"].split("/")):
+        return None
+    repository = Path(found["repository"])
+    if not found["revision"] and (repository.suffix in WEIGHT_ENDINGS or repository.parent.exists()):
+        return None
+    return _Address(found["repository"], found["inner"].strip("/"), found["revision"])
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
@@ -16,49 +49,101 @@ def locate(source: str | os.PathLike[str]) -> Path:
     path = Path(source).expanduser()
     if path.exists():
         return path
-    named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)
-    if not named or path.suffix in _WEIGHTS or path.parent.exists():
-        raise PortamentoError(
-            f"{source} does not exist", "Give a file, a folder, or a Hugging Face id such as owner/model."
-        )
-    return _download(str(source))
+    if address := _address(source):
+        return _fetch(address)
+    if Path(f"{path}.index").is_file():  # TensorFlow names a checkpoint by what its files start with
+        raise foreign.TENSORFLOW_CHECKPOINT.refusal(f"{source}.index")
+    raise PortamentoError(
+        f"{source} does not exist", "Give a file, a folder, or a Hugging Face id such as owner/model."
+    )
 
 
-def _wanted(files: list[str]) -> list[str]:
-    """One copy of the weights, where a repository has them for several frameworks, and the small text files."""
-    top = [name for name in files if "/" not in name]
-    usual = next((name for name in USUAL_NAMES if name in top), None)
-    texts = [name for name in top if name.endswith(_TEXTS) and not name.endswith(".index.json")]
-    if usual is None:
-        weights = [name for name in top if name.endswith((*_WEIGHTS, ".index.json"))]
-        return texts + (weights or ["*.mlpackage/*", "*.mlmodelc/*"])
-    stem, ending = usual.split(".")[:2]
-    return [*texts, usual, *([f"{stem}-*.{ending}"] if usual.endswith(".json") else [])]
-
-
-def _download(repository: str) -> Path:
+def _fetch(address: _Address) -> Path:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
+    listed = False
     try:
         # Not list_repo_files: with no connection, it retries for half a minute before the cache can be used.
-        files = [file.rfilename for file in hub.model_info(repository).siblings or []]
-        return Path(hub.snapshot_download(repository, allow_patterns=_wanted(files)))
+        files = hub.model_info(address.repository, revision=address.revision, files_metadata=True).siblings or []
+        listed = True
+        return _download(address, {file.rfilename: file.size or 0 for file in files})
+    except PortamentoError:
+        raise
     except errors.GatedRepoError as error:
         raise PortamentoError(
-            f"{repository} is gated on the Hugging Face Hub",
+            f"{address.repository} is gated on the Hugging Face Hub",
             "Accept its terms on its page, then run: hf auth login",
         ) from error
     except errors.RepositoryNotFoundError as error:
         raise PortamentoError(
-            f"{repository} is neither a path here nor a model on the Hugging Face Hub",
+            f"{address} does not exist: it is neither a path here nor a model on the Hugging Face Hub",
             "Check the spelling. For a private model, run: hf auth login",
         ) from error
-    except Exception as error:  # the HTTP client, and so its errors, change with the Hub library's version
-        cached = (hub.try_to_load_from_cache(repository, name) for name in USUAL_NAMES)
-        if weights := next((path for path in cached if isinstance(path, str)), None):
-            return Path(weights).parent
+    except errors.RevisionNotFoundError as error:
         raise PortamentoError(
-            f"{repository} is not a path here, and the Hugging Face Hub didn't give it ({first_line(error)})",
+            f"{address.repository} has no revision {address.revision} on the Hugging Face Hub",
+            "After the @, give one of its branches, tags or commits.",
+        ) from error
+    except Exception as error:  # the HTTP client, and so its errors, change with the Hub library's version
+        # After a download that broke off, the cache is known to lack something.
+        if not listed and (cached := _cached(address)):
+            return cached
+        raise PortamentoError(
+            f"{address} does not exist here, and the Hugging Face Hub didn't give it ({first_line(error)})",
             "Check the name and the connection, or download the model and give its folder.",
         ) from error
+
+
+def _download(address: _Address, everything: dict[str, int]) -> Path:
+    import huggingface_hub as hub
+
+    folder, named = address.inner, ""
+    if address.inner in everything:
+        folder, _, named = address.inner.rpartition("/")
+    prefix = f"{folder}/" if folder else ""
+    sizes = {path.removeprefix(prefix): size for path, size in everything.items() if path.startswith(prefix)}
+    if folder and not sizes:
+        folders = sorted({path.rpartition("/")[0] for path in everything} - {""})
+        raise PortamentoError(
+            f"{address.repository}{address.at} has no folder or file {folder}",
+            suggest(folder, [*folders, *everything]),
+            f"Its folders are {some(folders, 8)}." if folders else "It has no folders: give its name alone.",
+        )
+    selection = select(sizes, named, address.spelled(folder), address.at)
+    taken: set[str] = set()
+
+    def take(paths: Iterable[str]) -> Path:
+        # All of them each time, so that they are of one commit even if the branch has moved.
+        taken.update(paths)
+        patterns = [glob.escape(prefix + path) for path in sorted(taken)]
+        return Path(
+            hub.snapshot_download(address.repository, revision=address.revision, allow_patterns=patterns), folder
+        )
+
+    # The weights come last: with no connection, a cache that has them is then known to have the rest.
+    for paths in filter(None, (selection.companions, selection.weights)):
+        local = take(paths)
+        if more := {name for path in paths if "/" not in path for name in named_by(local / path, sizes)} - taken:
+            local = take(more)
+    return local / selection.opened
+
+
+def _cached(address: _Address) -> Path | None:
+    import huggingface_hub as hub
+
+    try:
+        snapshot = hub.snapshot_download(
+            address.repository, revision=address.revision, allow_patterns=[], local_files_only=True
+        )
+        path = Path(snapshot, address.inner)
+        if path.is_file() or is_coreml(path):
+            return path
+        packages = list(filter(is_coreml, path.iterdir()))
+        try:
+            checkpoint_in(path)
+        except PortamentoError:
+            return packages[0] if len(packages) == 1 else None
+    except (OSError, ValueError):
+        return None
+    return path

@@ -1,10 +1,18 @@
-"""Tell a file's format from its first bytes, never from its name."""
+"""Tell a file's format from its first bytes. Its name counts only for a foreign format that has no mark."""
 
+import glob
 import re
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 from portamento.errors import PortamentoError
+from portamento.formats import foreign
+from portamento.formats.reads import only_looking
 from portamento.formats.torch import LEGACY_MAGIC
+
+_HEAD_BYTES = 512
+_THE_WEIGHTS = "Give the network's weights, or their folder."
 
 _NOT_CHECKPOINTS = (
     (rb"\Z", "is empty", "Download or copy it again."),
@@ -29,8 +37,10 @@ _NOT_CHECKPOINTS = (
         "Unpack it, and give the file inside.",
     ),
     (rb"(?s).{257}ustar", "is a tar archive", "Unpack it, and give the checkpoint inside."),
-    (rb"\x89HDF", "is an HDF5 file, which can't be read", "Save the weights as safetensors or npz."),
-    (rb"GGUF", "is a GGUF file, which can't be read", "Give the checkpoint that it was made from."),
+    (rb"\x89PNG|\xff\xd8\xff|GIF8", "is a picture, not a checkpoint", _THE_WEIGHTS),
+    (rb"mmap lm |\s*\\data\\\s", "is an n-gram language model (KenLM or ARPA), not a checkpoint", _THE_WEIGHTS),
+    (rb"\xd6\xfd\xb2\x7e", "is an OpenFst decoding graph, not a checkpoint", _THE_WEIGHTS),
+    (rb"(?s)\x0a.\x0a.<\w+>\x15", "is a SentencePiece tokenizer, not a checkpoint", _THE_WEIGHTS),
     (rb"RIFF|fLaC|OggS|ID3", "is audio, not a checkpoint", "Give the model first, and audio after it."),
 )
 _FORMATS = (
@@ -39,7 +49,7 @@ _FORMATS = (
     (rb'(?s).{4}\0\0\0\0\{|.{8}\{\s*"', "safetensors"),
     (rb"(?s)\x80[\x02-\x05].{0,12}" + re.escape(LEGACY_MAGIC), "torch-legacy"),
     (rb"\x80[\x02-\x05]", "pdparams"),
-    (rb"[\x81-\x8f\xde\xdf]|\x80\Z", "msgpack"),
+    (rb"(?!\x89PNG)[\x81-\x8f\xde\xdf]|\x80\Z", "msgpack"),
     (rb"(\xef\xbb\xbf)?\s*program\(", "mil"),
     # Both start with a version. Core ML's second field is a message, where ONNX's is its producer's name.
     (rb"\x08[\x01-\x20]\x12([\x80-\xff]*[\x01-\x7f][\x0a\xa2]|\x00[\x80-\xff])", "mlmodel"),
@@ -48,12 +58,66 @@ _FORMATS = (
 )
 
 
+_SURE = ("zip", "npy", "safetensors", "torch-legacy")
+"""Their marks are too long for raw values to start with one by chance."""
+
+
+def _head(path: Path) -> bytes:
+    with only_looking(), path.open("rb") as file:
+        return file.read(_HEAD_BYTES)
+
+
+def _marked(head: bytes) -> foreign.Foreign | None:
+    return next((kind for kind in foreign.FOREIGN if kind.starts(head)), None)
+
+
+def _format(head: bytes) -> str | None:
+    return next((name for pattern, name in _FORMATS if re.match(pattern, head)), None)
+
+
+def _is_keras_archive(path: Path, head: bytes) -> bool:
+    if not re.match(rb"(?s)PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights\.|assets/)", head):
+        return False
+    with suppress(zipfile.BadZipFile), only_looking(), zipfile.ZipFile(path) as archive:
+        return "model.weights.h5" in archive.namelist()
+    return False
+
+
+def _unmarked(path: Path, head: bytes) -> foreign.Foreign | None:
+    """Bare values are known by their name, or by the file beside them that describes them."""
+    for ending, kind in ((".xml", foreign.OPENVINO), (".param", foreign.NCNN)):
+        graph = path.with_suffix(ending)
+        if path.suffix == ".bin" and graph.is_file() and kind.starts(_head(graph)):
+            return kind
+    if path.suffix in (".index", ".meta") and any(path.parent.glob(f"{glob.escape(path.stem)}.data-*-of-*")):
+        return foreign.TENSORFLOW_CHECKPOINT
+    named = foreign.called(path.name)
+    if named is foreign.NEMO:  # whose members may come in any order
+        return named if head[257:262] == b"ustar" else None
+    return None if named is None or named.start or named is foreign.KERAS_ARCHIVE else named
+
+
+def foreign_format(path: Path) -> foreign.Foreign | None:
+    """What the file is, if it is a model of a format that we don't read."""
+    head = _head(path)
+    if _is_keras_archive(path, head):
+        return foreign.KERAS_ARCHIVE
+    if _format(head) in _SURE:
+        return None
+    if kind := _marked(head):
+        return kind
+    is_placeholder = not head or head.startswith((b"version https://git-lfs", b"/annex/"))
+    if is_placeholder or _format(head) in ("pdparams", "onnx", "mlmodel"):
+        return None
+    return _unmarked(path, head)
+
+
 def sniff(path: Path) -> str:
-    with path.open("rb") as file:
-        head = file.read(512)
-    for pattern, name in _FORMATS:
-        if re.match(pattern, head):
-            return name
+    if kind := foreign_format(path):
+        raise kind.refusal(path)
+    head = _head(path)
+    if name := _format(head):
+        return name
     for pattern, problem, advice in _NOT_CHECKPOINTS:
         if re.match(pattern, head):
             raise PortamentoError(f"{path} {problem}", advice)

@@ -10,6 +10,7 @@ from portamento.backends.live import as_numpy
 from portamento.backends.structure import leaves
 from portamento.errors import PortamentoError, some, suggest
 from portamento.formats.reading import open_checkpoint
+from portamento.formats.reads import note_read
 from portamento.model import VARIATIONS, Variation
 from portamento.sources.source import Place
 from portamento.speech.calibration import spread
@@ -73,11 +74,14 @@ def probe_of(
             "Give one text for each recording, or none.",
         )
     if manifest is not None:
-        rows = spread(read_manifest(Path(manifest)), MANIFEST_CLIPS)
+        utterances = read_manifest(Path(manifest))
+        note_read(one.audio for one in utterances)  # those that aren't taken are the user's corpus too
+        rows = spread(utterances, MANIFEST_CLIPS)
         if probe.audio:
             raise PortamentoError("both --audio and --manifest were given", "Give one.")
         probe.audio, probe.texts, probe.spans = [r.audio for r in rows], [r.text for r in rows], [r.span for r in rows]
     probe.files = [Path(one) for one in (*probe.audio, manifest, inputs) if isinstance(one, (str, os.PathLike))]
+    note_read(probe.files)
     if inputs is not None and probe.audio:
         raise PortamentoError("both --audio and --inputs were given", "Give one: --inputs skips the front end.")
     devices = [name.strip().lower() for name in (device.split(",") if isinstance(device, str) else device or ())]

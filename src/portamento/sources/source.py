@@ -9,6 +9,7 @@ from typing import Any
 from portamento.errors import PortamentoError
 from portamento.families import FAMILIES, LIBRARY, recognise
 from portamento.families.family import Family
+from portamento.formats.reads import note_read
 from portamento.model import LoadOptions, Model
 from portamento.recipes.conform import look_inside
 from portamento.recipes.ledger import Plan
@@ -24,6 +25,7 @@ def load_options_of(
     for flag, place in (("--config", config), ("--vocab", vocab)):
         if place is not None and not Path(place).is_file():
             raise PortamentoError(f"{flag} {place} is not a file", "Check the path.")
+    note_read(place for place in (config, vocab) if place)
     return LoadOptions(take, Path(config) if config else None, Path(vocab) if vocab else None, settings or {})
 
 

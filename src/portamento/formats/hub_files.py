@@ -1,0 +1,169 @@
+"""Which files of a Hub repository make up a model: one copy of its weights, and everything that goes with them."""
+
+import mmap
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from portamento.errors import PortamentoError, some
+from portamento.formats import foreign
+from portamento.formats.folders import (
+    COMPILED_MARKS,
+    LANGUAGE_MODEL,
+    PACKAGE_DATA,
+    TRAINING_STATE,
+    USUAL_NAMES,
+    is_companion,
+)
+from portamento.formats.text import read_bytes, read_settings
+
+Sizes = Mapping[str, int]
+"""Bytes of each file, by its path inside the model's folder."""
+
+WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".npz", ".pdparams", ".onnx")
+"""The most wanted first."""
+
+_READABLE = (".index.json", *WEIGHT_ENDINGS, ".pth.tar", ".pt.tar", ".mlmodel")
+_MAYBE_WEIGHTS = (".bin", ".npz")  # also language models, mel banks and feature statistics
+_NO_PART = re.compile(
+    r".*\.(wav|flac|mp3|ogg|opus|m4a|mp4|webm|zip|tar|tgz|ot|pdopt|log)|.*\.tar\.\w+|.*\.onnx[._]data(_\d+)?"
+    r"|.*tfevents.*|(runs|wandb|logs)/.*|(.*/)?\..*"
+)
+_TOGETHER = (
+    ("encoder.onnx", "ctc.onnx", "decoder.onnx"),
+    ("model.onnx", "model-streaming.onnx"),
+)
+_ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
+_CTRANSLATE2_TABLES = {"vocabulary.txt", "vocabulary.json", "shared_vocabulary.txt", "shared_vocabulary.json"}
+_WHOLE_FOLDERS = (LANGUAGE_MODEL, "calibration")
+
+_MOST_BYTES = 100 * 10**6  # of a file that we know nothing about
+_MOST_FILES = 200  # in a subfolder that we know nothing about
+
+
+@dataclass(frozen=True)
+class Selection:
+    opened: str
+    """The file or the package to open. Empty for the folder itself."""
+    weights: list[str]
+    companions: list[str]
+
+
+def _is_weights(path: str) -> bool:
+    name = PurePosixPath(path).name
+    if foreign.called(name):
+        return True
+    if name.endswith(_MAYBE_WEIGHTS):
+        return bool(re.search("model|weight|param|adapter|checkpoint|coreml", name))
+    return name.endswith(_READABLE) and not re.search("cmvn|stats", name)
+
+
+def _is_package(files: Collection[str]) -> bool:
+    return any(name in COMPILED_MARKS or name.startswith(f"{PACKAGE_DATA}/") for name in files)
+
+
+def _rank(name: str) -> int:
+    return next(rank for rank, ending in enumerate(_READABLE) if name.endswith(ending))
+
+
+def _checkpoints(top: list[str]) -> list[str]:
+    """Among the files with no usual name, each model once, in the format that we like best."""
+    readable = [name for name in top if name.endswith(_READABLE) and not foreign.called(name)]
+    readable = [name for name in readable if not TRAINING_STATE.fullmatch(name)]
+    indexes = [name for name in readable if name.endswith(".index.json")]
+    best: dict[str, str] = {}
+    for name in sorted(indexes or list(filter(_is_weights, readable)) or readable, key=_rank):
+        stem = PurePosixPath(name.removesuffix(".index.json").removesuffix(".tar")).stem
+        best.setdefault(stem, name)
+    return sorted(best.values())
+
+
+def _companions(sizes: Sizes) -> Iterator[str]:
+    """What isn't known to be of no use is taken: a file that is skipped is lost in silence."""
+    folders = defaultdict(list)
+    for path in sizes:
+        folders[path.partition("/")[0] if "/" in path else ""].append(path)
+    for folder, paths in folders.items():
+        if folder in _WHOLE_FOLDERS:
+            yield from paths
+        elif not folder or (len(paths) <= _MOST_FILES and not any(map(_is_weights, paths))):
+            for path in paths:
+                if _is_weights(path) or _NO_PART.fullmatch(path) or TRAINING_STATE.fullmatch(path):
+                    continue
+                if sizes[path] <= _MOST_BYTES or is_companion(path) or re.search(r"\barpa\b|gram|lm\b", path):
+                    yield path
+
+
+def _inner_models(sizes: Sizes) -> list[str]:
+    packages = {found[0] for path in sizes if (found := re.match(r".*?\.(mlpackage|mlmodelc)(?=/)", path))}
+    readable = [path for path in sizes if "/" in path and _is_weights(path) and _checkpoints([path.rpartition("/")[2]])]
+    loose = [path for path in readable if not path.startswith(tuple(f"{package}/" for package in packages))]
+    return sorted(packages | {path.rpartition("/")[0] for path in loose})
+
+
+def select(sizes: Sizes, named: str, label: str, revision: str) -> Selection:
+    """`named` is the file that the user asked for, if any. `label` and `revision` spell the folder for a message."""
+    if _is_package(sizes):
+        return Selection(named, list(sizes), [])
+    top = [path for path in sizes if "/" not in path]
+    if kind := foreign.called(named):
+        raise kind.refusal(f"{label}/{named}")
+    if _checkpoints(top) == ["model.bin"] and _CTRANSLATE2_TABLES.intersection(top):
+        raise foreign.CTRANSLATE2.refusal(label)
+    usual = [name for name in USUAL_NAMES if name in top]
+    found = [named] if named else usual[:1] or _checkpoints(top)
+    if len(found) == 1:
+        together = next((group for group in _TOGETHER if found[0] in group), found)
+        adapter = [name for name in _ADAPTER if name in top][:1]
+        weights = [name for name in (*together, *adapter) if name in top]
+        opened = named or ("" if usual else found[0])
+        return Selection(opened, weights, [path for path in _companions(sizes) if path not in weights])
+    if found:
+        raise PortamentoError(
+            f"{label} holds several checkpoints: {some(found)}",
+            f"Name the one that you mean: {label}/{found[0]}{revision}",
+        )
+    inner = _inner_models(sizes)
+    if len(inner) == 1 and inner[0].endswith((".mlpackage", ".mlmodelc")):
+        return Selection(inner[0], [path for path in sizes if path.startswith(f"{inner[0]}/")], [])
+    if inner:
+        choices = some(f"{label}/{folder}{revision}" for folder in inner)
+        raise PortamentoError(f"{label} holds no checkpoint of its own", f"Give one of the folders in it: {choices}")
+    for path in sorted(sizes, key=lambda path: path.count("/")):
+        if kind := foreign.called(PurePosixPath(path).name):
+            raise kind.refusal(f"{label}/{path}")
+    raise PortamentoError(
+        f"{label} holds no checkpoint: it has {some(sorted(sizes)) or 'no files'}",
+        f"If one of them has the weights, name it: {label}/FILE{revision}",
+    )
+
+
+def _external_data(graph: Path) -> set[str]:
+    """Found by their field's bytes, since a graph can't be opened until its data is there."""
+    entry = re.compile(rb"\x0a\x08location\x12([\x00-\x7f]|[\x80-\xff][\x00-\x7f])")
+    names = set()
+    with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for found in entry.finditer(data):
+            length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[1]))
+            names.add(data[found.end() : found.end() + length].decode(errors="replace"))
+    return names
+
+
+def named_by(file: Path, sizes: Sizes) -> set[str]:
+    """The files that a downloaded one points to: shards, external data, and a config's tables."""
+    names: set[str] = set()
+    with suppress(PortamentoError, ValueError, TypeError):  # one that is damaged says so when it is opened
+        if file.name.endswith(".index.json"):
+            names = set(dict(read_settings(file).get("weight_map", {})).values())
+        elif file.suffix == ".onnx":
+            names = _external_data(file)
+        elif file.suffix in (".yaml", ".yml"):
+            # Its paths are those of the machine that trained the model, so only their endings count.
+            words = set(re.findall(r"[\w.+-]+", read_bytes(file).decode(errors="replace")))
+            words |= {f"{word}.model" for word in words}  # PaddleSpeech names a tokenizer by its prefix
+            named = [path for path in sizes if PurePosixPath(path).name in words and sizes[path] <= _MOST_BYTES]
+            names = {path for path in named if not _is_weights(path) and not _NO_PART.fullmatch(path)}
+    return {PurePosixPath(str(name)).as_posix() for name in names} & set(sizes)
