@@ -160,6 +160,16 @@ def test_a_file_that_the_config_names_comes_even_from_among_other_checkpoints(fe
     assert names(Path(fetch("owner/named")).parent) == {"final.pt", "train.yaml", "exp/means", "exp/pieces.model"}
 
 
+def test_and_from_above_the_models_folder_as_in_a_recipe(fetch, root):
+    folder = root / "recipe/main"
+    put(folder, "data/mean_std.json", "data/other.json", "conf/other.yaml", "exp/u2/1.pt")
+    shutil.copy(STORED / "source.pt", folder / "exp/u2/2.pt")
+    (folder / "exp/u2/model.yaml").write_text("preprocess_config: conf/preprocess.yaml\n")
+    (folder / "conf/preprocess.yaml").write_text("process:\n- cmvn_path: data/mean_std.json\n")
+    needed = {"exp/u2/2.pt", "exp/u2/model.yaml", "conf/preprocess.yaml", "data/mean_std.json"}
+    assert names(Path(fetch("owner/recipe/exp/u2/2.pt")).parents[2]) == needed
+
+
 def test_subfolders_files_and_revisions_with_and_without_a_connection(fetch, root):
     for revision, stored in (("main", "transformers"), ("refs-pr-1", "onnx")):
         for inner in ("small/en", "large"):
@@ -194,7 +204,7 @@ def test_a_download_that_breaks_off_is_not_taken_for_the_model(fetch, root):
     [
         (
             "model.safetensors config.json README.md alphabet.json language_model/5gram.bin language_model/attrs.json "
-            "mel_filters.npz lm.bin bpe.model global_cmvn conf/preprocess.yaml",
+            "mel_filters.npz lm_model.bin bpe.model global_cmvn conf/preprocess.yaml",
             "pytorch_model.bin flax_model.msgpack tf_model.h5 rust_model.ot model.onnx model.onnx_data ggml-model.bin "
             "model.fp16.safetensors a.nemo training_args.bin optimizer.pt onnx/model.onnx onnx/config.json "
             "checkpoint-500/model.safetensors runs/a/events.out.tfevents.1 sample.wav .gitattributes",

@@ -15,7 +15,7 @@ def _flag(name: str, metavar: str, text: str, panel: str, **more: Any) -> Any:
 _READ, _CHECK = "Reading a model", "Running and checking"
 
 Source = Annotated[
-    str, Argument(help="A file, a folder, or ORG/NAME[/SUBFOLDER][@REVISION] on the Hub.", show_default=False)
+    str, Argument(help="A file, a folder, or a Hub id: org/name or org/name/folder@revision.", show_default=False)
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; messages go to stderr.")]
 Force = Annotated[bool, Option("--force", help="Replace an older output. A folder's other files are kept.")]

@@ -28,7 +28,7 @@ _UNLISTED = {
     "sherpa-onnx": ("tokens.txt",),
     "bpu": ("config_encoder.yaml", "config_ctc.yaml", "calibration/*/[0-9][0-9][0-9][0-9].bin"),
 }
-_GRAPHS = {
+_GRAPHS: dict[str, dict[str, tuple[str, ...]]] = {
     "onnx": {"model.onnx": _WAV2VEC2, "encoder.onnx": ("units.txt",), "ctc.onnx": (), "decoder.onnx": ()},
     "sherpa-onnx": {"model.onnx": (), "model-streaming.onnx": ()},
     "bpu": {"encoder.onnx": ("units.txt",), "ctc.onnx": ()},

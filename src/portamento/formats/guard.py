@@ -119,7 +119,7 @@ def refuse_inputs(output: Path, replaced: Iterable[Path], inputs: Iterable[Path]
     if not doomed:
         return
     if found := next((path for path in (*inputs, *files_read()) if _identity(path) in doomed), None):
-        raise PortamentoError(f"writing {output} would replace the source's file or other input, {found}", ELSEWHERE)
+        raise PortamentoError(f"writing {output} would replace the source or another input: {found}", ELSEWHERE)
 
 
 def refuse_full_folder(output: Path) -> None:
@@ -129,6 +129,15 @@ def refuse_full_folder(output: Path) -> None:
             f"{output} is a folder that holds {some(held)}, and this output is one file",
             "Give the file a name of its own, inside that folder or elsewhere.",
         )
+
+
+def _refuse_holding(output: Path, sources: Iterable[Path]) -> None:
+    if not output.is_dir():
+        return
+    for path in sources:
+        homes = (real(path), real(path.parent) / path.name)  # a link's target, and the link
+        if any(home.is_relative_to(real(output)) for home in homes):
+            raise PortamentoError(f"writing {output} would replace the source, {path}", ELSEWHERE)
 
 
 def check_place(output: Path) -> None:
@@ -153,15 +162,13 @@ def check_output(output: Path, inputs: Iterable[Path], force: bool, may_be_folde
     `inputs` are the models' files. The files beside them that are part of a model count too, and so does any file
     that the command opens, before this call or after it.
     """
-    place, inputs = real(output), list(inputs)
-    before = claim(output).before
-    for path in inputs:
-        homes = (real(path), real(path.parent) / path.name)  # a link's target, and the link
-        if any(home.is_relative_to(place) for home in homes):
-            raise PortamentoError(f"writing {output} would replace the source, {path}", ELSEWHERE)
-    inputs += companions_of(inputs)
-    note_read(inputs)
-    refuse_inputs(output, [place], inputs)
+    place, before = real(output), claim(output).before
+    if place.exists():
+        inputs = list(inputs)
+        _refuse_holding(output, inputs)
+        inputs += companions_of(inputs)
+        note_read(inputs)
+        refuse_inputs(output, [place], inputs)
     check_place(output)
     if not may_be_folder:
         refuse_full_folder(output)

@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -112,21 +111,18 @@ def _download(address: _Address, everything: dict[str, int]) -> Path:
         )
     selection = select(sizes, named, address.spelled(folder), address.at)
     taken: set[str] = set()
-
-    def take(paths: Iterable[str]) -> Path:
-        # All of them each time, so that they are of one commit even if the branch has moved.
-        taken.update(paths)
-        patterns = [glob.escape(prefix + path) for path in sorted(taken)]
-        return Path(
-            hub.snapshot_download(address.repository, revision=address.revision, allow_patterns=patterns), folder
-        )
-
     # The weights come last: with no connection, a cache that has them is then known to have the rest.
-    for paths in filter(None, (selection.companions, selection.weights)):
-        local = take(paths)
-        if more := {name for path in paths if "/" not in path for name in named_by(local / path, sizes)} - taken:
-            local = take(more)
-    return local / selection.opened
+    for paths in (selection.companions, selection.weights):
+        wanted = {prefix + path for path in paths} - taken
+        while wanted:
+            taken |= wanted
+            # All of them each time, so that they are of one commit even if the branch has moved.
+            patterns = sorted(map(glob.escape, taken))
+            snapshot = Path(
+                hub.snapshot_download(address.repository, revision=address.revision, allow_patterns=patterns)
+            )
+            wanted = {name for path in wanted for name in named_by(snapshot, path, everything)} - taken
+    return snapshot / folder / selection.opened
 
 
 def _cached(address: _Address) -> Path | None:

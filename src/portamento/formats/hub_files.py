@@ -3,7 +3,7 @@
 import mmap
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -21,13 +21,14 @@ from portamento.formats.folders import (
 from portamento.formats.text import read_bytes, read_settings
 
 Sizes = Mapping[str, int]
-"""Bytes of each file, by its path inside the model's folder."""
+"""Bytes of each file, by its path."""
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".npz", ".pdparams", ".onnx")
 """The most wanted first."""
 
 _READABLE = (".index.json", *WEIGHT_ENDINGS, ".pth.tar", ".pt.tar", ".mlmodel")
 _MAYBE_WEIGHTS = (".bin", ".npz")  # also language models, mel banks and feature statistics
+_N_GRAMS = re.compile(r"\barpa\b|\dgram|(\b|_|ken)lm(\b|_)|language.model")
 _NO_PART = re.compile(
     r".*\.(wav|flac|mp3|ogg|opus|m4a|mp4|webm|zip|tar|tgz|ot|pdopt|log)|.*\.tar\.\w+|.*\.onnx[._]data(_\d+)?"
     r"|.*tfevents.*|(runs|wandb|logs)/.*|(.*/)?\..*"
@@ -57,7 +58,7 @@ def _is_weights(path: str) -> bool:
     if foreign.called(name):
         return True
     if name.endswith(_MAYBE_WEIGHTS):
-        return bool(re.search("model|weight|param|adapter|checkpoint|coreml", name))
+        return bool(re.search("model|weight|param|adapter|checkpoint|coreml", name)) and not _N_GRAMS.search(name)
     return name.endswith(_READABLE) and not re.search("cmvn|stats", name)
 
 
@@ -93,7 +94,7 @@ def _companions(sizes: Sizes) -> Iterator[str]:
             for path in paths:
                 if _is_weights(path) or _NO_PART.fullmatch(path) or TRAINING_STATE.fullmatch(path):
                     continue
-                if sizes[path] <= _MOST_BYTES or is_companion(path) or re.search(r"\barpa\b|gram|lm\b", path):
+                if sizes[path] <= _MOST_BYTES or is_companion(path) or _N_GRAMS.search(path):
                     yield path
 
 
@@ -105,7 +106,10 @@ def _inner_models(sizes: Sizes) -> list[str]:
 
 
 def select(sizes: Sizes, named: str, label: str, revision: str) -> Selection:
-    """`named` is the file that the user asked for, if any. `label` and `revision` spell the folder for a message."""
+    """Among the files of one folder, by their paths inside it.
+
+    `named` is the file that the user asked for, if any. `label` and `revision` spell the folder for a message.
+    """
     if _is_package(sizes):
         return Selection(named, list(sizes), [])
     top = [path for path in sizes if "/" not in path]
@@ -119,7 +123,9 @@ def select(sizes: Sizes, named: str, label: str, revision: str) -> Selection:
         together = next((group for group in _TOGETHER if found[0] in group), found)
         adapter = [name for name in _ADAPTER if name in top][:1]
         weights = [name for name in (*together, *adapter) if name in top]
-        opened = named or ("" if usual else found[0])
+        # The cache may have the others too, from whatever else uses it.
+        has_rivals = not usual and not found[0].endswith(".index.json") and sum(n.endswith(_READABLE) for n in top) > 1
+        opened = found[0] if named or has_rivals else ""
         return Selection(opened, weights, [path for path in _companions(sizes) if path not in weights])
     if found:
         raise PortamentoError(
@@ -152,18 +158,32 @@ def _external_data(graph: Path) -> set[str]:
     return names
 
 
-def named_by(file: Path, sizes: Sizes) -> set[str]:
-    """The files that a downloaded one points to: shards, external data, and a config's tables."""
-    names: set[str] = set()
+def _stated_in(config: Path, folder: PurePosixPath, sizes: Sizes) -> set[str]:
+    """Its paths are those of the machine that trained the model, so only their endings count."""
+    words = set(re.findall(r"[\w.+/-]+", read_bytes(config).decode(errors="replace").replace("\\", "/")))
+    words |= {f"{word}.model" for word in words}  # PaddleSpeech names a tokenizer by its prefix
+    endings = {"/".join(parts[start:]) for parts in (word.split("/") for word in words) for start in range(len(parts))}
+    # A recipe's paths start from its root, which may be above the model's folder.
+    named = {str(root / ending) for root in (folder, *folder.parents) for ending in endings}
+    return {
+        path
+        for path in named.intersection(sizes)
+        if sizes[path] <= _MOST_BYTES and not _is_weights(path) and not _NO_PART.fullmatch(path)
+    }
+
+
+def named_by(snapshot: Path, path: str, sizes: Sizes) -> set[str]:
+    """The files that a downloaded one points to: shards, external data, and a config's tables.
+
+    Here every path is from the top of the repository.
+    """
+    file, folder = snapshot / path, PurePosixPath(path).parent
+    names: Iterable[str] = ()
     with suppress(PortamentoError, ValueError, TypeError):  # one that is damaged says so when it is opened
-        if file.name.endswith(".index.json"):
-            names = set(dict(read_settings(file).get("weight_map", {})).values())
-        elif file.suffix == ".onnx":
+        if path.endswith((".yaml", ".yml")):
+            return _stated_in(file, folder, sizes)
+        if path.endswith(".index.json"):
+            names = dict(read_settings(file).get("weight_map", {})).values()
+        elif path.endswith(".onnx"):
             names = _external_data(file)
-        elif file.suffix in (".yaml", ".yml"):
-            # Its paths are those of the machine that trained the model, so only their endings count.
-            words = set(re.findall(r"[\w.+-]+", read_bytes(file).decode(errors="replace")))
-            words |= {f"{word}.model" for word in words}  # PaddleSpeech names a tokenizer by its prefix
-            named = [path for path in sizes if PurePosixPath(path).name in words and sizes[path] <= _MOST_BYTES]
-            names = {path for path in named if not _is_weights(path) and not _NO_PART.fullmatch(path)}
-    return {PurePosixPath(str(name)).as_posix() for name in names} & set(sizes)
+    return {str(folder / str(name)) for name in names}.intersection(sizes)

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from portamento.errors import PortamentoError, some
 from portamento.formats.folders import files_under
 from portamento.formats.signals import uninterrupted
@@ -55,6 +53,8 @@ class Partial:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Raises filelock's Timeout if another run holds it."""
+        from filelock import FileLock  # slow to import, and most commands write nothing
+
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)  # the output may be private
         own = (self.new.parent, self._lock, self._older, self._aside, self._journal)

@@ -54,7 +54,7 @@ def only_looking() -> Iterator[None]:
 
 def note_read(paths: Iterable[str | os.PathLike[str]]) -> None:
     if (read := _read.get()) is not None:
-        read.update(map(os.fspath, paths))
+        read.update(os.fspath(path) for path in paths)
 
 
 def forget_read(path: Path) -> None:

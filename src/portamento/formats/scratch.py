@@ -6,8 +6,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-
-from filelock import FileLock
+from typing import Any
 
 _PREFIX = "portamento-"
 _LOCK, _MARK = "lock", ".scratch"
@@ -16,12 +15,18 @@ _UNMARKED_FILES = {"spool", "largest.onnx", "listening.onnx", "switched.onnx"}
 _UNMARKED_SECONDS = 24 * 3600
 
 
+def _lock_of(folder: Path) -> Any:
+    from filelock import FileLock  # slow to import, and every command looks for leftovers
+
+    return FileLock(folder / _LOCK, timeout=0, thread_local=False)
+
+
 class Scratch(tempfile.TemporaryDirectory[str]):
     """It is locked for as long as its process lives, which is how a later one knows that it was abandoned."""
 
     def __init__(self) -> None:
         super().__init__(prefix=_PREFIX)
-        self._lock = FileLock(Path(self.name, _LOCK), thread_local=False)
+        self._lock = _lock_of(Path(self.name))
         self._lock.acquire()
         Path(self.name, _MARK).touch()
 
@@ -32,7 +37,7 @@ class Scratch(tempfile.TemporaryDirectory[str]):
 
 def _is_abandoned(folder: Path) -> bool:
     if (folder / _MARK).exists():
-        with FileLock(folder / _LOCK, timeout=0):
+        with _lock_of(folder):
             return True
     # Version 0.1.0 took no lock, so its folders are known by what they hold and by their age.
     files = list(folder.iterdir())
