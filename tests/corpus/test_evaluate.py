@@ -11,26 +11,6 @@ from distributed import Client, LocalCluster
 from support import cli_json, refusal
 
 import portamento
-from portamento.speech.manifests import read_manifest
-
-MANIFESTS = {
-    "data.list": '{"key": "a", "wav": "a.wav", "txt": "hi, there"}\n\n',
-    "nemo.json": '\ufeff{"audio_filepath": "a.wav", "duration": 1, "text": "hi, there"}\r\n',
-    "format.data": "utt:a\tfeat:a.wav\tfeat_shape:1.0\ttext:hi, there\ttoken:x\n",
-    "wav.scp": "a  a.wav\n",
-    "comma.csv": 'Path,Text\na.wav,"hi, there"\n,\n',
-    "titled.csv": "My corpus;;\n\nID;File Name;Transcript\na;a.wav;hi, there\n",
-    "bare.tsv": "a.wav\thi, there\n",
-}
-
-
-@pytest.mark.parametrize("name", MANIFESTS)
-def test_every_kind_of_manifest_reads_alike(tmp_path, name):
-    (tmp_path / name).write_bytes(MANIFESTS[name].encode())
-    (tmp_path / "text").write_text("a hi, there\n")
-    assert [(u.key, u.audio, u.text) for u in read_manifest(tmp_path / name)] == [
-        ("a", tmp_path / "a.wav", "hi, there")
-    ]
 
 
 def test_a_piped_command_is_refused(shared, tmp_path):

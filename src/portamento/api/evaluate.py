@@ -14,7 +14,8 @@ from pathlib import Path
 from portamento import extras
 from portamento.formats.hub import locate
 from portamento.formats.reading import open_checkpoint
-from portamento.measure.corpus import Heard, digest, run_corpus, stamp
+from portamento.formats.staging import check_output
+from portamento.measure.corpus import Heard, digest, keeping, run_corpus, stamp
 from portamento.measure.executors import executor
 from portamento.measure.scores import Evaluation, score
 from portamento.model import LoadOptions
@@ -22,7 +23,7 @@ from portamento.sources.artifacts import open_artifact
 from portamento.sources.source import Place
 from portamento.speech.audio import BadAudio, duration
 from portamento.speech.listen import Listener, Search
-from portamento.speech.manifests import Utterance, read_manifest
+from portamento.speech.manifests import Utterance, files_of, read_manifest
 from portamento.tensors.parallel import cores
 
 _MOST_WORKERS = 4  # by default, since each holds a model
@@ -56,13 +57,15 @@ def _listener(setup: _Setup) -> Listener:
 
 def _hear(setup: _Setup, utterance: Utterance) -> Heard:
     with _turn:  # a Dask worker has several threads, and a runner takes one run at a time
-        listener, start = _listener(setup), time.perf_counter()
+        listener = _listener(setup)
         try:
-            text = listener.transcribe(utterance.audio, utterance.span)
+            span = utterance.span
+            began = time.perf_counter()
+            text = listener.transcribe(utterance.audio, span)
+            seconds = time.perf_counter() - began
+            return Heard(text, (span[1] or duration(utterance.audio)) - span[0], seconds)
         except BadAudio as error:
-            return Heard(error=error.problem)
-        seconds = time.perf_counter() - start
-    return Heard(text, (utterance.span[1] or duration(utterance.audio)) - utterance.span[0], seconds)
+            return Heard(error=" ".join((f"{error.problem}.", *error.advice)))
 
 
 def journal_folder() -> Path:
@@ -78,7 +81,8 @@ def evaluate(
     workers: int | None = None,
     scheduler: str | None = None,
 ) -> Evaluation:
-    utterances, setups, models = read_manifest(Path(manifest)), [], []
+    utterances = read_manifest(Path(manifest))
+    inputs, setups, models = files_of(utterances), [], []
     workers = min(workers or min(cores(), _MOST_WORKERS), len(utterances))
     load_options = replace(
         load_options,
@@ -94,8 +98,10 @@ def evaluate(
         weights = {checkpoint.path, *checkpoint.files}
         weights |= {file for file in beside if file.suffix == ".onnx" and checkpoint.path.name == "encoder.onnx"}
         given = [file for file in (load_options.config, load_options.vocab) if file]
+        files = [*sorted(weights), *beside, *given]
+        inputs += files
         identity = digest(
-            list(map(stamp, [*sorted(weights), *beside, *given])),
+            list(map(stamp, files)),
             load_options,
             search,
             chunks,
@@ -107,14 +113,14 @@ def evaluate(
         )
         models.append((str(source), sum(file.stat().st_size for file in weights if file.is_file())))
     journals = [journal_folder() / f"{setup.identity}-{number}.jsonl" for number, setup in enumerate(setups)]
+    for journal in journals:
+        check_output(journal, inputs, force=True)
     try:
-        with executor(workers, scheduler) as pool:
+        with keeping(journals), executor(workers, scheduler) as pool:
             runs = [
                 run_corpus(partial(_hear, setup), utterances, pool, journal, f"Evaluating {name}")
                 for setup, journal, (name, _) in zip(setups, journals, models, strict=True)
             ]
     finally:
         _loaded.clear()
-    for journal in journals:  # a run that finished has nothing to resume, and its timings should be taken afresh
-        journal.unlink(missing_ok=True)
     return score(models, utterances, [heard for heard, _ in runs], sum(resumed for _, resumed in runs))

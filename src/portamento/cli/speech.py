@@ -11,11 +11,14 @@ from portamento.cli.options import Source, reading
 from portamento.cli.session import print_json, terminal, working
 from portamento.errors import PortamentoError
 
+_AUDIO = "Audio or video: WAV, FLAC, MP3, Ogg, M4A, MP4, WebM and more."
+_MANIFEST = "JSON lines, CSV, TSV, wav.scp, lhotse cuts, or a LibriSpeech or Hugging Face folder."
+
 
 @app.command(epilog="Example: portamento transcribe facebook/wav2vec2-base-960h speech.flac")
 def transcribe(
     model: Source,
-    audio: Annotated[list[str], Argument(help="WAV, FLAC, MP3 or OGG.", show_default=False)],
+    audio: Annotated[list[str], Argument(help=_AUDIO, show_default=False)],
     search: flags.Search = "greedy",
     chunk_size: flags.ChunkSize = None,
     left_chunks: flags.LeftChunks = None,
@@ -45,7 +48,7 @@ def transcribe(
 @app.command(epilog='Example: portamento align mms speech.wav --text "hello there" --format ctm')
 def align(
     model: Source,
-    audio: Annotated[Path, Argument(help="WAV, FLAC, MP3 or OGG.", show_default=False)],
+    audio: Annotated[Path, Argument(help=_AUDIO, show_default=False)],
     text: Annotated[str | None, Option("--text", metavar="TEXT", help="What is said.")] = None,
     text_file: Annotated[Path | None, Option(metavar="FILE", help="The same, from a file.")] = None,
     form: Annotated[Literal["json", "ctm", "srt", "textgrid"], Option("--format", case_sensitive=False)] = "json",
@@ -82,7 +85,7 @@ def align(
 @app.command(epilog="Example: portamento evaluate float int8 --manifest data.list")
 def evaluate(
     models: Annotated[list[str], Argument(help="The others are compared with the first.", show_default=False)],
-    manifest: Annotated[Path, Option(metavar="FILE", help="JSON lines, format.data, wav.scp, CSV or TSV.")],
+    manifest: Annotated[Path, Option(metavar="FILE", help=_MANIFEST)],
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     workers: Annotated[int | None, Option(metavar="N", min=1, help="Local processes; by default up to 4.")] = None,
     search: flags.Search = "greedy",

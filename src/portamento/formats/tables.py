@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,26 @@ Rows = Iterator[tuple[int, Mapping[str, Any]]]
 """Each row's line number, and its cells by column."""
 
 _Cells = list[tuple[int, list[str]]]
+_IsKey = Callable[[str], object]
+
+_MOST_TITLE_ROWS = 20
 
 
 def column_name(name: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+    """`Start Time (ms)`, `startTimeMs` and `start.time[ms]` are all `start_time_ms`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name))
+    return re.sub(r"[\W_]+", "_", spaced.lower()).strip("_")
+
+
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?\d[\d.,]*(e[-+]?\d+)?", cell, re.IGNORECASE))
 
 
 def _readings(text: str, separators: str) -> Iterator[_Cells]:
     for separator in separators:
         # Common Voice's tab-separated files have bare quotes in their sentences.
-        bare = separator in "\t|" and re.search(rf'(?m)(^|[{separator}])"(?!([^"\n]|"")*"\s*([{separator}]|$))', text)
+        quoted = rf'(?:[^"{separator}]|"")*"|(?:[^"\n]|"")*"'
+        bare = separator in "\t|" and re.search(rf'(?m)(^|[{separator}])"(?!({quoted})\s*([{separator}]|$))', text)
         reader = csv.reader(
             io.StringIO(text, newline=""),
             delimiter=separator,
@@ -33,38 +44,66 @@ def _readings(text: str, separators: str) -> Iterator[_Cells]:
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row))]
         except csv.Error:
             continue
-        yield [(number, cells) for number, cells in rows if not cells[0].startswith(("#", "```"))]
+        yield [(number, cells) for number, cells in rows if not re.fullmatch(r"```\w*", "".join(cells))]
 
 
-def _under(path: Path, header: list[str], rows: _Cells) -> Rows:
+def _is_remark(cells: list[str], key_column: int, is_key: _IsKey) -> bool:
+    """A row may start with `#` and still be a row: a title, a hashtag, a file's name."""
+    if not cells[0].startswith("#"):
+        return False
+    if not any(cells[1:]):
+        return bool(re.match(r"#+(\s|$)", cells[0])) or len(cells) == 1
+    key = "".join(cells[key_column : key_column + 1])
+    if is_key(key):
+        return False
+    return not key or key == "#" or " " in key
+
+
+def _under(path: Path, header: list[str], rows: _Cells, is_key: _IsKey, separators: str) -> Rows:
+    advice = "Put a text that holds the separator or a quote in double quotes, and double the quotes inside it."
     for number, cells in rows:
         if any(cells[len(header) :]):
+            raise PortamentoError(f"{path}, line {number}, has {len(cells)} cells under {len(header)} columns", advice)
+        swallowed = [line for cell in cells for line in cell.splitlines()[1:]]
+        if any(is_key(part.strip()) for line in swallowed for part in re.split(f"[{separators}]", line)):
             raise PortamentoError(
-                f"{path}, line {number}, has {len(cells)} cells under {len(header)} columns",
-                "Put a text that holds the separator in double quotes.",
+                f"{path}, line {number - len(swallowed)}, has a quote that takes in the rows below it", advice
             )
         yield number, dict(zip(header, cells, strict=False))
 
 
+def _header_place(rows: _Cells, columns: Sequence[Sequence[str]]) -> int | None:
+    places = [
+        place
+        for place, (_, cells) in enumerate(rows[:_MOST_TITLE_ROWS])
+        if all(set(map(column_name, cells)) & set(names) for names in columns)
+    ]
+    # NumPy writes its header after a `#`, but a remark may name the columns too.
+    return min(places, key=lambda place: rows[place][1][0].startswith("#"), default=None)
+
+
 def table_rows(
-    path: Path,
-    text: str,
-    columns: Sequence[Sequence[str]],
-    is_first_cell: Callable[[str], object],
-    separators: str = "\t;,|",
+    path: Path, text: str, columns: Sequence[Sequence[str]], is_key: _IsKey, separators: str = "\t;,|"
 ) -> Rows | None:
-    """`columns` has the names that each needed column may go by. None if the text is no such table.
+    """`columns` has the names that each needed column may go by, and `is_key` knows a cell of the first.
 
     The separator is the one under which some row is a header; or failing that, under which every row has just
-    those columns, and `is_first_cell` knows the first.
+    those columns. None if the text is no such table.
     """
-    readings = list(_readings(text, separators))
+    readings = []
+    for rows in _readings(text, separators):
+        readings.append(rows)
+        if (place := _header_place(rows, columns)) is None:
+            continue
+        number, cells = rows[place]
+        header = [column_name(cell) or f"column_{index}" for index, cell in enumerate(cells, 1)]
+        if twice := [name for name, count in Counter(header).items() if count > 1]:
+            raise PortamentoError(f"{path}, line {number}, has two columns named {twice[0]}", "Rename or remove one.")
+        key_column = next(header.index(name) for name in columns[0] if name in header)
+        below = [row for row in rows[place + 1 :] if row[1] != cells and not _is_remark(row[1], key_column, is_key)]
+        return _under(path, header, below, is_key, separators)
     for rows in readings:
-        for place, (_, cells) in enumerate(rows[:20]):
-            header = list(map(column_name, cells))
-            if all(set(header) & set(names) for names in columns):
-                return _under(path, header, [row for row in rows[place + 1 :] if row[1] != cells])
-    for rows in readings:
-        if rows and all(len(cells) == len(columns) and is_first_cell(cells[0]) for _, cells in rows):
-            return _under(path, [names[0] for names in columns], rows)
+        rows = [row for row in rows if not _is_remark(row[1], 0, is_key)]
+        if rows and all(len(cells) == len(columns) and is_key(cells[0]) for _, cells in rows):
+            return _under(path, [names[0] for names in columns], rows, is_key, separators)
     return None

@@ -1,11 +1,16 @@
-"""Text files from users: configs, recipes, vocabularies."""
+"""Text files from users: configs, recipes, vocabularies, manifests."""
 
+import gzip
 import json
+import re
+import zlib
 from pathlib import Path
 from typing import Any
 
-from portamento.errors import PortamentoError, first_line
+from portamento.errors import DamagedFile, PortamentoError, first_line
 from portamento.formats import limits
+
+LISTING_BYTES = 2**29
 
 
 def read_bytes(path: Path) -> bytes:
@@ -15,11 +20,38 @@ def read_bytes(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def read_text(path: Path) -> str:
+def _decoded(path: Path, data: bytes) -> str:
     try:
-        return read_bytes(path).decode("utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise PortamentoError(f"{path} is not UTF-8 text (byte {error.start})", "Save it as UTF-8.") from error
+    if "\0" in text:  # UTF-16 in the Latin alphabet is valid UTF-8, with a zero after each letter
+        raise PortamentoError(f"{path} is not UTF-8 text (byte {data.index(0)} is zero)", "Save it as UTF-8.")
+    return text.replace("\n\ufeff", "\n")  # files that were joined keep their byte-order marks
+
+
+def read_text(path: Path) -> str:
+    return _decoded(path, read_bytes(path))
+
+
+def read_listing(path: Path) -> str:
+    """The text of a corpus's list, which may be far longer than a config, and may be gzipped."""
+    if not path.is_file():
+        raise PortamentoError(f"{path} is not a file", "Check the path.")
+    with path.open("rb") as file:
+        is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
+        try:
+            data = (gzip.GzipFile(fileobj=file) if is_gzipped else file).read(LISTING_BYTES + 1)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise DamagedFile(path, f"is not a whole gzip file ({first_line(error)})") from error
+    if len(data) > LISTING_BYTES:
+        raise PortamentoError(f"{path} has more than {LISTING_BYTES // 2**20} MiB of text", "Give a part of it.")
+    return _decoded(path, data)
+
+
+def split_lines(text: str) -> list[str]:
+    """Unlike `str.splitlines`, not at the separators that a transcript may hold."""
+    return re.split(r"\r+\n|\r|\n", text)
 
 
 def read_json(path: Path) -> Any:

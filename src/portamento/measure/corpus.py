@@ -2,18 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from itertools import islice
 from pathlib import Path
 
 from portamento import progress
-from portamento.errors import PortamentoError, first_line
+from portamento.errors import PortamentoError
+from portamento.measure.executors import Pool
 from portamento.speech.manifests import Utterance
-
-_IN_FLIGHT = 256
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Heard:
 
 def stamp(path: Path) -> list[object]:
     """Changes when the file does."""
-    found = path.stat() if path.is_file() else None
+    found = path.stat() if os.path.isfile(path) else None  # noqa: PTH113, it never raises
     return [str(path.absolute()), found and found.st_size, found and found.st_mtime_ns]
 
 
@@ -45,31 +43,46 @@ def _recall(journal: Path) -> dict[str, Heard]:
     return known
 
 
+@contextmanager
+def keeping(journals: Sequence[Path]) -> Iterator[None]:
+    """A run that stops says what it has kept. One that finishes keeps nothing, so that timings are taken afresh."""
+    try:
+        yield
+    except (KeyboardInterrupt, PortamentoError) as error:
+        count = sum(len(_recall(journal)) for journal in journals)
+        if not count:
+            _forget(journals)
+            raise
+        kept = f"{count:,} result is kept" if count == 1 else f"{count:,} results are kept"
+        note = f"{kept}, and the same command resumes from there"
+        if isinstance(error, PortamentoError):
+            error.advice += (f"{note}.",)
+        else:
+            error.add_note(note)
+        raise
+    _forget(journals)
+
+
+def _forget(journals: Sequence[Path]) -> None:
+    for journal in journals:
+        journal.unlink(missing_ok=True)
+
+
 def run_corpus(
-    hear: Callable[[Utterance], Heard], utterances: Sequence[Utterance], pool: Executor, journal: Path, label: str
+    hear: Callable[[Utterance], Heard], utterances: Sequence[Utterance], pool: Pool, journal: Path, label: str
 ) -> tuple[list[Heard], int]:
     """The results in order, and how many came from the journal. `hear` has to be picklable."""
-    known, keys = _recall(journal), [digest(stamp(one.audio), one.span) for one in utterances]
+    known = _recall(journal)
+    keys = [digest(stamp(one.audio), one.times) for one in utterances]
     resumed = sum(key in known for key in keys)
-    waiting = iter({key: one for key, one in zip(keys, utterances, strict=True) if key not in known}.items())
-    running: dict[Future[Heard], str] = {}
+    waiting = {key: one for key, one in zip(keys, utterances, strict=True) if key not in known}
+    key_of = {one: key for key, one in waiting.items()}
     journal.parent.mkdir(parents=True, exist_ok=True)
-    with journal.open("a", encoding="utf-8", buffering=1) as file, progress.task(label, len(keys) - resumed) as advance:
-        while running := running | {
-            pool.submit(hear, one): key for key, one in islice(waiting, _IN_FLIGHT - len(running))
-        }:
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                key = running.pop(future)
-                try:
-                    known[key] = future.result()
-                except PortamentoError:
-                    raise
-                except Exception as error:  # a worker died, and each kind of executor has its own word for that
-                    raise PortamentoError(
-                        f"a worker failed ({first_line(error)})",
-                        "Run the same command again to go on; if memory ran out, with fewer --workers.",
-                    ) from error
-                if not known[key].error:
-                    file.write("\n" + json.dumps([key, asdict(known[key])]) + "\n")
-                advance(1)
+    with journal.open("a", encoding="utf-8", buffering=1) as file, progress.task(label, len(waiting)) as advance:
+        for utterance, heard in pool(hear, key_of):
+            key = key_of[utterance]
+            known[key] = heard
+            if not heard.error:
+                file.write("\n" + json.dumps([key, asdict(heard)]) + "\n")
+            advance(1)
     return [known[key] for key in keys], resumed

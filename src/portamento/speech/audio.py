@@ -1,5 +1,6 @@
 """Read a recording as mono float32 at the model's rate: all that was asked for, or an error."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -49,7 +50,7 @@ def _opened(path: Path) -> Iterator[list["Track"]]:
 
     from portamento.speech.media.decoder import tracks_of
 
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113, it never raises
         raise BadAudio(f"{path} is not an audio file: no such file exists", "Check the path.")
     try:
         yield tracks_of(path)

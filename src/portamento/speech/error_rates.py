@@ -8,13 +8,26 @@ import numpy as np
 
 from portamento.tensors import Array
 
-_UNSPACED = re.compile("([\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff])")  # Thai, Lao, kana and Han
+_UNSPACED_SCRIPTS = {
+    "Thai and Lao": "\u0e00-\u0eff",
+    "Tibetan": "\u0f00-\u0fff",
+    "Burmese, Shan and Mon": "\u1000-\u109f\ua9e0-\ua9ff\uaa60-\uaa7f",
+    "Khmer": "\u1780-\u17ff\u19e0-\u19ff",
+    "the Tai scripts": "\u1950-\u19df\u1a20-\u1aaf\uaa80-\uaadf\U00011700-\U0001174f",
+    "Balinese and Javanese": "\u1b00-\u1b7f\ua980-\ua9df",
+    "kana and Bopomofo": "\u3040-\u312f\u31a0-\u31bf\u31f0-\u31ff",
+    "Han": "\u3005-\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff",
+    "Yi": "\ua000-\ua4cf",
+}
+_UNSPACED = re.compile(f"([{''.join(_UNSPACED_SCRIPTS.values())}])")
+_UNSEEN = re.compile("[\u00ad\u2060\ufeff\ufe00-\ufe0f\U000e0100-\U000e01ef]")
+"""Soft hyphens, word joiners and variation selectors, which stand inside a word."""
 _RESAMPLES = 2000
 
 
 def words(text: str) -> list[str]:
     """Without case or punctuation. In scripts that have no spaces, each character is a word."""
-    text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
+    text = unicodedata.normalize("NFKC", _UNSEEN.sub("", text)).casefold().replace("’", "'")
     kept = "".join(" " if unicodedata.category(char)[0] in "PC" and char != "'" else char for char in text)
     return [word for word in _UNSPACED.sub(r" \1 ", kept).split() if word.strip("'")]
 

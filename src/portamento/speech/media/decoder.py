@@ -1,11 +1,11 @@
 """One part of a file, decoded by PyAV from any sample on."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from itertools import chain, pairwise
 from pathlib import Path
+from typing import BinaryIO, cast
 
 import av
 import numpy as np
@@ -15,7 +15,7 @@ from portamento.speech.media import containers, mpeg
 from portamento.speech.media.parts import Part, Unsound, cut_short, damaged_at, past_tags, peek
 from portamento.tensors import Array
 
-_WALKED = {
+_WALKED: dict[str, Callable[[BinaryIO, int], list[Part]]] = {
     "wav": containers.iff_parts,
     "aiff": containers.iff_parts,
     "ogg": containers.ogg_parts,
@@ -144,9 +144,7 @@ class Track:
             place = None if timestamp else 0
             due = None  # the time at which the next frame should start
             marked = 0  # the second that got the last landmark
-            # Where the framing wasn't walked, a cut may show in a packet of any stream.
-            packets = container.demux(stream) if self.kind in _WALKED else container.demux()
-            for number, (packet, following) in enumerate(pairwise(chain(packets, [None]))):
+            for number, (packet, is_last) in enumerate(self._packets(container, stream)):
                 if packet.is_corrupt and self.kind not in _WALKED:
                     raise self._broken(place)
                 if packet.stream.type != "audio":
@@ -163,7 +161,7 @@ class Track:
                             yield place, silence
                             place += len(silence)
                         samples = _samples(frame)
-                        if following is None or not following.size:
+                        if is_last:
                             samples = self._unpadded(samples, place, stream)
                         yield place, samples
                         place += len(samples)
@@ -178,10 +176,19 @@ class Track:
                 self._check_length(stream, place)
                 self.length = place
 
+    def _packets(self, container: InputContainer, stream: av.AudioStream) -> Iterator[tuple[av.Packet, bool]]:
+        """Each, and whether no data follows it. Where the framing wasn't walked, a cut may show in any stream."""
+        packets: Iterator[av.Packet] = container.demux(stream) if self.kind in _WALKED else container.demux()
+        packet = next(packets, None)
+        while packet is not None:
+            following = next(packets, None)
+            yield packet, following is None or not following.size
+            packet = following
+
     def _codec(self, stream: av.AudioStream) -> av.AudioCodecContext:
         codec = stream.codec_context
         if self.is_big_endian and codec.name.endswith("le"):  # FFmpeg takes a RIFX file's samples for little-endian
-            codec = av.AudioCodecContext.create(codec.name.removesuffix("le") + "be", "r")
+            codec = cast(av.AudioCodecContext, av.CodecContext.create(codec.name.removesuffix("le") + "be", "r"))
             codec.sample_rate = self.rate
             codec.layout = stream.codec_context.layout
         codec.options = {"err_detect": "crccheck+explode"}

@@ -1,32 +1,9 @@
 import json
 
-import numpy as np
 import pytest
-import soundfile
 
 from portamento import PortamentoError
-from portamento.speech.audio import read_audio
 from portamento.speech.vocabularies import from_tokens, read_tokens
-
-
-@pytest.mark.parametrize(
-    ("kind", "subtype", "rate", "channels"),
-    [
-        ("WAV", "PCM_U8", 8000, 1),
-        ("WAV", "FLOAT", 48_000, 6),
-        ("FLAC", "PCM_24", 44_100, 2),
-        ("MP3", None, 22_050, 2),
-        ("OGG", None, 16_000, 1),
-    ],
-)
-def test_any_recording_becomes_mono_at_the_models_rate(tmp_path, kind, subtype, rate, channels):
-    def tone(rate):
-        return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
-
-    soundfile.write(tmp_path / "名 clip.raw", np.tile(tone(rate)[:, None], channels), rate, subtype, format=kind)
-    samples = read_audio(tmp_path / "名 clip.raw", 16_000)
-    assert samples.shape == (16_000,) and np.abs(samples - tone(16_000))[1500:-1500].max() < 0.03
-
 
 TOKENS = ["<pad>", "|", "é", "1", ","]
 

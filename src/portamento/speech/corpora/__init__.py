@@ -1,0 +1,1 @@
+"""The layouts that corpora come in, a module each. `speech.manifests` tells them apart."""

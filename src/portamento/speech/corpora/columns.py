@@ -1,0 +1,90 @@
+"""Manifests with a row of named cells for each utterance: WeNet's, NeMo's, SpeechBrain's, Hugging Face's, tables."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from portamento.errors import PortamentoError
+from portamento.formats.tables import Rows, column_name, is_number
+from portamento.speech.corpora.times import times_of
+from portamento.speech.corpora.utterance import Utterance, locate_audio
+
+AUDIO = (
+    *("audio_filepath", "audio_file_path", "wav", "wav_file", "audio", "audio_path", "path", "file", "filename"),
+    *("file_name", "wav_filename", "filepath", "file_path", "audio_file", "audio_file_name", "wav_path", "feat"),
+)
+TEXT = (
+    *("text", "txt", "transcript", "transcription", "sentence", "wrd", "normalized_text", "reference", "words"),
+    *("raw_transcription", "raw_text"),
+)
+UNNAMED = "unnamed"
+"""Stands for the header of a table's second column, where there is none."""
+_KEY = ("key", "id", "utt", "utt_id", "utterance_id", "uttid")
+_MAY_BE_NUMBERS = (UNNAMED, "sentence", "reference", "words")
+"""Under these, a corpus may as well keep a length, a count or an index."""
+_DEPTH = 2
+
+_name = lru_cache(1024)(column_name)
+
+
+def _flattened(row: Mapping[str, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """`{"audio": {"path": ...}}` is `audio_path`."""
+    for given, value in row.items():
+        name = prefix + _name(given)
+        if name in AUDIO and isinstance(value, str) and value.startswith("{'"):  # a dict, as pandas writes it to CSV
+            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                value = ast.literal_eval(value)
+        if isinstance(value, dict) and depth < _DEPTH and name not in TEXT:
+            yield from _flattened(value, f"{name}_", depth + 1)
+        else:
+            yield name, value
+
+
+def _cells(row: Mapping[str, Any]) -> dict[str, Any]:
+    cells = dict(_flattened(row))
+    if "wav_file" in cells:  # SpeechBrain's {"file", "start", "stop"} counts samples, and so did its wav_opts
+        cells = {f"{name}_sample" if name in ("wav_start", "wav_stop") else name: one for name, one in cells.items()}
+    for role, samples in re.findall(r"(start|stop):(\S+)", str(cells.pop("wav_opts", ""))):
+        cells[f"{role}_sample"] = samples
+    cells.pop("feat_shape", None)
+    return cells
+
+
+def _utterance(path: Path, number: int, cells: dict[str, Any], text_column: str | None) -> Utterance:
+    where = f"{path}, line {number},"
+    audio = next((cells[name] for name in AUDIO if cells.get(name) not in (None, "")), None)
+    if not isinstance(audio, str) or not audio.strip():
+        raise PortamentoError(f"{where} has no audio file", "Mend that line, or remove it.")
+    if text_column is None:
+        raise PortamentoError(f"{where} has no transcript", "Mend that line, or remove it.")
+    if not isinstance(text := cells[text_column], str):
+        raise PortamentoError(
+            f"{where} has {str(text)[:40]} for its transcript, which is not a text", "Give the words, in quotes."
+        )
+    others = {name: value for name, value in cells.items() if name not in (*AUDIO, *TEXT, *_KEY, UNNAMED)}
+    audio = audio.strip()
+    if cut := re.fullmatch(r"(.*),([\d.]+),([\d.]+)", audio):  # format.data's form
+        audio, others["start"], others["end"] = cut.groups()
+    times = replace(times_of(where, others), duration_cuts="audio_filepath" in cells)
+    key = next((cells[name] for name in _KEY if cells.get(name) not in (None, "")), PureWindowsPath(audio).stem)
+    return Utterance(str(key).strip(), locate_audio(path, audio), text, times, (path,))
+
+
+def read_rows(path: Path, rows: Rows) -> list[Utterance]:
+    utterances, text_columns = [], set()
+    for number, row in rows:
+        cells = _cells(row)
+        text_column = next((name for name in (*TEXT, UNNAMED) if cells.get(name) is not None), None)
+        text_columns.add(text_column)
+        utterances.append(_utterance(path, number, cells, text_column))
+    if utterances and text_columns <= set(_MAY_BE_NUMBERS) and all(is_number(one.text) for one in utterances):
+        raise PortamentoError(
+            f"{path} has only numbers, such as {utterances[0].text}, where the transcripts should be",
+            "Add a column of transcripts. If these are what is said, give the table the header: path,text",
+        )
+    return utterances
