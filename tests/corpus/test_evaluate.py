@@ -2,15 +2,21 @@ import json
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 
 import jiwer
+import numpy as np
 import pytest
+import soundfile
 from distributed import Client, LocalCluster
 from support import cli_json, refusal
 
 import portamento
+from portamento.api.evaluate import evaluate, journal_folder
+from portamento.model import LoadOptions
+from portamento.speech.listen import Listener
 
 
 def test_a_piped_command_is_refused(shared, tmp_path):
@@ -59,9 +65,44 @@ def test_an_interrupted_run_resumes(corpus, monkeypatch):
             return plain(heard)
 
         patch.setattr(running, "asdict", save_ten)
-        refusal("evaluate", model, *manifest, "--workers", 1)
+        assert "10 results are kept" in refusal("evaluate", model, *manifest, "--workers", 1)
     found = cli_json("evaluate", model, *manifest, "--workers", 2)
     assert found["resumed"] == 10 and found["models"][0]["wer"] == pytest.approx(wer)
+
+
+def test_an_interruption_carries_a_note_of_what_was_kept(corpus, monkeypatch):
+    model, manifest, _ = corpus
+    heard = iter(["a", "b", "c"])
+
+    def hear_three(*_):
+        if text := next(heard, None):
+            return text
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Listener, "transcribe", hear_three)
+    with pytest.raises(KeyboardInterrupt) as interruption:
+        evaluate([model], manifest[1], LoadOptions(), workers=1)
+    assert interruption.value.__notes__[0].startswith("3 results are kept")
+
+
+def test_times_choose_what_is_heard_and_a_span_past_the_end_is_listed(corpus, tmp_path):
+    model, _, _ = corpus
+    first, second = (soundfile.read(tmp_path / f"{n}.wav")[0] for n in (0, 1))
+    soundfile.write(tmp_path / "both.flac", np.concatenate([first, second]), 16_000)
+    middle, end = len(first) / 16_000, (len(first) + len(second)) / 16_000
+    rows = f"text,path,start_time,end_time\n#NOTE NOTE,both.flac,{middle},{end}\nTHE,both.flac,0,{1000 * middle}\n"
+    (tmp_path / "m.csv").write_text(rows)
+    found = cli_json("evaluate", model, "--manifest", tmp_path / "m.csv", "--workers", 1)
+    assert (found["utterances"], found["models"][0]["wer"]) == (1, 0)
+    assert "past its end" in found["unreadable"][0]["reason"]
+
+
+def test_progress_is_not_kept_in_a_file_that_is_read(corpus, tmp_path, monkeypatch):
+    model, manifest, _ = corpus
+    monkeypatch.setattr(sys.modules[evaluate.__module__], "digest", lambda *_: "same")
+    (journal := journal_folder() / "same-0.jsonl").parent.mkdir(parents=True)
+    journal.symlink_to(tmp_path / "59.wav")
+    assert "59.wav" in refusal("evaluate", model, *manifest, "--workers", 1)
 
 
 def test_a_cluster_finishes_when_a_worker_is_killed(corpus):

@@ -12,6 +12,7 @@ import soxr
 from hypothesis import given
 from hypothesis import strategies as st
 
+from portamento.speech import audio
 from portamento.speech.audio import PROBE_FILE, BadAudio, audio_blocks, duration, read_audio
 from portamento.speech.media import decoder
 
@@ -201,13 +202,15 @@ def test_a_late_span_is_sought(saved, name, monkeypatch):
     assert 0.1 < sum(decoded) < 3
 
 
-def test_a_long_file_is_read_in_blocks(saved):
-    path = saved(by_libsndfile("WAV", samples=np.tile(SPEECH, 60)))
+def test_a_long_file_is_read_in_blocks(saved, monkeypatch):
+    monkeypatch.setattr(audio, "_BLOCK_FRAMES", 2**13)
+    path = saved(by_libsndfile("WAV", samples=np.tile(SPEECH, 10)))
+    read_audio(path, 8000, (0, 1))  # imports would count
     tracemalloc.start()
     count = sum(map(len, audio_blocks(path, 8000)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert count == 30 * len(SPEECH) and peak < path.stat().st_size / 2
+    assert count == 5 * len(SPEECH) and peak < path.stat().st_size / 2
 
 
 def test_a_span_may_overshoot_only_a_little(saved):
@@ -254,6 +257,8 @@ def test_what_is_not_one_recording_is_named(saved, tmp_path):
         (by_ffmpeg("matroska", "flac", tracks=2), "has 2 audio tracks"),
         (by_ffmpeg("matroska", "flac", video="mpeg4", tracks=0), "has no audio track"),
         (b"", "is empty"),
+        (encoded("flac") + encoded("mp3"), "data that is not FLAC"),
+        (encoded("wav") + encoded("mp3"), "is damaged at byte"),
         (b"ffconcat version 1.0\nfile a.wav\n", "can't be read as audio"),
         (by_libsndfile("WAV", "FLOAT", samples=np.full(99, np.nan)), "NaN"),
     ]:

@@ -44,8 +44,8 @@ MANIFESTS = {
     "bare.tsv": "a.wav\thi, there\n",
     "numpy.csv": "# path;text\na.wav;hi, there\n",
     "broken_line.tsv": 'path\ttext\na.wav\t"hi,\nthere"\n',
-    "common_voice.tsv": "client_id\tpath\tsentence\tup_votes\tage\tsegment\tduration[ms]\n1\ta.wav\thi, there\t2\t\t\t4000\n",
-    "dated.csv": "path;text;recorded_at;time;sample_rate;text_length\na.wav;hi, there;2020-01-02;2020-01-02 10:00;8000;9",
+    "common_voice.tsv": "path\tsentence\tup_votes\tsegment\tduration[ms]\na.wav\thi, there\t2\t\t4000\n",
+    "dated.csv": "path;text;time;sample_rate;text_length\na.wav;hi, there;2020-01-02 10:00;8000;9",
     "nested.jsonl": [{"audio": {"path": "a.wav", "bytes": None, "sampling_rate": 8000}, "sentence": "hi, there"}],
     "flattened.csv": 'audio.path,text\na.wav,"hi, there"\n',
     "to_csv.csv": "audio,text\n\"{'bytes': None, 'path': 'a.wav'}\",\"hi, there\"\n",
@@ -235,7 +235,7 @@ def test_fairseqs_lines_go_by_their_order(write, tmp_path):
     assert heard(listing) == heard(labels) == [("a.wav", WHOLE, text) for text in ("# 1", "", "A")]
     assert labels in files_of(read_manifest(listing))
     write("lists/dev.wrd", "A\nB\n")
-    with pytest.raises(PortamentoError, match="2 lines, and dev.tsv lists 3"):
+    with pytest.raises(PortamentoError, match=r"2 lines, and dev\.tsv lists 3"):
         heard(listing)
 
 

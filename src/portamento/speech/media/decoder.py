@@ -38,11 +38,12 @@ _OTHERS = "amr,ape,avr,epaf,iff,ircam,mpeg,mpegts,pvf,shn,sox,tta,voc,wv,wve"
 _FORMATS = ",".join([*_WALKED, *_OPENINGS, _OTHERS])
 """No playlists, which would open other files and addresses, and nothing headerless, whose rate would be a guess."""
 
-_STATED_LENGTH = {"flac": 0, "nistsphere": 0, "au": 0, "wv": 0, "tta": 0, "ape": 0, "asf": 0.5}
+_STATED_LENGTH = {"flac": 0, "nistsphere": 0, "au": 0, "wv": 0, "tta": 0, "ape": 0, "asf": 0.5, "avi": 0.5, "mov": 0.25}
 """The formats whose header has the length, and by how many seconds it may be over."""
 _COUNTED = ("wav", "w64", "aiff", "caf", "au", "nistsphere", "flac")
 """With PCM or FLAC in them, these have the number of a sample for a timestamp."""
 _TRANSPORT_PACKET_BYTES = (188, 192, 204)
+_TAG_BYTES = 2048
 _DTYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 _LEAD_SECONDS = 2
@@ -150,10 +151,7 @@ class Track:
                 if packet.stream.type != "audio":
                     continue
                 if self.is_counted and packet.pts is not None:
-                    stated = packet.pts - (stream.start_time or 0)
-                    if place not in (None, stated):
-                        raise self._broken(place)
-                    place = stated
+                    place = self._counted_place(packet, stream, place)
                 for frame in self._frames_of(codec, packet, place):
                     now = due if frame.pts is None else float(frame.pts * packet.time_base)
                     if place is not None:
@@ -184,6 +182,16 @@ class Track:
             following = next(packets, None)
             yield packet, following is None or not following.size
             packet = following
+
+    def _counted_place(self, packet: av.Packet, stream: av.AudioStream, expected: int | None) -> int:
+        place = (packet.pts or 0) - (stream.start_time or 0)
+        if expected not in (None, place):
+            raise self._broken(expected)
+        # FFmpeg puts whatever follows a FLAC file's last frame in that frame's packet.
+        plain_bytes = (packet.duration or 0) * self.channels * stream.codec_context.format.bytes
+        if self.kind == "flac" and plain_bytes and packet.size > plain_bytes * 9 // 8 + _TAG_BYTES:
+            raise Unsound(f"has data that is not FLAC after {place / self.rate:.2f} s")
+        return place
 
     def _codec(self, stream: av.AudioStream) -> av.AudioCodecContext:
         codec = stream.codec_context
@@ -226,8 +234,12 @@ class Track:
             yield np.zeros((min(self.rate, missing - done), self.channels), np.float32)
 
     def _check_length(self, stream: av.AudioStream, found: int) -> None:
+        if self.kind == "asf" and stream.container.streams.video:  # one length for all, and the video may be longer
+            return
         if self.kind in _STATED_LENGTH and stream.duration and stream.time_base:
             stated = float(stream.duration * stream.time_base)
+            if self.kind == "mov":  # an edit that delays the track counts towards its length
+                stated -= float(max(stream.start_time or 0, 0) * stream.time_base)
             if found < round((stated - _STATED_LENGTH[self.kind]) * self.rate):
                 raise Unsound(f"is cut short: it holds {found / self.rate:.2f} s of the {stated:.2f} that it states")
 

@@ -17,7 +17,9 @@ _KILOBITS = {  # of MPEG-1
     2: (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
     3: (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
 }
+_HEADER_BYTES = 7
 _HEAD_BYTES = 54
+"""Enough for a frame's header, and for a length header after it."""
 _LONGEST_FRAME = 2048
 _MOST_PADDING = 2**16
 _UNCOUNTED_FRAMES = 2
@@ -55,10 +57,10 @@ def _mp3_frame(head: bytes) -> Frame | None:
 
 
 def aac_frame(head: bytes) -> Frame | None:
-    if len(head) < 7 or head[0] != 0xFF or head[1] & 0xF6 != 0xF0:
+    if len(head) < _HEADER_BYTES or head[0] != 0xFF or head[1] & 0xF6 != 0xF0:
         return None
     size = int.from_bytes(head[3:6]) >> 5 & 0x1FFF
-    return Frame(size, (head[2] & 0xFD, head[3] >> 6)) if size >= 7 else None
+    return Frame(size, (head[2] & 0xFD, head[3] >> 6)) if size >= _HEADER_BYTES else None
 
 
 def _stated_frames(head: bytes) -> int | None:
@@ -79,7 +81,8 @@ def _first_frame(read: FrameReader, file: BinaryIO, offset: int) -> int | None:
     for place in range(zeros, min(zeros, _MOST_PADDING) + _LONGEST_FRAME):
         if frame := read(data[place : place + _HEAD_BYTES]):
             following = read(data[place + frame.size :][:_HEAD_BYTES])
-            if place == zeros or (following and following.settings == frame.settings):
+            is_last = place + frame.size == len(data)
+            if place == zeros or is_last or (following and following.settings == frame.settings):
                 return offset + place
     return None
 
@@ -98,7 +101,8 @@ def _run(read: FrameReader, file: BinaryIO, start: int, size: int) -> Part:
     if stated and count < stated - _UNCOUNTED_FRAMES:
         raise Unsound(f"is cut short or damaged: its header states {stated:,} frames, and {count:,} follow it")
     is_all_there = stated and count <= stated
-    if offset > size or (frame and offset + frame.size > size and not is_all_there):
+    ends_inside = offset + frame.size > size if frame else head.startswith(b"\xff") and len(head) < _HEADER_BYTES
+    if offset > size or (ends_inside and not is_all_there):
         raise cut_short()
     return Part(start, offset)
 
