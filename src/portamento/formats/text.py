@@ -61,18 +61,35 @@ def read_json(path: Path) -> Any:
         raise PortamentoError(f"{path} is not valid JSON ({first_line(error)})", "Mend it and try again.") from error
 
 
+def _text_loader() -> type:
+    import yaml
+
+    class TextLoader(yaml.BaseLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            mapping = super().construct_mapping(node, deep)
+            for key, value in node.value:
+                if isinstance(value, yaml.ScalarNode) and mapping[key.value] != value.value:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            return mapping
+
+    return TextLoader
+
+
 def read_yaml(path: Path, as_text: bool = False) -> Any:
-    """With `as_text` every value stays as it was typed, so that the layer 1.10 isn't the number 1.1."""
+    """With `as_text` every value stays as it was typed, so that the layer 1.10 isn't the number 1.1.
+
+    A key with two values is then refused. In a library's config the last one wins, as it does in that library.
+    """
     import yaml
 
     try:
-        return _bounded(path, yaml.load(read_bytes(path), yaml.BaseLoader if as_text else yaml.SafeLoader))
+        return _bounded(path, yaml.load(read_bytes(path), _text_loader() if as_text else yaml.SafeLoader))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f"line {mark.line + 1}: {problem}" if mark else first_line(error)
         raise PortamentoError(
             f"{path} is not valid YAML ({where})",
-            "Indent with spaces, and quote a value that starts with { or *.",
+            "Indent with spaces, give each key once, and quote a value that starts with { or *.",
         ) from error
 
 

@@ -48,6 +48,8 @@ def _from_file(path: Path) -> list[Utterance]:
         return librispeech.read_chapter(path)
     text = read_listing(path)
     lines = numbered_lines(text)
+    if not lines:
+        return []
     first = next((line for _, line in lines if not line.startswith(("#", "//"))), "")
     if first.startswith("{") or (first.startswith("[") and first[1:].lstrip()[:1] in ("", "{", "]")):
         return _from_json(path, text)

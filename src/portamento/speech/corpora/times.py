@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -79,7 +80,7 @@ def _looks_like_a_time(name: str, value: Any) -> bool:
 
 def read_time(where: str, name: str, value: Any, unit: Unit | None = None) -> Time:
     """`1.5`, `1,5`, `1500 ms` or `00:00:01.500`."""
-    shown = str(value).strip().lower()
+    shown = unicodedata.normalize("NFKC", str(value)).strip().lower()
     if clock := _CLOCK.fullmatch(shown):
         hours, minutes, seconds = (float((part or "0").replace(",", ".")) for part in clock.groups())
         return Time(3600 * hours + 60 * minutes + seconds, "s")
