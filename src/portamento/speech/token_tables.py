@@ -1,0 +1,33 @@
+"""A vocabulary that went through a spreadsheet."""
+
+import re
+from pathlib import Path
+
+from portamento.errors import PortamentoError
+from portamento.formats.tables import table_rows
+from portamento.formats.text import split_lines
+
+_IDS = ("id", "index", "token_id")
+_TOKENS = ("token", "label", "symbol", "unit", "piece", "char")
+
+
+def ids_under_a_header(text: str, path: Path) -> dict[str, str]:
+    """Each token's id, if the columns are named. Otherwise nothing."""
+    ids: dict[str, str] = {}
+    for number, row in table_rows(path, text, (_IDS, _TOKENS), str.isdecimal, ";,") or ():
+        index, token = (next((row[name] for name in names if name in row), "") for names in (_IDS, _TOKENS))
+        if not token or token in ids:
+            raise PortamentoError(f"{path}, line {number}, has no token of its own", "Give each label its own name.")
+        ids[token] = index.removesuffix(".0")
+    return ids
+
+
+def tidied(text: str) -> str:
+    """Without empty columns, or a space after the separator. Only what every row has is taken for one of those."""
+    lines = [line.rstrip(" \t") for line in split_lines(text) if not re.fullmatch(r"[ \t]*|[,;]{2,}", line)]
+    while lines and all(len(line) > 1 and line[-1] in ",;" for line in lines):
+        lines = [line[:-1] for line in lines]
+    spaced = re.compile(r"(?<=.[,;]) +(?=\d+$)")
+    if all(map(spaced.search, lines)):
+        lines = [spaced.sub("", line) for line in lines]
+    return "\n".join(lines)
