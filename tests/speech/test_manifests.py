@@ -47,6 +47,8 @@ MANIFESTS = {
     "common_voice.tsv": "path\tsentence\tup_votes\tsegment\tduration[ms]\na.wav\thi, there\t2\t\t4000\n",
     "dated.csv": "path;text;time;sample_rate;text_length\na.wav;hi, there;2020-01-02 10:00;8000;9",
     "nested.jsonl": [{"audio": {"path": "a.wav", "bytes": None, "sampling_rate": 8000}, "sentence": "hi, there"}],
+    "stale.jsonl": [{"path": "gone/a.wav", "audio": {"path": "a.wav"}, "text": "hi, there"}],
+    "described.csv": "path;text;from;age_range;signal_to_noise;words_per_second\na.wav;hi, there;Oslo;20-29;31;2.5",
     "flattened.csv": 'audio.path,text\na.wav,"hi, there"\n',
     "to_csv.csv": "audio,text\n\"{'bytes': None, 'path': 'a.wav'}\",\"hi, there\"\n",
     "save/speechbrain.csv": 'ID,duration,wav,spk_id,wrd\na,4.0,$data_root/a.wav,7,"hi, there"\n',

@@ -24,7 +24,9 @@ def ids_under_a_header(text: str, path: Path) -> dict[str, str]:
 
 def tidied(text: str) -> str:
     """Without empty columns, or a space after the separator. Only what every row has is taken for one of those."""
-    lines = [line.rstrip(" \t") for line in split_lines(text) if not re.fullmatch(r"[ \t]*|[,;]{2,}", line)]
+    lines = [line.rstrip(" \t") for line in split_lines(text) if line.strip(" \t")]
+    if all(re.search("[,;]", line) for line in lines):  # in a plain list, `,,` is a token
+        lines = [line for line in lines if line.strip(",;")]
     while lines and all(len(line) > 1 and line[-1] in ",;" for line in lines):
         lines = [line[:-1] for line in lines]
     spaced = re.compile(r"(?<=.[,;]) +(?=\d+$)")

@@ -1,6 +1,7 @@
 """Manifests with a row of named cells for each utterance: WeNet's, NeMo's, SpeechBrain's, Hugging Face's, tables."""
 
 import ast
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,8 +16,8 @@ from portamento.speech.corpora.times import times_of
 from portamento.speech.corpora.utterance import Utterance, locate_audio
 
 AUDIO = (
-    *("audio_filepath", "audio_file_path", "wav", "wav_file", "audio", "audio_path", "path", "file", "filename"),
-    *("file_name", "wav_filename", "filepath", "file_path", "audio_file", "audio_file_name", "wav_path", "feat"),
+    *("audio_filepath", "wav", "audio", "path", "file", "filename", "file_name", "wav_filename", "audio_path"),
+    *("filepath", "feat", "file_path", "audio_file_path", "audio_file", "audio_file_name", "wav_file", "wav_path"),
 )
 TEXT = (
     *("text", "txt", "transcript", "transcription", "sentence", "wrd", "normalized_text", "reference", "words"),
@@ -27,6 +28,7 @@ UNNAMED = "unnamed"
 _KEY = ("key", "id", "utt", "utt_id", "utterance_id", "uttid")
 _MAY_BE_NUMBERS = (UNNAMED, "sentence", "reference", "words")
 """Under these, a corpus may as well keep a length, a count or an index."""
+_NAMED = {*AUDIO, *TEXT, *_KEY, UNNAMED}
 _DEPTH = 2
 
 _name = lru_cache(1024)(column_name)
@@ -55,6 +57,14 @@ def _cells(row: Mapping[str, Any]) -> dict[str, Any]:
     return cells
 
 
+def _located(path: Path, audio: str, cells: dict[str, Any]) -> Path:
+    """Hugging Face's rows name one file in several columns, of which some are stale or only its last part."""
+    others = [cells[name] for name in AUDIO if isinstance(cells.get(name), str) and cells[name].strip() != audio]
+    same = [other for other in others if PureWindowsPath(other).name == PureWindowsPath(audio).name]
+    places = [locate_audio(path, stated) for stated in (audio, *same)]
+    return next(filter(os.path.isfile, places), places[0]) if same else places[0]
+
+
 def _utterance(path: Path, number: int, cells: dict[str, Any], text_column: str | None) -> Utterance:
     where = f"{path}, line {number},"
     audio = next((cells[name] for name in AUDIO if cells.get(name) not in (None, "")), None)
@@ -66,13 +76,13 @@ def _utterance(path: Path, number: int, cells: dict[str, Any], text_column: str 
         raise PortamentoError(
             f"{where} has {str(text)[:40]} for its transcript, which is not a text", "Give the words, in quotes."
         )
-    others = {name: value for name, value in cells.items() if name not in (*AUDIO, *TEXT, *_KEY, UNNAMED)}
+    others = {name: value for name, value in cells.items() if name not in _NAMED}
     audio = audio.strip()
     if cut := re.fullmatch(r"(.*),([\d.]+),([\d.]+)", audio):  # format.data's form
         audio, others["start"], others["end"] = cut.groups()
     times = replace(times_of(where, others), duration_cuts="audio_filepath" in cells)
     key = next((cells[name] for name in _KEY if cells.get(name) not in (None, "")), PureWindowsPath(audio).stem)
-    return Utterance(str(key).strip(), locate_audio(path, audio), text, times, (path,))
+    return Utterance(str(key).strip(), _located(path, audio, cells), text, times, (path,))
 
 
 def read_rows(path: Path, rows: Rows) -> list[Utterance]:

@@ -28,7 +28,8 @@ _FILLERS |= {"utterance"}
 _RUN_TOGETHER = re.compile(r"(t|seg)?(start|begin|end|stop|duration)(time|ms|sec|samples?)?")
 
 _TIME_WORDS = {*_ROLE_OF, "time", "times", "timestamp", "timestamps", "timecode", "ts", "starts", "ends", "offsets"}
-_TIME_WORDS |= {*_UNITS["s"][1:], *_UNITS["ms"], "minutes", "span", "interval", "range", "segments", "until", "t2"}
+_TIME_WORDS |= {*_UNITS["s"][1:], *_UNITS["ms"], "minutes", "span", "interval", "segments", "until", "t2"}
+_EVERYDAY = {"from", "to", "st", "et"}
 _OF_SOMETHING_ELSE = {"text", "transcript", "sentence", "token", "tokens", "char", "chars", "word", "words", "label"}
 
 _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?"
@@ -64,8 +65,9 @@ def _meaning(name: str) -> tuple[str, Unit | None] | None:
 
 @cache
 def _sounds_like_a_time(name: str) -> bool:
-    words = set(_words(name))
-    if words & _OF_SOMETHING_ELSE and words & {"len", "length"}:
+    *leading, last = _words(name)
+    words = (set(leading) - _EVERYDAY) | {last}  # cut_to may be a time, and signal_to_noise is not
+    if "per" in words or (words & _OF_SOMETHING_ELSE and words & {"len", "length"}):
         return False
     return bool(words & _TIME_WORDS) or name in ("t", "in", "out")
 
@@ -110,7 +112,7 @@ def times_of(where: str, cells: Mapping[str, Any]) -> Times:
     found: dict[str, dict[str, Time]] = {role: {} for role in _ROLES}
     has_onset = any("onset" in name for name in cells)
     for name, value in cells.items():
-        if value is None or value == "":
+        if value is None or value == "" or (name in _EVERYDAY and not re.search(r"\d", str(value))):
             continue
         if meaning := _meaning(name):
             role, unit = meaning

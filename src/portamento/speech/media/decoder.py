@@ -1,11 +1,11 @@
 """One part of a file, decoded by PyAV from any sample on."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import av
 import numpy as np
@@ -79,10 +79,11 @@ def _only_audio(container: InputContainer) -> av.AudioStream:
 def _samples(frame: av.AudioFrame) -> Array:
     """(samples, channels) float32, in -1 to 1."""
     dtype = _DTYPES[frame.format.packed.name]
+    planes: Sequence[Any] = frame.planes
     if frame.format.is_planar:
-        stored = np.stack([np.frombuffer(plane, dtype, frame.samples) for plane in frame.planes], axis=1)
+        stored = np.stack([np.frombuffer(plane, dtype, frame.samples) for plane in planes], axis=1)
     else:
-        stored = np.frombuffer(frame.planes[0], dtype, frame.samples * frame.layout.nb_channels)
+        stored = np.frombuffer(planes[0], dtype, frame.samples * frame.layout.nb_channels)
     samples = stored.reshape(frame.samples, -1).astype(np.float32)
     if stored.dtype.kind == "u":
         return samples / 128 - 1
