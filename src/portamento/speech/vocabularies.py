@@ -8,6 +8,7 @@ from typing import Any
 from portamento.errors import PortamentoError, some
 from portamento.formats.text import read_json, read_text
 from portamento.model import Vocabulary
+from portamento.speech.token_tables import ids_under_a_header, tidied
 
 FAIRSEQ_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 
@@ -45,8 +46,10 @@ def read_tokens(path: Path, size: int) -> list[str]:
     text = read_text(path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith(('{"', '["', "{\n", "{\r", "[\n", "[\r")):
         tokens = tokens_by_id(read_json(path), path)
+    elif ids := ids_under_a_header(text, path):
+        tokens = tokens_by_id(ids, path)
     else:
-        tokens = _from_rows(text, size, path)
+        tokens = _from_rows(tidied(text), size, path)
     if len(tokens) != size:
         raise PortamentoError(
             f"{path} gives {len(tokens)} labels, but the model's head has {size} outputs",
