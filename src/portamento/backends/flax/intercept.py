@@ -89,16 +89,14 @@ def _method(sampler: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def intercepted(
-    overrides: Overrides, narrow: Collection[str], sources: list[Any], variant: object
-) -> Iterator[Callable[[], bool]]:
-    """Around one call. `sources` are the model's own Python modules. Each `variant` is compiled apart."""
+def intercepted(overrides: Overrides, narrow: Collection[str], sources: list[Any]) -> Iterator[Callable[[], bool]]:
+    """Around one call. `sources` are the model's own Python modules."""
     samplers: dict[str, Any] = {name: partial(_unsupplied, name) for name in _SAMPLERS}
     samplers |= {"normal": _normal, "uniform": _uniform, "bernoulli": _bernoulli}
     with ExitStack() as undo:
         _calls.append(_Call(overrides.precise))
         undo.callback(_calls.pop)
-        undo.enter_context(_COMPILED_FOR((frozenset(narrow), variant)))
+        undo.enter_context(_COMPILED_FOR(frozenset(narrow)))
         undo.enter_context(patched(jax.random, samplers, sources))
         for kind in (nnx.Rngs, nnx.RngStream):
             methods = {name: _method(sampler) for name, sampler in samplers.items() if name in vars(kind)}

@@ -1,7 +1,9 @@
 """Run a `flax.nnx.Module`. NNX has no hooks, so each module of a clone is given a subclass that reports."""
 
-from collections.abc import Callable, Iterator
+import hashlib
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 from flax import nnx
 from jax.experimental import io_callback
 
+from portamento.backends.flax.compiling import compiling_quickly
 from portamento.backends.flax.intercept import intercepted
 from portamento.backends.modules import Harness, Hooks, ModuleRunner, in_precision
 from portamento.backends.patches import sources_of
@@ -20,6 +23,9 @@ from portamento.errors import PortamentoError
 from portamento.model import Arrays, Overrides
 from portamento.tensors import Array
 from portamento.tensors.dtypes import DTYPES, HALVES, DType
+
+# What is fed to a layer is compiled in, and an earlier call must not get it.
+_UNFED = jax.make_user_context(False)
 
 
 def find_device(name: str) -> Any:
@@ -47,6 +53,15 @@ def _dtype_settings(module: Any, *keys: str) -> dict[str, str]:
     return found
 
 
+def _variant(hooks: Hooks, overrides: Overrides) -> Hashable:
+    """All that a run's hooks put into compiled code. Runs that agree in it share that code."""
+    fed = frozenset(
+        (layer, values.shape, values.dtype, hashlib.sha256(values.tobytes()).digest())
+        for layer, values in overrides.feed.items()
+    )
+    return hooks.moves, fed, overrides.watch
+
+
 class JaxRunner(ModuleRunner):
     framework = "flax"
 
@@ -54,7 +69,8 @@ class JaxRunner(ModuleRunner):
         super().__init__(model, harness, flax.__version__)
         self._device = find_device(harness.device) if harness.device else None
         self._hooks: Hooks
-        self._subclasses: dict[tuple[str, object], type] = {}
+        self._feeding = False
+        self._subclasses: dict[tuple[str, Hashable], type] = {}
         self.training = any(
             getattr(module, flag, None) is False
             for module in self.modules(model).values()
@@ -123,21 +139,32 @@ class JaxRunner(ModuleRunner):
     def _hear(self, layer: str, values: Any) -> Array:
         # Compiled code outlives a run, so it looks up the hooks of the run in hand.
         values = np.array(values)
-        moved = self._hooks.hear(layer, values, may_stop=False)
+        moved = None if self._hooks.muted else self._hooks.hear(layer, values, may_stop=False)
         return values if moved is None else moved
 
     def intercepted(self, overrides: Overrides) -> AbstractContextManager[Callable[[], bool]]:
-        # What was compiled for an earlier call has no taps in it.
-        hooks = getattr(self, "_hooks", None)
-        muted = hooks is not None and hooks.muted
-        return intercepted(overrides, self.widened(overrides), sources_of(self._modules.values()), muted)
+        return intercepted(overrides, self.widened(overrides), sources_of(self._modules.values()))
 
-    def _reporting(self, name: str, kind: type, variant: object) -> type:
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        with _UNFED(self._feeding and self._hooks.muted):
+            yield
+        jax.effects_barrier()  # an earlier call's taps must be over before the next call's are heard
+
+    def _after(self, layer: str, result: Any) -> Any:
+        if self._hooks.muted and isinstance(self.first_float(result), jax.core.Tracer):
+            # What is compiled for an earlier call serves the one that counts too, so it needs its taps.
+            unmuted = copy(self._hooks)
+            unmuted.muted = False
+            return unmuted.after(layer, result)
+        return self._hooks.after(layer, result)
+
+    def _reporting(self, name: str, kind: type, variant: Hashable) -> type:
         """jit caches by class, so a run that feeds, watches or moves values needs classes of its own."""
 
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
             args, kwargs = self._hooks.before(name, args, kwargs)
-            return self._hooks.after(name, kind.__call__(module, *args, **kwargs))
+            return self._after(name, kind.__call__(module, *args, **kwargs))
 
         if (name, variant) not in self._subclasses:
             self._subclasses[name, variant] = type(kind)(kind.__name__, (kind,), {"__call__": call})
@@ -147,6 +174,8 @@ class JaxRunner(ModuleRunner):
     def session(self, hooks: Hooks, overrides: Overrides) -> Iterator[Any]:
         with ExitStack() as scope:
             scope.enter_context(jax.default_matmul_precision("highest"))  # no TF32
+            if hooks.active or overrides.alters or not self.harness.owned:  # else it may be run on a whole corpus
+                scope.enter_context(compiling_quickly())
             if overrides.precise:
                 scope.enter_context(jax.enable_x64(True))
             if self._device:
@@ -162,7 +191,9 @@ class JaxRunner(ModuleRunner):
                 model.eval()
             self.apply_settings(model, overrides)
             self._hooks = hooks
-            variant = object() if overrides.feed or overrides.watch else hooks.moves
+            self._feeding = bool(overrides.feed or overrides.watch)
+            scope.callback(setattr, self, "_feeding", False)
+            variant = _variant(hooks, overrides)
             for path, module in self.modules(model).items():
                 if hooks.active and path in self.names and callable(module):
                     object.__setattr__(module, "__class__", self._reporting(self.names[path], type(module), variant))
