@@ -1,6 +1,6 @@
 """A recipe: rules in order, of which the first that matches a tensor takes it."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from portamento.errors import PortamentoError, some, suggest
 from portamento.formats.text import read_yaml
+from portamento.recipes.index import PatternIndex
 from portamento.recipes.ledger import Plan
 from portamento.recipes.rule import Rule
 from portamento.tensors import Tensor
@@ -55,21 +56,23 @@ class Recipe(BaseModel):
         """Plan the result. With `strict`, a rule that takes nothing is an error: it is usually a typing slip."""
         plan, used, unmatched = Plan(), set(), []
         taken: set[str] = set()
+        firsts = self._first_rules(tensors)
         for name in tensors:
             if name in taken:
                 continue
-            number, rule, fields = next(self._matches(name), (0, None, {}))
-            if rule is None:
+            if name not in firsts:
                 unmatched.append(name)
                 plan.put((name,), {name: tensors[name]})
                 continue
+            number, fields = firsts[name]
+            rule = self.rules[number - 1]
             used.add(number)
             if rule.drop:
                 plan.drop(name, rule.reason)
                 continue
             sources = tuple(pattern.fill(fields) for pattern in rule.takes) if len(rule.sources) > 1 else (name,)
             for source in sources:
-                if source not in tensors or source in taken or next(self._matches(source), (0,))[0] != number:
+                if source not in tensors or source in taken or firsts.get(source, (0,))[0] != number:
                     fault = "another rule takes it" if source in tensors else "the checkpoint doesn't have it"
                     raise PortamentoError(
                         f"rule {number} of {title} needs {source} beside {name}, but {fault}",
@@ -98,11 +101,18 @@ class Recipe(BaseModel):
             raise Unmatched(title, unmatched)
         return plan
 
-    def _matches(self, name: str) -> Iterator[tuple[int, Rule, dict[str, str]]]:
-        for number, rule in enumerate(self.rules, 1):
-            for pattern in rule.takes:
+    def _first_rules(self, names: Collection[str]) -> dict[str, tuple[int, dict[str, str]]]:
+        """For each name that a rule takes: the rule's number, and the text of its placeholders."""
+        patterns = [(number, pattern) for number, rule in enumerate(self.rules, 1) for pattern in rule.takes]
+        index = PatternIndex(pattern.pieces for _, pattern in patterns)
+        firsts = {}
+        for name in names:
+            for place in index.candidates(name):
+                number, pattern = patterns[place]
                 if (fields := pattern.match(name)) is not None:
-                    yield number, rule, fields
+                    firsts[name] = number, fields
+                    break
+        return firsts
 
     def as_data(self) -> dict[str, Any]:
         data = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
@@ -110,14 +120,27 @@ class Recipe(BaseModel):
             rule |= {key: rule[key][0] for key in ("from", "to", "keep", "drop") if len(rule.get(key, ())) == 1}
         return data
 
-    def as_yaml(self) -> str:
+    def as_yaml(self, remarks: Collection[str] = ()) -> str:
+        """With `remarks` as comments at the top."""
+
         class Dumper(yaml.SafeDumper):
+            def represent_str(self, text: str) -> yaml.ScalarNode:
+                # In any other style, a line break such as U+0085 is read back as a space.
+                return self.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
+
             def represent_list(self, items: Any) -> yaml.SequenceNode:
                 numbers = all(isinstance(item, int) for item in items)
                 return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=numbers)
 
         Dumper.add_representer(list, Dumper.represent_list)
-        return yaml.dump(self.as_data(), Dumper=Dumper, sort_keys=False, allow_unicode=True, width=200)
+        Dumper.add_representer(str, Dumper.represent_str)
+        comments = "".join(f"# {_printable(remark)}\n" for remark in remarks)
+        return comments + yaml.dump(self.as_data(), Dumper=Dumper, sort_keys=False, allow_unicode=True, width=200)
+
+
+def _printable(text: str) -> str:
+    """YAML allows no control character, even in a comment."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _lower_keys(data: Any) -> Any:

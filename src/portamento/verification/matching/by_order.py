@@ -1,18 +1,20 @@
 """Match a trained model with its untrained twin, by the order that layers run in and by their types."""
 
 from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from itertools import groupby
 
 import numpy as np
 
 from portamento.errors import some
 from portamento.model import Arrays, Runner
-from portamento.tensors import Shape, Tensors
+from portamento.tensors import Array, Shape, Tensors
 from portamento.tensors.dtypes import is_float
 from portamento.verification.matching.links import Link, Mapped, Operations
-from portamento.verification.matching.names import WEIGHT_NORM, packing_place, part_of, resemblance
+from portamento.verification.matching.names import WEIGHT_NORM, packing_place, part_of
+from portamento.verification.matching.namesakes import Namesakes
+from portamento.verification.matching.sequences import aligned
 from portamento.verification.pairing import kind_of
 
 
@@ -31,8 +33,13 @@ class Unit:
 def _units(runner: Runner, inputs: Arrays, other: Tensors) -> list[Unit]:
     """`other` are the twin's weights: a linear layer that is three of them wide counts as packed."""
     weights = runner.weights()
-    ran: dict[str, None] = {}
-    runner.run(inputs, lambda name, _: ran.setdefault(name.partition("#")[0]))
+    other_sizes = {tensor.size for tensor in other.values()}
+    ran: dict[str, int] = {}
+
+    def hear(name: str, _: Array) -> None:
+        ran.setdefault(name.partition("#")[0], len(ran))
+
+    runner.run(inputs, hear)
     owned: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)
     for name in (name for name, tensor in weights.items() if is_float(tensor.dtype)):
         spelled = next(((g, v) for g, v in WEIGHT_NORM if name.endswith((g, v))), None)
@@ -47,14 +54,14 @@ def _units(runner: Runner, inputs: Arrays, other: Tensors) -> list[Unit]:
         owner = path
         while owner and owner not in ran:
             owner = owner.rpartition(".")[0]
-        return (list(ran).index(owner) if owner else len(ran)), len(path)
+        return (ran[owner] if owner else len(ran)), len(path)
 
     units = []
     for path in sorted(owned, key=place):
         parts, kind = owned[path], kind_of(runner.layer(path).kind)
         shape = sorted(weights[parts["weight"][-1]].shape) if "weight" in parts else []
         wide = kind == "linear" and len(shape) == 2 and shape[1] == 3 * shape[0]
-        if "in_proj_weight" in parts or (wide and all(tensor.size != shape[0] * shape[1] for tensor in other.values())):
+        if "in_proj_weight" in parts or (wide and shape[0] * shape[1] not in other_sizes):
             parts = {part.removeprefix("in_proj_"): names for part, names in parts.items()}
             size = tuple(sorted((part, weights[names[-1]].size // 3) for part, names in parts.items()))
             units += [Unit(f"{path}.{letter}", "linear", parts, size, n) for n, letter in enumerate("qkv")]
@@ -88,23 +95,36 @@ def _layout(kind: str, a: Runner, b: Runner, have: Shape, want: Shape, wide: boo
     return operations | ({} if tuple(have[axis] for axis in order) == want else {"reshape": want})
 
 
-def _align(in_a: list[Unit], in_b: list[Unit], found: Mapped) -> list[tuple[Unit, Unit]]:
-    def key(unit: Unit) -> object:
-        return (unit.kind, unit.size) if unit.kind != "other" else tuple(sorted(size for _, size in unit.size))
+def _key(unit: Unit) -> Hashable:
+    return (unit.kind, unit.size) if unit.kind != "other" else tuple(sorted(size for _, size in unit.size))
 
-    blocks = SequenceMatcher(None, list(map(key, in_a)), list(map(key, in_b)), autojunk=False).get_matching_blocks()
-    pairs = [(in_a[a + n], in_b[b + n]) for a, b, count in blocks for n in range(count)]
-    left = [unit for unit in in_b if all(unit is not other for _, other in pairs)]
-    for unit in [unit for unit in in_a if all(unit is not other for other, _ in pairs)]:
-        if options := [other for other in left if key(other) == key(unit)]:  # one that runs at another moment
-            other = max(options, key=lambda other: resemblance(f"{unit.path}.", f"{other.path}."))
-            left.remove(other)
-            pairs.append((unit, other))
-            if len(options) > 1:
+
+def _out_of_order(in_a: list[Unit], in_b: list[Unit], found: Mapped) -> Iterator[tuple[Unit, Unit]]:
+    """Layers that run at another moment in the twin are paired by name."""
+    left: dict[Hashable, dict[str, Unit]] = defaultdict(dict)
+    for unit in in_b:
+        left[_key(unit)][f"{unit.path}."] = unit
+    namesakes = {key: Namesakes(units) for key, units in left.items()}
+    for unit in in_a:
+        if options := left[_key(unit)]:
+            other = options.pop(namesakes[_key(unit)].likest(f"{unit.path}.", options.__contains__))
+            if options:
                 found.ambiguous.append(f"{unit.path} runs out of order, and was paired by name with {other.path}.")
+            yield unit, other
+
+
+def _align(in_a: list[Unit], in_b: list[Unit], found: Mapped) -> list[tuple[Unit, Unit]]:
+    places = dict(aligned(list(map(_key, in_a)), list(map(_key, in_b))))
+    filled = set(places.values())
+    pairs = [(in_a[a], in_b[b]) for a, b in places.items()]
+    pairs += _out_of_order(
+        [unit for place, unit in enumerate(in_a) if place not in places],
+        [unit for place, unit in enumerate(in_b) if place not in filled],
+        found,
+    )
     # Like layers that run side by side, such as q, k and v, may run in another order in the twin.
     settled: list[tuple[Unit, Unit]] = []
-    for _, group in groupby(pairs, lambda pair: (key(pair[0]), pair[0].path.rpartition(".")[0])):
+    for _, group in groupby(pairs, lambda pair: (_key(pair[0]), pair[0].path.rpartition(".")[0])):
         sources, targets = map(list, zip(*group, strict=True))
         for label in (
             lambda unit: unit.path.rpartition(".")[2],

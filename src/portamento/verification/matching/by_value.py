@@ -4,18 +4,21 @@ A tensor's signature is two sums of its bit patterns. No transpose changes it, a
 of a tensor add up to that of the whole, so candidates are looked up and never searched for.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 
 import numpy as np
 
 from portamento.errors import some
 from portamento.tensors import Array, Tensor, ops
-from portamento.tensors.dtypes import FLOAT32, DType, is_float, is_half, ulp
+from portamento.tensors.dtypes import FLOAT32, DType, is_float, is_half
 from portamento.tensors.parallel import for_each
-from portamento.tensors.tensor import leeway
 from portamento.verification.matching.links import Link, Mapped, Operations, arrangements
-from portamento.verification.matching.names import WEIGHT_NORM, packing_place, resemblance
+from portamento.verification.matching.names import SAME_NUMBERS, WEIGHT_NORM, packing_place, resemblance
+from portamento.verification.matching.namesakes import LIKENESSES, Namesakes
+from portamento.verification.matching.nearby import Nearby, tolerance_for
 
 Signature = tuple[int, int, int]
 Hint = Callable[[str, str], float]
@@ -40,8 +43,30 @@ def _signature(tensor: Tensor, precision: DType) -> Signature:
     return tensor.size, first % _WRAP, second % _WRAP
 
 
+class _Shelf:
+    """Tensors of equal values, of which those still in `free` may become parts of a larger one."""
+
+    def __init__(self, names: list[str], free: Mapping[str, Tensor]) -> None:
+        self._names, self._free = names, free
+
+    @cached_property
+    def _by_place(self) -> list[Namesakes]:
+        places = defaultdict(list)
+        for name in self._names:
+            places[packing_place(name)].append(name)
+        return list(map(Namesakes, places.values()))
+
+    def shortlist(self, whole: str, used: list[str]) -> list[str]:
+        """The best parts for `whole` are among these, and there are several if there is a choice."""
+        found = []
+        for namesakes in self._by_place:
+            free = namesakes.shortlist(whole, self._free.__contains__, count=len(used) + 2)
+            found += [name for name in free if name not in used]
+        return found
+
+
 class _Matcher:
-    def __init__(self, a: Mapping[str, Tensor], b: Mapping[str, Tensor], hint: Hint) -> None:
+    def __init__(self, a: Mapping[str, Tensor], b: Mapping[str, Tensor], hint: Hint | None) -> None:
         self.a, self.b, self.hint, self.found = dict(a), dict(b), hint, Mapped()
         self._all_a = dict(a)
 
@@ -81,17 +106,18 @@ class _Matcher:
         """Weight norm that one side has in two tensors, and the other in one."""
         for side, other in ((self.a, self.b), (self.b, self.a)):
             normed = {name for pair in self.weight_norms(other) for name in pair}
+            nearby = Nearby({name: tensor for name, tensor in other.items() if name not in normed})
             for gain, direction in list(self.weight_norms(side)):
                 try:
                     weight = ops.fold_weight_norm(side[gain], side[direction])
                 except ValueError:
                     continue
-                alike = [name for name, tensor in other.items() if tensor.size == weight.size and name not in normed]
-                values = weight.read() if alike else np.zeros(0)
+                if weight.size not in nearby.sizes:
+                    continue
+                values = weight.read()
+                alike = [name for name in nearby.candidates(weight, values) if name in other]
                 for name in sorted(alike, key=lambda name: -resemblance(direction, name)):
-                    tolerance = leeway(weight) + 8 * max(
-                        ulp(dtype) for dtype in (FLOAT32, weight.dtype, other[name].dtype) if is_float(dtype)
-                    )
+                    tolerance = tolerance_for(weight, other[name].dtype)
                     if side is self.a and (how := self.fit(values, other[name].read(), name, tolerance)) is not None:
                         self.link([gain, direction], [name], {"weight_norm": "fold"} | how)
                         break
@@ -103,10 +129,8 @@ class _Matcher:
     def whole(self, in_a: dict[Signature, list[str]], in_b: dict[Signature, list[str]]) -> None:
         for signature in (signature for signature in in_a if signature in in_b):
             sources, targets = in_a[signature], in_b[signature]
-            scored = [(self.hint(s, t) + resemblance(s, t) + 9 * (s == t), s, t) for s in sources for t in targets]
-            scored.sort(key=lambda item: -item[0])
             chosen = []
-            for _, source, target in scored:
+            for source, target in self._likest_first(sources, targets):
                 if source in self.a and target in self.b:
                     how = self.fit(self.a[source].read(), self.b[target].read(), target)
                     if how is not None:
@@ -119,6 +143,28 @@ class _Matcher:
                 self.found.ambiguous.append(
                     f"{len(sources)} tensors have the same values, and were paired by name: {pairs}."
                 )
+
+    def _likest_first(self, sources: list[str], targets: list[str]) -> Iterator[tuple[str, str]]:
+        """Pairs of names, the most alike first. Those with a name that has been linked since may be left out."""
+        if len(sources) == len(targets) == 1:
+            yield sources[0], targets[0]
+            return
+        namesakes, hint = Namesakes(targets), self.hint
+        scored = []
+        for source in sources:
+            hinted = {target: score for target in targets if (score := hint(source, target))} if hint else {}
+            for target in namesakes.in_order({*hinted, *namesakes.numbered_like(source)}):
+                score = hinted.get(target, 0.0) + resemblance(source, target) + 9 * (source == target)
+                if score > SAME_NUMBERS:
+                    scored.append((score, source, target))
+        scored.sort(key=lambda item: -item[0])
+        yield from ((source, target) for _, source, target in scored)
+        for likeness in LIKENESSES:
+            for source in sources:
+                for target in namesakes.sharing(likeness, source, self.b.__contains__):
+                    if source not in self.a:
+                        break
+                    yield source, target
 
     def _tied(self, first: tuple[str, str], others: list[str]) -> None:
         """One tensor that fills several."""
@@ -134,24 +180,18 @@ class _Matcher:
     def packed(self, index: dict[Signature, list[str]], precision: DType, splitting: bool) -> None:
         """Tensors that are several of the other side's, end to end along one axis."""
         wholes, parts = (self.a, self.b) if splitting else (self.b, self.a)
+        all_sizes = sorted({tensor.size for tensor in parts.values()} - {0})
+        shelves = {signature: _Shelf(names, parts) for signature, names in index.items()}
         for name in list(wholes):
-            sizes = sorted({t.size for t in parts.values() if 0 < t.size < wholes[name].size})
-            values = wholes[name].read() if sizes else np.zeros(())
+            sizes = all_sizes[: bisect_left(all_sizes, wholes[name].size)]
+            values = wholes[name].read() if sizes and parts else np.zeros(())
             for axis in range(values.ndim):
-                if (pieces := self._pieces(name, values, axis, sizes, index, parts, precision)) and self._join(
-                    name, values, pieces, splitting
-                ):
+                pieces = self._pieces(name, values, axis, sizes, shelves, precision)
+                if pieces and self._join(name, values, pieces, splitting):
                     break
 
     def _pieces(
-        self,
-        name: str,
-        values: Array,
-        axis: int,
-        sizes: list[int],
-        index: dict[Signature, list[str]],
-        parts: Mapping[str, Tensor],
-        precision: DType,
+        self, name: str, values: Array, axis: int, sizes: list[int], shelves: dict[Signature, _Shelf], precision: DType
     ) -> list[str]:
         bits = np.moveaxis(_bits(values, precision), axis, 0).reshape(values.shape[axis], -1)
         sums = [
@@ -164,10 +204,8 @@ class _Matcher:
                 start + size // width for size in sizes if size % width == 0 and start + size // width <= len(bits)
             ):
                 first, second = ((row[stop] - row[start]) % _WRAP for row in sums)
-                free = [
-                    n for n in index.get(((stop - start) * width, first, second), ()) if n in parts and n not in pieces
-                ]
-                if free:
+                shelf = shelves.get(((stop - start) * width, first, second))
+                if free := shelf.shortlist(name, pieces) if shelf else []:
                     # Equal parts, such as zero biases, are taken in the order q, k, v.
                     pieces.append(min(free, key=lambda n: (-resemblance(name, n) // 1.5, packing_place(n))))
                     start, doubtful = stop, doubtful or len(free) > 1
@@ -198,8 +236,8 @@ class _Matcher:
         return False
 
 
-def match_values(a: Mapping[str, Tensor], b: Mapping[str, Tensor], hint: Hint = lambda a, b: 0.0) -> Mapped:
-    """`hint` scores a pair of names, for choosing among tensors of equal values."""
+def match_values(a: Mapping[str, Tensor], b: Mapping[str, Tensor], hint: Hint | None = None) -> Mapped:
+    """`hint` scores a pair of names, from 0 up, for choosing among tensors of equal values."""
     matcher = _Matcher(a, b, hint)
     matcher.folded()
     for precision in (FLOAT32, *{tensor.dtype for tensor in b.values() if is_half(tensor.dtype)}):

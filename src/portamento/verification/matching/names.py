@@ -10,6 +10,8 @@ _PARTS = {
     "variance": ("running_var", "_variance", "var"),
 }
 WEIGHT_NORM = (("weight_g", "weight_v"), ("parametrizations.weight.original0", "parametrizations.weight.original1"))
+SAME_NUMBERS = 1.5
+"""What the same layer numbers add to a resemblance. Names with other numbers reach this at most."""
 
 
 def part_of(name: str) -> str:
@@ -18,13 +20,20 @@ def part_of(name: str) -> str:
     return next((part for part, spellings in _PARTS.items() if leaf in spellings), leaf)
 
 
+def numbers_in(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"(?<![a-z])\d+", name))
+
+
+def layer_end(name: str) -> str:
+    """The last word of the path of the tensor's layer."""
+    return name.rpartition(".")[0].rpartition(".")[2]
+
+
 def resemblance(a: str, b: str) -> float:
     """From 0 to 4: the same layer numbers, the same job, and like words."""
-    numbers = [re.findall(r"(?<![a-z])\d+", name) for name in (a, b)]
-    layers = [name.rpartition(".")[0] for name in (a, b)]
-    words = SequenceMatcher(None, layers[0], layers[1]).ratio() if numbers[0] == numbers[1] else 0.0
-    same_end = layers[0].rpartition(".")[2] == layers[1].rpartition(".")[2]
-    return 1.5 * (numbers[0] == numbers[1]) + (part_of(a) == part_of(b)) + words + 0.5 * same_end
+    same_numbers = numbers_in(a) == numbers_in(b)
+    words = SequenceMatcher(None, a.rpartition(".")[0], b.rpartition(".")[0]).ratio() if same_numbers else 0.0
+    return SAME_NUMBERS * same_numbers + (part_of(a) == part_of(b)) + words + 0.5 * (layer_end(a) == layer_end(b))
 
 
 def packing_place(name: str) -> int:
