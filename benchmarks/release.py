@@ -1,4 +1,4 @@
-"""Cast an ACE-Step training checkpoint to bfloat16: beside three other ways at 4 GB, then at 1 and 14 GB.
+"""Cast an ACE-Step training checkpoint to bfloat16: beside three other ways at 4 and 2 GB, then at 1 and 14 GB.
 
 Needs the list of tensors in ../shared/data/ace-step, 25 GB of disk and 15 GB of memory to make the largest file.
 No way flushes to disk, and the source is in the page cache for all of them.
@@ -8,21 +8,27 @@ import csv
 import re
 import shutil
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.harness import SHARED, Usage, alternate, call, goal, portamento, scratch
 
+CONTENTS = {"1": (0, "transformers."), "2": (2, "vae."), "4": (4, ()), "14": (24, ())}
+"""By the file's size in GB: how many of the transformer's blocks it has, and the part that it lacks."""
+WITH_PEERS = ("2", "4")
 
-def make(path: str, blocks: str) -> None:
+
+def make(path: str, gigabytes: str) -> None:
     import torch
 
+    blocks, lacking = CONTENTS[gigabytes]
     values, state = torch.randn(40_000_000, generator=torch.Generator().manual_seed(0)) * 0.05, {}
     with (SHARED / "ace-step" / "checkpoint_tensors.tsv").open() as file:
         for row in csv.DictReader(file, delimiter="\t"):
             block = re.search(r"transformer_blocks\.(\d+)", row["name"])
-            if blocks == "0" and row["name"].startswith("transformers."):
+            if row["name"].startswith(lacking):
                 continue
-            if not block or int(block[1]) < int(blocks):
+            if not block or int(block[1]) < blocks:
                 # The list gives no shapes for what isn't released.
                 shape = torch.Size((256, 128) if row["shape"] == "?" else map(int, row["shape"].split("x")))
                 state[row["name"]] = values[: shape.numel()].reshape(shape).clone()
@@ -50,6 +56,7 @@ def through_a_model(source: str, output: str) -> None:
 
 def main(folder: Path, sizes: list[str]) -> None:
     source, output = folder / "train.ckpt", folder / "out"
+    print(f"ml_dtypes {version('ml_dtypes')}")  # 0.7.0 takes a second to import, and casts at half the speed
 
     def fresh() -> Path:
         shutil.rmtree(output, ignore_errors=True)
@@ -59,15 +66,15 @@ def main(folder: Path, sizes: list[str]) -> None:
     def ours(target: str, *flags: str) -> Usage:
         return portamento("convert", source, fresh(), "--to", target, "--dtype", "bfloat16", *flags)
 
-    for blocks in sizes:
-        call(make, source, blocks)
+    for gigabytes in sizes:
+        call(make, source, gigabytes)
         print(f"{source.stat().st_size / 1e9:.1f} GB")
         ways = {
             "--to ace-step --no-verify": lambda: ours("ace-step", "--no-verify"),
             "--to ace-step": lambda: ours("ace-step"),
             "inspect": lambda: portamento("inspect", source),
         }
-        if blocks == "4":
+        if gigabytes in WITH_PEERS:
             ways |= {
                 "--to safetensors --no-verify": lambda: ours("safetensors", "--no-verify"),
                 "--to safetensors": lambda: ours("safetensors"),
@@ -75,10 +82,10 @@ def main(folder: Path, sizes: list[str]) -> None:
                 "torch.load, cast, save_file": lambda: call(script, source, fresh(), "plain"),
                 "load, build, load strictly, cast, save": lambda: call(through_a_model, source, fresh()),
             }
-        found = alternate(ways, 5 if blocks == "4" else 3)
+        found = alternate(ways, 5 if gigabytes in WITH_PEERS else 3)
         goal("peak MiB", max(usage.peak_mib for name, usage in found.items() if "--to" in name), at_most=200)
         goal("inspect, seconds", found["inspect"].wall, at_most=1)
-        if blocks == "4":
+        if gigabytes in WITH_PEERS:
             best = found["torch.load(mmap=True), cast, save_file"]
             for target in ("--to safetensors", "--to ace-step"):
                 goal(
@@ -96,4 +103,4 @@ def main(folder: Path, sizes: list[str]) -> None:
 
 if __name__ == "__main__":
     with scratch() as place:
-        main(place, sys.argv[1:] or ["4", "0", "24"])
+        main(place, sys.argv[1:] or ["4", "2", "1", "14"])
