@@ -84,10 +84,10 @@ def print_cpu(work: Callable[[], object]) -> None:
 
 
 def apply_alone(folder: str) -> None:
-    from portamento.api.inspect import open
+    from portamento.formats.reading import open_checkpoint
     from portamento.recipes.recipe import load_recipe
 
-    recipe, tensors = load_recipe(Path(folder, "recipe.yaml")), open(f"{folder}/a.safetensors")
+    recipe, tensors = load_recipe(Path(folder, "recipe.yaml")), open_checkpoint(f"{folder}/a.safetensors")
     print_cpu(lambda: recipe.apply(tensors, strict=True))
 
 

@@ -14,7 +14,7 @@ HALVES = ("float16", "bfloat16")
 
 
 class _ByName(Mapping[str, DType]):
-    """ml_dtypes takes most of a second to import, so that waits until one of its types is met."""
+    """ml_dtypes 0.7.0 takes most of a second to import, so that waits until one of its types is met."""
 
     def __getitem__(self, name: str) -> DType:
         if name in _NATIVE:

@@ -17,7 +17,7 @@ from jax._src import compiler  # eager operations take no compiler options by an
 from portamento.backends.patches import patched
 
 _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-_SMALL_VALUES = 2**18  # for the average operation; near this, the slower runs cost what the compiler saves
+_SMALL_VALUES = 2**16  # for the average operation; at four times this, one slower run costs more than is saved
 _SHAPE = re.compile(r"tensor<((?:\d+x)*)")
 
 # JAX caches by this too, so the caller's own calls never get unoptimised code.

@@ -20,8 +20,9 @@ LIKENESSES: tuple[tuple[Trait, ...], ...] = (
 )
 """The steps of `resemblance` up to SAME_NUMBERS, highest first. A name is on a step if it shares one of its traits."""
 
-_MOST_SCORED = 100
-"""Names with the same numbers. Past this, only those that share the rarest words are scored."""
+# Names with the same numbers are all scored if they are few, or if there are few names at all.
+# Otherwise only those that share the rarest words are.
+_FEW_NUMBERED_ALIKE, _FEW_NAMES = 20, 100
 _SCORED_BY_WORD = 8
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 
@@ -47,7 +48,7 @@ class Namesakes:
     def numbered_like(self, name: str) -> list[str]:
         """Those that may resemble it by more than SAME_NUMBERS."""
         numbers = numbers_in(name)
-        if len(self._numbered[numbers]) <= _MOST_SCORED:
+        if len(self._numbered[numbers]) <= _FEW_NUMBERED_ALIKE or len(self._places) <= _FEW_NAMES:
             return self._numbered[numbers]
         if name in self._places:
             return [name]
