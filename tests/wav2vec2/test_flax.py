@@ -8,7 +8,11 @@ from support import close
 from transformers.models.wavlm.modeling_wavlm import WavLMAttention
 
 import portamento
+from portamento.backends.flax.compiling import compiling_quickly
+from portamento.families import FAMILIES
 from portamento.families.wav2vec2.config import Config
+from portamento.formats.reading import open_checkpoint
+from portamento.model import LoadOptions, Overrides
 
 
 @pytest.fixture(scope="module")
@@ -36,9 +40,19 @@ def test_other_lengths_compile_nothing(models):
     assert not any("backend_compile" in event for event in compiled)
 
 
+def test_an_earlier_call_leaves_the_taps_of_the_next_in_place(tmp_path):
+    portamento.convert(tiny.torchaudio_file(tmp_path / "model.pt"), tmp_path / "port", "flax", verify=False)
+    family = FAMILIES["wav2vec2"]
+    runner = family.loaded(family.read(open_checkpoint(tmp_path / "port"), LoadOptions()), None).runner
+    audio, heard = np.random.default_rng(0).standard_normal((1, 6000), np.float32), {}
+    outputs = runner.run({"audio": audio}, heard.__setitem__, Overrides(earlier=({"audio": -audio},)))
+    assert np.array_equal(heard["lm_head"], outputs["logits"]) and "lm_head#2" not in heard
+
+
 def test_gradients_are_torchs(models):
     audio = np.random.default_rng(0).standard_normal((1, 6000), np.float32)
-    found = nnx.jit(nnx.grad(lambda model: (model(audio) ** 2).mean()))(models[1])
+    with compiling_quickly():
+        found = nnx.jit(nnx.grad(lambda model: (model(audio) ** 2).mean()))(models[1])
     models[0](torch.from_numpy(audio))[0].square().mean().backward()
     expected = models[0].feature_extractor.conv_layers[0].conv.weight.grad
     close(found["wav2vec2"]["feature_extractor"]["conv_layers"][0]["conv"]["kernel"][...].T, expected, 1e-5)

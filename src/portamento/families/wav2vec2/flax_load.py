@@ -15,6 +15,10 @@ from portamento.model import Arrays, Model, Runner
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32
 
+# A narrow network runs four seconds of padding in far less time than it takes to compile another length.
+_NARROW_CHANNELS = 128
+_NARROW_BUCKET = 65_536  # samples
+
 
 def load(model: Model, naming: Naming) -> Wav2Vec2:
     def build() -> Wav2Vec2:
@@ -39,4 +43,7 @@ def runner(model: Model, naming: Naming, device: str | None) -> Runner:
         return values[:, : config.frames(inputs["audio"].shape[1], int(conv[1]) + 1 if conv else None)]
 
     layers = {path: (path, role) for role, path in tapped(naming, config).items()}
-    return JaxRunner(load(model, naming), Harness(device=device, forward=forward, layers=layers, crop=crop))
+    network = load(model, naming)
+    if max(*config.conv_widths, config.width) <= _NARROW_CHANNELS:
+        network.shortest_bucket = _NARROW_BUCKET
+    return JaxRunner(network, Harness(device=device, forward=forward, layers=layers, crop=crop))

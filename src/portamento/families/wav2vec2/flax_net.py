@@ -18,7 +18,6 @@ _ACTIVATIONS = {
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
 }
-_SHORTEST_BUCKET = 16_384  # samples
 
 # Weights always come from a checkpoint, and tracing random initialisers for a large model takes seconds.
 _blank = {"rngs": SimpleNamespace(params=lambda: None)}
@@ -200,6 +199,9 @@ class Wav2Vec2(nnx.Module):
     `audio` is (batch, samples), already normalised if `model.front_end.normalize`. `lengths` is optional.
     """
 
+    shortest_bucket = 16_384
+    """In samples, and a power of two. Each length that clips are padded to is compiled once."""
+
     def __init__(self, config: Config, base: str = "", head: str = "lm_head", front_end: Any = None) -> None:
         self.config, self.front_end, self.base, self.head = config, front_end, base, head
         body = Backbone() if base else self
@@ -219,7 +221,8 @@ class Wav2Vec2(nnx.Module):
         numpy = jnp if isinstance(audio, jax.core.Tracer) else np
         lengths = np.full(batch, samples) if lengths is None else lengths
         lengths = (jnp if isinstance(lengths, jax.core.Tracer) else np).asarray(lengths, np.int32)
-        output = _forward(self, numpy.pad(audio, ((0, 0), (0, bucket(samples) - samples))), lengths)
+        padding = bucket(samples, self.shortest_bucket) - samples
+        output = _forward(self, numpy.pad(audio, ((0, 0), (0, padding))), lengths)
         frames = self.config.frames(samples)
         return (
             output[:, :frames]
@@ -228,10 +231,10 @@ class Wav2Vec2(nnx.Module):
         )
 
 
-def bucket(samples: int) -> int:
+def bucket(samples: int, shortest: int) -> int:
     """The length that a clip is padded to: a power of two, or one and a half times one."""
-    power = max(1 << (samples - 1).bit_length(), _SHORTEST_BUCKET)
-    return power * 3 // 4 if power > _SHORTEST_BUCKET and samples <= power * 3 // 4 else power
+    power = max(1 << (samples - 1).bit_length(), shortest)
+    return power * 3 // 4 if power > shortest and samples <= power * 3 // 4 else power
 
 
 @jax.jit
