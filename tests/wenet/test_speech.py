@@ -12,6 +12,7 @@ from torchaudio.compliance import kaldi
 
 import portamento
 from benchmarks.conformer import experiment, u2pp
+from portamento.model import FrontEnd
 from portamento.speech.audio import bundled_clip
 from portamento.speech.beam import prefix_beam_search
 from portamento.speech.ctc import log_softmax, runs
@@ -24,6 +25,18 @@ def test_filter_banks_are_those_of_wenet_wherever_the_audio_is_cut():
     found = np.concatenate(list(fbank_blocks(FRONT_END, np.split(samples, [7, 500, 33_333]))))
     close(found, expected, 5e-3)  # two float32 FFTs differ by this much in the quietest bins
     assert np.abs(found - expected.numpy()).mean() < 2e-5
+
+
+@pytest.mark.parametrize(("rate", "mels", "length", "shift"), [(16_000, 128, 25, 10), (22_050, 256, 8, 12.5)])
+def test_a_bank_with_an_empty_filter_is_that_of_wenet_too(rate, mels, length, shift):
+    samples = bundled_clip(rate).samples
+    settings = {"num_mel_bins": mels, "frame_length": length, "frame_shift": shift}
+    wide = torch.from_numpy(samples).double()[None] * 32_768
+    expected = kaldi.fbank(wide, **settings, sample_frequency=rate, dither=0, energy_floor=0)
+    cuts = np.sort(np.random.default_rng(0).integers(len(samples), size=200))
+    found = np.concatenate(list(fbank_blocks(FrontEnd(rate, fbank=settings), np.split(samples, cuts))))
+    close(found, expected, 5e-3)  # its filters are in float32
+    assert np.abs(found - expected.numpy()).mean() < 2e-5 and (found.std(axis=0) < 1e-3).any()
 
 
 @given(seed=st.integers(0, 9999), frames=st.integers(1, 5), blank=st.integers(0, 2))

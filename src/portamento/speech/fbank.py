@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from portamento.model import FrontEnd
+from portamento.speech.narrow_fbank import narrow_fbank_blocks
 from portamento.tensors import Array
 
 
@@ -20,7 +21,12 @@ def fbank_blocks(front_end: FrontEnd, blocks: Iterable[Array]) -> Iterator[Array
         settings["frame_shift"],
     )
     options.mel_opts.num_bins = mels = int(settings["num_mel_bins"])
-    bank, done = kaldi.OnlineFbank(options), 0
+    try:
+        bank = kaldi.OnlineFbank(options)
+    except ValueError:  # a filter is empty
+        yield from narrow_fbank_blocks(front_end, blocks)
+        return
+    done = 0
     for block in blocks:
         bank.accept_waveform(front_end.sample_rate, (block * 32_768).tolist())  # Kaldi works on 16-bit values
         ready = bank.num_frames_ready
