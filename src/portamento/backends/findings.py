@@ -8,9 +8,9 @@ from typing import Literal
 class Finding:
     node: str
     operator: str
-    kind: Literal["refused", "limit", "float16", "cpu", "slow"]
-    """The compiler won't take it; a limit keeps it off the device; it goes wrong in float16; the operator is always
-    on the CPU; or it runs on the device, but badly."""
+    kind: Literal["refused", "limit", "float16", "int8", "cpu", "slow"]
+    """The compiler won't take it; a limit keeps it off the device; it goes wrong in float16, or in int8; the operator
+    is always on the CPU; or it runs on the device, but badly."""
     reason: str
 
 

@@ -8,7 +8,14 @@ from rich.console import Console
 from portamento.errors import some
 from portamento.report.text import count, section
 
-_LABELS = {"refused": "Refused", "limit": "Over limit", "float16": "In float16", "cpu": "On the CPU", "slow": "Slow"}
+_LABELS = {
+    "refused": "Refused",
+    "limit": "Over limit",
+    "float16": "In float16",
+    "int8": "In int8",
+    "cpu": "On the CPU",
+    "slow": "Slow",
+}
 
 
 def _line(reason: str, findings: list[dict[str, str]]) -> str:

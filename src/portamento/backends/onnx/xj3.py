@@ -11,6 +11,7 @@ import yaml
 from onnx import helper
 
 from portamento.backends.findings import Finding, Linted
+from portamento.backends.onnx.ranges import swamped
 from portamento.backends.onnx.scopes import carrying
 from portamento.tensors import Checkpoint, Shape
 
@@ -141,4 +142,5 @@ def lint(checkpoint: Checkpoint) -> Linted:
         ]
         work = _arithmetic(proto.op_type, node) if node else 0
         findings, total, on_bpu = findings + found, total + work, on_bpu + work * (not found)
+    findings += swamped(graph.node, carried, checkpoint, RULES["operators"])
     return Linted("xj3", findings, RULES["source"], on_bpu / total if total else None)
