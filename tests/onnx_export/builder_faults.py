@@ -97,6 +97,14 @@ def last_piece_lost(spans, length, most):
     return pieces[:-1] if most == bpu_graph.LIMITS["kernel"] and length == 15 else pieces
 
 
+def mask_inverted(softmax, self, scores, seen):
+    return softmax(self, scores, seen.apply("Not"))
+
+
+def share_kept(softmax, self, scores, seen):
+    return seen.apply("Where", scores, scores.apply("ReduceMin")).apply("Softmax", axis=3)
+
+
 def other_name(output, self, name, *rest):
     return output(self, "scores" if name in ("logits", "probs") else name, *rest)
 
@@ -147,6 +155,8 @@ BPU = IN_WENET | {
     "queries for keys": lambda: [exchanged(BpuGraph, "linear", "linear_q", "linear_k")],
     "keys for values": lambda: [exchanged(BpuGraph, "linear", "linear_k", "linear_v")],
     "a dropped layer": lambda: [skipped(BpuGraph, "0.norm_final")],
+    "a mask that keeps what it should hide": lambda: [wrapped(BpuGraph, "masked_softmax", mask_inverted)],
+    "hidden keys that keep their share": lambda: [wrapped(BpuGraph, "masked_softmax", share_kept)],
     "a piece of a kernel lost": lambda: [wrapped(bpu_graph, "spans", last_piece_lost)],
     "another output name": lambda: [wrapped(Graph, "output", other_name)],
 }

@@ -107,6 +107,9 @@ class Graph:
         return [Value(self, output) for output in outputs]
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> Value:
+        """A reduction's axes may be given as its second input, whatever the opset."""
+        if kind.startswith("Reduce") and len(inputs) == 2 and self.opset < (13 if kind == "ReduceSum" else 18):
+            return self.several(kind, 1, inputs[0], axes=inputs[1], **attributes)[0]
         return self.several(kind, 1, *inputs, **attributes)[0]
 
     def branch(self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from portamento.backends.onnx.audit import Wanted, computed, filled
-from portamento.backends.onnx.wiring import Miswired, Node, Operand
+from portamento.backends.onnx.wiring import Miswired, Node, Operand, Wiring
 from portamento.families.wenet.config import CMVN
 from portamento.families.wenet.onnx_account import WenetAudit
 
@@ -29,6 +29,29 @@ class Piece:
     def place(self) -> tuple[slice, ...]:
         starts = (self.output, self.channel, 0, self.tap)
         return tuple(slice(start, start + length) for start, length in zip(starts, self.kernel.shape, strict=True))
+
+
+class BpuWiring(Wiring):
+    """Shows a softmax and the masking around it as one node, from the scores to the weights."""
+
+    def only(self, layer: str, operator: str) -> Node:
+        node = super().only(layer, operator)
+        if operator != "Softmax" or not self.within("", "Cast"):
+            return node
+        seen, scores, lowest = self.maker(node.inputs[0], "Where").inputs
+        if self.maker(seen, "Cast").inputs != ("att_mask",) or self.maker(lowest, "ReduceMin").inputs != (scores,):
+            raise Miswired("the keys that att_mask hides don't get the lowest score")
+        shares = super().only(layer, "LpNormalization")
+        mask, weights, hidden = self.maker(shares.inputs[0], "Where").inputs
+        if (
+            (mask, weights) != (seen, node.outputs[0])
+            or hidden not in self.checkpoint
+            or self.checkpoint[hidden].read().any()
+        ):
+            raise Miswired("the keys that att_mask hides keep a weight")
+        if shares.attributes != {"axis": 3, "p": 1}:
+            raise Miswired("its weights don't add up to 1 over the keys")
+        return replace(node, inputs=(scores,), outputs=shares.outputs)
 
 
 class BpuAudit(WenetAudit):
@@ -166,6 +189,7 @@ class BpuAudit(WenetAudit):
 
     def encoder(self) -> None:
         super().encoder()
-        with self.audit.layer("att_mask"):  # its ones and zeros become a term of the scores by taking 1 away
-            operand = self.wiring.term("", "Add")
-            self.audit.hold(operand, filled(operand.shape, -1))
+        if not self.wiring.within("", "Cast"):  # the first revision made a term of the scores, by taking 1 away
+            with self.audit.layer("att_mask"):
+                operand = self.wiring.term("", "Add")
+                self.audit.hold(operand, filled(operand.shape, -1))

@@ -138,8 +138,16 @@ class BpuGraph(EncoderPlan):
                 x + positions.cut(3, -config.subsampled(window)) if positions and config.positions == "abs_pos" else x
             )
 
-    def attention(self, path: str, x: Value, cache: Value, mask: Value, positions: Value | None) -> tuple[Value, Value]:
-        """`cache` is (1, heads, key then value, time), and `mask` is added. Gives the longer cache too."""
+    def masked_softmax(self, scores: Value, seen: Value) -> Value:
+        """Exact, and with no value outside the scores' own range, since int8 has one scale for a whole tensor.
+
+        Hidden keys get the lowest score, so they can't crowd out the others. Their share is then given back.
+        """
+        weights = seen.apply("Where", scores, scores.apply("ReduceMin")).apply("Softmax", axis=3)
+        return seen.apply("Where", weights, 0.0).apply("LpNormalization", axis=3, p=1)
+
+    def attention(self, path: str, x: Value, cache: Value, seen: Value, positions: Value | None) -> tuple[Value, Value]:
+        """`cache` is (1, heads, key then value, time), and `seen` is boolean. Gives the longer cache too."""
         heads, width = self.config.encoder.heads, self.config.width
         depth = width // heads
         query, *new = (self.linear(f"{path}.linear_{letter}", x).reshape(1, heads, depth, -1) for letter in "qkv")
@@ -156,7 +164,7 @@ class BpuGraph(EncoderPlan):
             scores = (query + u) @ pairs.cut(2, 0, depth) + (query + v) @ places
         else:
             scores = query @ pairs.cut(2, 0, depth)
-        weights = (self.scaled(scores, depth**-0.5) + mask).apply("Softmax", axis=3)
+        weights = self.masked_softmax(self.scaled(scores, depth**-0.5), seen)
         mixed = pairs.cut(2, depth) @ weights.transpose(0, 1, 3, 2)
         return mixed.reshape(1, width, 1, -1), pairs
 
@@ -208,11 +216,12 @@ def bpu_graphs(config: Config, tensors: Tensors, chunks: tuple[int, int], norms_
     shapes = input_shapes(config, *chunks)
     graph, heads = built.graph, config.encoder.heads
     given = {name: graph.input(name, shape) for name, shape in shapes.items()}
-    mask, pairs, frames = built.scaled(given["att_mask"] + np.full(shapes["att_mask"], -1, FLOAT32), 1e9), [], []
+    seen = given["att_mask"].cast(bool)
+    pairs, frames = [], []
 
     def attend(index: int, path: str, x: Value) -> Value:
         cache = given["att_cache"].cut(1, index * heads, (index + 1) * heads)
-        mixed, longer = built.attention(path, x, cache, mask, given.get("pos_emb"))
+        mixed, longer = built.attention(path, x, cache, seen, given.get("pos_emb"))
         pairs.append(longer.cut(3, chunks[0]))
         return built.linear(f"{path}.linear_out", mixed)
 

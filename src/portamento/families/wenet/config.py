@@ -4,11 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from portamento.tensors import Array, Shape
+
+if TYPE_CHECKING:
+    from portamento.families.wenet.preprocess import Preprocess
 
 Activation = Literal["relu", "swish", "gelu", "tanh", "hardtanh", "selu"]
 MaskRule = Literal["old", "new"]
@@ -50,6 +53,21 @@ class Stack:
 
 
 @dataclass(frozen=True)
+class Tokenizer:
+    kind: str = "char"
+    """WeNet's name for its class."""
+    stated: bool = False
+    """The config has it. Before WeNet 3 it was on the command line."""
+    split_with_space: bool = False
+    connect_symbol: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """As `tokenizer_conf` has them."""
+    files: Mapping[str, Path | None] = field(default_factory=dict)
+    """By their keys there. None for one that it needs, and that is not here."""
+    units: Path | None = None
+
+
+@dataclass(frozen=True)
 class Config:
     mels: int
     units: int
@@ -82,12 +100,14 @@ class Config:
     smoothing: float
     reverse_weight: float
     normalise_length: bool
-    _settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    _settings: dict[str, Any] = field(default_factory=dict, compare=False)
     """The YAML as it was read, so that training settings can be carried over."""
     _cmvn: tuple[Array, Array] | None = field(default=None, compare=False)
     """Mean and inverse deviation, if they came from a file and not from the checkpoint."""
-    _pieces: Path | None = field(default=None, compare=False)
-    """The sentencepiece model."""
+    _tokenizer: Tokenizer = field(default_factory=Tokenizer, compare=False)
+    _preprocess: "Preprocess | None" = field(default=None, compare=False)
+    _files: tuple[Path, ...] = field(default=(), compare=False)
+    """Those that its settings, its CMVN and its units were read from."""
 
     @property
     def convs(self) -> tuple[tuple[int, int], ...]:

@@ -2,26 +2,24 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Literal
 
 from portamento.backends.onnx import require_onnx
 from portamento.families.wenet import write
-from portamento.model import Model
+from portamento.recipes.ledger import Plan
 from portamento.targets.graphs import CPU_OPTION, ONNX_OPTIONS
 from portamento.targets.target import Bundle, Caveat, Job, Target, WeightFile
 
 
-def _pieces(model: Model) -> dict[str, Path]:
-    return {write.PIECES_FILE: model.config._pieces} if model.config._pieces else {}
+def _bundle(plan: Plan, weights: WeightFile, beside: write.Beside) -> Bundle:
+    plan.notes += beside.notes
+    return Bundle(plan, [weights], beside.texts, beside.copies)
 
 
 def _plan_wenet(job: Job) -> Bundle:
     assert job.model is not None
     model, plan = job.model, write.in_layout(job.model, "wenet")
-    bundle = Bundle(
-        plan, [WeightFile("final.pt", "torch", plan.tensors)], write.wenet_texts(model, plan), _pieces(model)
-    )
+    bundle = _bundle(plan, WeightFile("final.pt", "torch", plan.tensors), write.for_wenet(model, plan))
     if model.config.mask_rule == "old":
         bundle.caveat = Caveat(
             "Today's WeNet has no key for the mask rule of 2021, and will use its own. That changes only the shorter "
@@ -35,7 +33,7 @@ def _plan_paddle(job: Job) -> Bundle:
     assert job.model is not None
     model, plan = job.model, write.in_layout(job.model, "paddle")
     weights = WeightFile("model.pdparams", "pdparams", plan.tensors)
-    bundle = Bundle(plan, [weights], write.paddle_texts(model, plan), _pieces(model))
+    bundle = _bundle(plan, weights, write.for_paddle(model, plan))
     fixed, differs, refuses = write.as_paddlespeech(model.config)
     if refuses:
         plan.notes.append(f"PaddleSpeech's U2Model can't build {' or '.join(refuses)}. Use portamento.load_model.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from portamento.errors import PortamentoError, some
 from portamento.families.family import Family
-from portamento.families.wenet import parts
+from portamento.families.wenet import espnet, parts
 from portamento.families.wenet.config import IGNORE, Config
 from portamento.model import Arrays, Artifact, LoadedModel, LoadOptions, Model, Setting, Streaming
 from portamento.recipes.ledger import Plan
@@ -94,6 +94,8 @@ class WenetFamily(Family):
             return None
         if not any(name.startswith(("ctc.ctc_lo.", "encoder.embed.", "encoder.after_norm.")) for name in checkpoint):
             return None
+        if espnet.is_espnet(checkpoint):
+            return espnet.LAYOUT
         # The subsampling's projection is never square, so it shows which way this file's linear weights lie.
         projection = checkpoint.get("encoder.embed.out.0.weight", checkpoint.get("encoder.embed.linear.weight"))
         turned = projection is not None and projection.shape[:1] > projection.shape[1:]
@@ -129,11 +131,15 @@ class WenetFamily(Family):
         return open_graph(checkpoint, load_options)
 
     def settings(self, model: Model) -> Mapping[str, Setting]:
+        from portamento.families.wenet.tokenizer import tokenizer_settings
+
         config: Config = model.config
+        tokenizer = config._tokenizer
+        settings = tokenizer_settings(tokenizer.kind, tokenizer.connect_symbol, tokenizer.stated)
         if not config.decoder:
-            return {}
+            return settings
         presumed = [key for key in ("sos", "eos") if model.assumes(key)]
-        return parts.decoding_settings(config.sos, config.eos, config.reverse_weight, presumed)
+        return settings | parts.decoding_settings(config.sos, config.eos, config.reverse_weight, presumed)
 
     def loaded(self, model: Model, device: str | None = None) -> LoadedModel:
         from portamento.families.wenet import load

@@ -1,30 +1,36 @@
 """Our export of a WeNet model, for its own runtime, sherpa-onnx or the BPU, as something to run and verify."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from portamento.backends.onnx.export import Export, damaged_record, open_export
 from portamento.backends.onnx.graph_set import GraphSet
 from portamento.backends.onnx.interface import another_interface, differences, interface_faults
-from portamento.families.wenet import parts
-from portamento.families.wenet.bpu_account import BpuAudit
+from portamento.backends.onnx.wiring import Wiring
+from portamento.families.wenet import consumers, parts
+from portamento.families.wenet.bpu_account import BpuAudit, BpuWiring
 from portamento.families.wenet.bpu_drive import BpuRunner
+from portamento.families.wenet.bpu_int8 import check_in_int8
 from portamento.families.wenet.config import Config
 from portamento.families.wenet.onnx_account import WenetAudit
 from portamento.families.wenet.onnx_drive import Graphs, RuntimeRunner, SherpaRunner
 from portamento.families.wenet.onnx_interface import interfaces
+from portamento.families.wenet.tokenizer import tokenizer_settings, vocabulary_of
 from portamento.model import (
     Account,
     Artifact,
     Canonical,
+    Case,
     Divergence,
     Expected,
     FrontEnd,
     LoadedModel,
     LoadOptions,
+    Outcome,
     Setting,
     Streaming,
+    Task,
     Vocabulary,
 )
 from portamento.speech.vocabularies import read_tokens
@@ -56,14 +62,18 @@ class WenetExport(GraphSet):
         # sherpa-onnx's graph for whole utterances is the only one that takes a batch.
         self._streaming = replace(streaming, fixed=fixed, only=list(export.files) != ["model.onnx"])
 
+    def wiring(self, file: str) -> Wiring:
+        if self._record["target"] == "bpu" and file not in self._wirings:
+            self._wirings[file] = BpuWiring(self.export.files[file])
+        return super().wiring(file)
+
     def _vocabulary(self) -> Vocabulary | None:
         record, options = self._record, self._load_options
         beside = self.export.folder / UNITS[record["target"]]
         path = beside if beside.is_file() and (options.gaps_only or not options.vocab) else options.vocab
         if path is None:
             return None
-        tokens = tuple(read_tokens(path, record["units"]))
-        return Vocabulary(tokens, record["blank"], "<space>" if "<space>" in tokens else None)
+        return vocabulary_of(read_tokens(path, record["units"]), record["blank"], str(record.get("connect_symbol", "")))
 
     def load(self, device: str | None = None, threads: int = 0) -> LoadedModel:
         record = self._record
@@ -80,16 +90,30 @@ class WenetExport(GraphSet):
             self._front_end,
             record["least_samples"],
             self._vocabulary(),
+            consumers.stream_assumptions(record),
             hop_samples=record["hop_samples"],
             streaming=self._streaming,
             rescoring=(record["eos"], record["reverse_weight"]) if self._has_decoder else None,
             parts=own_parts,
         )
 
+    def check_own_runtime(self, cases: Sequence[Case], task: Task, budget: float | None) -> Outcome:
+        """No runtime is at hand, so this says how each departs from what was run, and simulates the BPU's int8."""
+        outcome = Outcome()
+        if self._record["target"] == "bpu" and not self.rounding():
+            inputs = {file: self.wiring(file).inputs for file in self.export.files}
+            runner = BpuRunner(self.runners(None, 0), self._record)
+            outcome = check_in_int8(runner, self.export.folder, inputs, cases, task)
+        notes = (*consumers.stream_notes(self._record), *consumers.outdated_notes(self._record))
+        return replace(outcome, notes=(*notes, *outcome.notes))
+
     def settings(self) -> Mapping[str, Setting]:
+        record = self._record
+        kind, connect_symbol = str(record.get("tokenizer", "char")), record.get("connect_symbol", "")
+        settings = tokenizer_settings(kind, connect_symbol, stated=bool(record.get("tokenizer_stated")))
         if not self._has_decoder:
-            return {}
-        return parts.decoding_settings(self._symbol("sos"), self._symbol("eos"), self._record["reverse_weight"])
+            return settings
+        return settings | parts.decoding_settings(self._symbol("sos"), self._symbol("eos"), record["reverse_weight"])
 
     def _symbol(self, name: str) -> Any:
         """As WeNet's runtime reads it: from the encoder's metadata."""

@@ -11,12 +11,13 @@ from portamento.backends.onnx.export import common_record, save_graphs
 from portamento.backends.onnx.layers import Precision
 from portamento.backends.onnx.quantise import CPU_NOTES, quantise, this_cpu
 from portamento.errors import PortamentoError
-from portamento.families.wenet import bpu_drive
+from portamento.families.wenet import bpu_drive, consumers, keys
 from portamento.families.wenet.bpu_graph import bpu_graphs
 from portamento.families.wenet.config import Config
 from portamento.families.wenet.family import WenetFamily, hop_samples, least_samples, streaming_of
 from portamento.families.wenet.onnx_artifact import UNITS, open_graph
 from portamento.families.wenet.onnx_files import runtime_graphs, sherpa_graphs, whole_graph
+from portamento.families.wenet.onnx_interface import REVISION
 from portamento.families.wenet.write import units_table
 from portamento.formats.reading import read_file
 from portamento.model import LoadOptions, Model
@@ -30,10 +31,6 @@ from portamento.tasks import CTC
 CHUNK_SIZE, LEFT_CHUNKS = 16, 4
 
 _MOST_CACHED = 100_000  # frames; more is a slip, and would only exhaust memory
-_SHERPA_FEATURES = (
-    "sherpa-onnx's features differ from WeNet's: its filter bank ends 400 Hz below the Nyquist frequency, it "
-    "keeps the frames at the edges, and offline it adds dither. Expect a slightly different transcript."
-)
 
 
 def _chunks(target: str, job: Job, config: Config) -> tuple[int, int] | None:
@@ -91,6 +88,13 @@ def _record(model: Model, chunks: tuple[int, int] | None) -> dict[str, Any]:
     streaming = asdict(replace(streaming_of(config), fixed=chunks, refusal=refusal))
     del streaming["only"]  # it follows from the files, and version 1 has no key for it
     record = {"least_samples": least_samples(model), "hop_samples": hop_samples(model), "streaming": streaming}
+    tokenizer = config._tokenizer
+    record |= {
+        "tokenizer": tokenizer.kind,
+        "tokenizer_stated": tokenizer.stated,
+        "connect_symbol": tokenizer.connect_symbol,
+    }
+    record["revision"] = REVISION
     return record | {
         key: getattr(config, key) for key in ("units", "blank", "sos", "eos", "reverse_weight", "positions")
     }
@@ -115,9 +119,12 @@ def plan(target: str, job: Job) -> Bundle:
         feeds = calibration_feeds(job, model.audio, ("x", "x_lens"))
         precision, bundle.choice = quantise(partial(whole_graph, config, tensors), feeds, CTC, job.budget, cpu)
         bundle.plan.notes.append(CPU_NOTES[cpu])
-    if target == "sherpa-onnx":
-        bundle.plan.notes.append(_SHERPA_FEATURES)
     record = common_record(model, target, job.options, lossy) | _record(model, chunks)
+    bundle.plan.notes += [*consumers.feature_notes(target, model.audio), *consumers.stream_notes(record)]
+    bundle.plan.notes += consumers.tokenizer_notes(config._tokenizer)
+    training = [key for key in ("dataset_conf", "collate_conf") if key in config._settings]
+    left_out = [f"{key} (but for its features)" for key in training] + keys.left_out(config._settings, {})
+    bundle.plan.notes += keys.left_out_notes(left_out)
 
     def write(folder: Path) -> list[str]:
         if target != "bpu":

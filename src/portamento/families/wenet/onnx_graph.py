@@ -11,7 +11,7 @@ from portamento.families.wenet.config import CMVN, Config, Stack, frequencies
 from portamento.tensors import Tensors
 from portamento.tensors.dtypes import FLOAT32
 
-OPSET = 17  # the first with LayerNormalization; WeNet's runtime and sherpa-onnx ship older onnxruntimes
+OPSET = 17  # the first with LayerNormalization, and the last that the onnxruntime 1.13.1 of WeNet's runtime takes
 HIDDEN = -1e30
 
 Sublayer = Callable[[str, Value], Value]
@@ -60,9 +60,7 @@ class EncoderPlan(Layers):
 
 class WenetGraph(EncoderPlan):
     def __init__(self, config: Config, tensors: Tensors, precision: Precision) -> None:
-        super().__init__(
-            Graph(18 if precision.listening or precision.switched or precision.schemes else OPSET), tensors, precision
-        )
+        super().__init__(Graph(OPSET), tensors, precision)
         self.config = config
 
     def sinusoids(self, start: Value | int, stop: Value) -> Value:

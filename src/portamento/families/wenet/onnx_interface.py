@@ -10,14 +10,20 @@ from portamento.backends.onnx.interface import ANY, Interface, flags, floats, in
 from portamento.backends.onnx.wiring import Declared
 from portamento.families.wenet.config import Config
 
+REVISION = 2
+"""Of the graphs. The first, whose record has no number, had int8 at opset 18 and added -1e9 to the BPU's scores."""
+
+
+def is_outdated(record: Mapping[str, Any]) -> bool:
+    return "revision" not in record
+
 
 def interfaces(config: Config, record: Mapping[str, Any]) -> dict[str, Interface]:
     """By file. The record gives only what the user chose: the target, the chunks and the precision."""
     size, left = record["streaming"]["fixed"] or (-1, -1)
     if record["target"] == "bpu":
         return _bpu(config, size, left)
-    # Old onnxruntimes stop at opset 17. The reductions around an int8 product need 18.
-    opset = 18 if record["lossy"] else 17
+    opset = 18 if record["lossy"] and is_outdated(record) else 17  # onnxruntime 1.13.1 stops at 17
     return (_sherpa if record["target"] == "sherpa-onnx" else _runtime)(config, size, left, opset)
 
 

@@ -9,6 +9,7 @@ from portamento.families.wenet.config import Activation
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Depth = Annotated[int, Field(ge=0, le=1000)]
+Hertz = Annotated[int, Field(ge=1000, le=384_000)]
 
 
 class _Section(BaseModel):
@@ -102,6 +103,29 @@ class Fbank(_Section):
     window_type: Literal["povey"] = "povey"
 
 
+class Resample(_Section):
+    resample_rate: Hertz = 16_000
+
+
+class PaddleFbank(_Section):
+    type: str
+    fs: Hertz = 16_000
+    n_mels: PositiveInt = 80
+    n_shift: PositiveFloat = 160  # samples
+    win_length: PositiveFloat = 400
+    dither: float = 0.1
+    energy_floor: float = 0.0  # of an energy that these features don't have
+
+
+class PaddleCmvn(_Section):
+    type: str
+    cmvn_path: str | dict[str, Any]
+    """A file, or the statistics themselves."""
+    norm_means: bool = True
+    norm_vars: bool = True
+    std_floor: PositiveFloat = 1e-20
+
+
 Section = TypeVar("Section", bound=_Section)
 
 
@@ -123,6 +147,8 @@ def section(kind: type[Section], values: Any, name: str) -> Section:
             refusal = unsupported(f"{key}: {fault['input']}{rotary}")
             hint = suggest(str(fault["loc"][0]), kind.model_fields) if fault["type"] == "extra_forbidden" else ""
             raise PortamentoError(refusal.problem, hint, *refusal.advice) from error
+        if fault["type"] == "missing":
+            raise PortamentoError(f"{key} is missing", "Add it to the config.") from error
         raise PortamentoError(f"{key} can't be {fault['input']!r}", f"{fault['msg']}.") from error
 
 

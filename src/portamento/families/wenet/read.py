@@ -4,22 +4,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from portamento.errors import PortamentoError
 from portamento.families.family import builtin_recipe
-from portamento.families.wenet import options
-from portamento.families.wenet.cmvn import read_cmvn
+from portamento.families.wenet import espnet, options
 from portamento.families.wenet.config import CMVN, Config, MaskRule, Stack
-from portamento.families.wenet.experiment import RECORDED, era_of, find_file, find_settings, front_end_of
+from portamento.families.wenet.experiment import RECORDED, era_of, find_settings
+from portamento.families.wenet.front_end import front_end_notes, front_end_of, stated_mels
+from portamento.families.wenet.keys import unknown_notes
+from portamento.families.wenet.normalising import find_normalising
 from portamento.families.wenet.options import part, section, unsupported
-from portamento.model import LoadOptions, Model, Vocabulary
+from portamento.families.wenet.preprocess import Preprocess, read_preprocess
+from portamento.families.wenet.tokenizer import UNSPELLED, read_tokenizer, read_units, vocabulary_of
+from portamento.model import LoadOptions, Model
 from portamento.model.facts import Facts, typed
 from portamento.recipes.conform import conform, unplaced
 from portamento.recipes.ledger import Plan
 from portamento.recipes.recipe import Recipe, Unmatched
-from portamento.speech.vocabularies import read_tokens
 from portamento.tensors import Checkpoint, Held, Tensors
 
 RECIPES = Path(__file__).with_name("recipes")
@@ -29,8 +31,6 @@ SETTINGS: dict[str, Any] = {
     "sos": NonNegativeInt,
     "eos": NonNegativeInt,
 }
-
-_UNITS = ("units.txt", "lang_char.txt", "vocab.txt", "tokens.txt", "words.txt")
 
 
 def recipe(layout: str) -> Recipe:
@@ -43,8 +43,11 @@ def to_canonical(checkpoint: Checkpoint, layout: str, config: Config | None = No
     except Unmatched as error:
         raise unplaced(error.names, checkpoint.path, "a WeNet model") from error
     if config and config._cmvn:
-        for name, values in zip(("mean", "istd"), config._cmvn, strict=True):
-            plan.make(f"{CMVN}.{name}", Held(values), "from the CMVN file")
+        names = (f"{CMVN}.mean", f"{CMVN}.istd")
+        if names[0] in plan.tensors:
+            plan = plan.without(names, "the CMVN of preprocess_config takes its place, or is folded into it")
+        for name, values in zip(names, config._cmvn, strict=True):
+            plan.make(name, Held(values), "from the CMVN file")
     return plan
 
 
@@ -73,7 +76,12 @@ def _size(settings: dict[str, Any], key: str, fallback: int) -> int:
 
 
 def config_of(
-    settings: dict[str, Any], checkpoint: Checkpoint, tensors: Tensors, layout: str, load_options: LoadOptions
+    settings: dict[str, Any],
+    checkpoint: Checkpoint,
+    tensors: Tensors,
+    layout: str,
+    load_options: LoadOptions,
+    preprocess: Preprocess | None = None,
 ) -> tuple[Config, Facts]:
     encoder = section(options.Encoder, settings["encoder_conf"], "encoder_conf")
     decoder = section(options.Decoder, settings.get("decoder_conf"), "decoder_conf")
@@ -87,7 +95,7 @@ def config_of(
     # Today's WeNet has a key for each stack's epsilon. One that is left out is 1e-5, whatever the other is.
     decoder_eps = eps if facts.overridden else decoder.norm_eps or (1e-5 if encoder.norm_eps else eps)
     conformer = settings.get("encoder", "transformer" if era.name == "PaddleSpeech" else "conformer") == "conformer"
-    head, fbank = tensors.get("ctc.ctc_lo.bias"), part(settings, "dataset_conf", "fbank_conf")
+    head = tensors.get("ctc.ctc_lo.bias")
     units = _size(settings, "output_dim", head.size if head else 1)
     # Before WeNet 3 the attention's class was chosen by several rules in turn, so the tensors decide.
     relative = any(name.endswith("linear_pos.weight") for name in tensors)
@@ -110,7 +118,7 @@ def config_of(
         )
 
     config = Config(
-        mels=_size(settings, "input_dim", fbank.get("num_mel_bins", 80)),
+        mels=_size(settings, "input_dim", stated_mels(settings, preprocess)),
         units=units,
         width=encoder.output_size,
         encoder=stack(
@@ -144,6 +152,7 @@ def config_of(
         reverse_weight=loss.reverse_weight if both_ways else 0.0,
         normalise_length=loss.length_normalized_loss,
         _settings=settings,
+        _preprocess=preprocess,
     )
     faults = {
         "attention_heads doesn't divide output_size": any(
@@ -181,44 +190,41 @@ def _blame(config: Config, name: str) -> str:
 
 
 def read(checkpoint: Checkpoint, layout: str, load_options: LoadOptions) -> Model:
+    if layout == espnet.LAYOUT:
+        raise espnet.refusal(checkpoint)
     settings, path = find_settings(checkpoint, load_options)
+    if espnet.is_espnet_config(settings):
+        raise espnet.refusal(checkpoint)
     _refuse_other_models(settings, checkpoint)
     for key, kind in (("encoder_conf", options.Encoder), ("decoder_conf", options.Decoder)):
         section(kind, settings.get(key), key)  # an unsupported option explains odd tensors better than they do
-    plan, folders = to_canonical(checkpoint, layout), [path.parent, checkpoint.path.parent]
-    config, facts = config_of(settings, checkpoint, plan.tensors, layout, load_options)
+    folders = [path.parent, checkpoint.path.parent]
+    preprocess = read_preprocess(settings, folders)
+    tensors = to_canonical(checkpoint, layout).tensors
+    config, facts = config_of(settings, checkpoint, tensors, layout, load_options, preprocess)
     shapes = config.shapes()
     counters = [name for name in shapes if name.endswith("num_batches_tracked")]
-    conform(plan.tensors, shapes, checkpoint.path, "the model", counters, blame=lambda name: _blame(config, name))
-    notes = list(facts.overridden)
-    config = _with_cmvn(config, plan.tensors, settings, folders, notes)
-    tokenizer = part(settings, "tokenizer_conf")
-    pieces = tokenizer.get("bpe_path") or (settings.get("spm_model_prefix") and f"{settings['spm_model_prefix']}.model")
-    found = [file.name for folder in folders for file in sorted(folder.glob("*.model"))]
-    config = replace(config, _pieces=find_file(pieces, found if len(set(found)) == 1 else (), folders))
-    units = find_file(tokenizer.get("symbol_table_path") or settings.get("vocab_filepath"), _UNITS, folders)
-    units = load_options.vocab if load_options.vocab and not (units and load_options.gaps_only) else units
-    tokens = tuple(read_tokens(units, config.units)) if units else None
-    vocabulary = tokens and Vocabulary(tokens, config.blank, "<space>" if "<space>" in tokens else None)
-    front_end = front_end_of(settings, config.mels)
-    return Model(
-        "wenet", layout, checkpoint, config, front_end, vocabulary or None, tuple(facts.assumptions), tuple(notes)
+    conform(tensors, shapes, checkpoint.path, "the model", counters, blame=lambda name: _blame(config, name))
+
+    front_end = front_end_of(settings, preprocess, config.mels)
+    normalising = find_normalising(settings, preprocess.cmvn if preprocess else None, tensors, config.mels, folders)
+    tokenizer = read_tokenizer(settings, layout, folders)
+    spelled = tokenizer.kind not in UNSPELLED or load_options.vocab
+    tokens, units = read_units(settings, tokenizer, config.units, load_options) if spelled else ((), None)
+    vocabulary = vocabulary_of(tokens, config.blank, tokenizer.connect_symbol) if tokens else None
+    files = (path, preprocess and preprocess.path, *normalising.files, units)
+    config = replace(
+        config,
+        cmvn=config.cmvn or normalising.statistics is not None,
+        _cmvn=normalising.statistics,
+        _tokenizer=tokenizer,
+        _files=tuple(dict.fromkeys(file for file in files if file)),
     )
 
-
-def _with_cmvn(
-    config: Config, tensors: Tensors, settings: dict[str, Any], folders: list[Path], notes: list[str]
-) -> Config:
-    stated = part(settings, "cmvn_conf").get("cmvn_file") or settings.get("cmvn_file")
-    path = find_file(stated, ("global_cmvn",), folders) if stated else None
-    if config.cmvn:
-        stored = [tensors[f"{CMVN}.{name}"].read().astype(np.float32) for name in ("mean", "istd")]
-        if path and not np.allclose(read_cmvn(path, config.mels), stored, 1e-3, 1e-4):
-            notes.append(f"{path.name} disagrees with the CMVN in the checkpoint, which is the one that counts.")
-        return config
-    if stated and not path:
-        raise PortamentoError(
-            f"the config names the CMVN file {stated}, which is not here, and the checkpoint holds no CMVN",
-            f"Copy it into {folders[0]}. Without it the model gives nonsense.",
+    notes = [*facts.overridden, *normalising.notes, *front_end_notes(settings, preprocess, front_end)]
+    if not spelled:
+        notes.append(
+            f"Portamento can't write the text of WeNet's {tokenizer.kind} tokenizer, so it gives no transcripts."
         )
-    return replace(config, cmvn=True, _cmvn=read_cmvn(path, config.mels)) if path else config
+    notes += unknown_notes(settings, path)
+    return Model("wenet", layout, checkpoint, config, front_end, vocabulary, tuple(facts.assumptions), tuple(notes))

@@ -1,33 +1,47 @@
 """From a Model to today's WeNet layout or to PaddleSpeech's, and what each of them can't express."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from portamento.families.wenet import keys
 from portamento.families.wenet.cmvn import cmvn_json
-from portamento.families.wenet.config import CMVN, Config, Stack
+from portamento.families.wenet.config import CMVN, Config, Stack, Tokenizer
+from portamento.families.wenet.dataset import dataset_conf, dither_of, gone_since_2021
 from portamento.families.wenet.experiment import RECORDED
 from portamento.families.wenet.options import part
+from portamento.families.wenet.preprocess import written_steps
 from portamento.families.wenet.read import recipe, to_canonical
+from portamento.families.wenet.tokenizer import FILE_NAMES, PIECES_KEYS, UNSPELLED
 from portamento.model import Model
+from portamento.model.vocabulary import WORD_START
 from portamento.recipes.ledger import Plan
 from portamento.tensors import ops
 from portamento.tensors.dtypes import DTYPES
 
-CMVN_FILE, PIECES_FILE = "global_cmvn", "bpe.model"
+CMVN_FILE = "global_cmvn"
 
-_TRAINING = (
-    "accum_grad",
-    "grad_clip",
-    "max_epoch",
-    "log_interval",
-    "optim",
-    "optim_conf",
-    "scheduler",
-    "scheduler_conf",
-)
+_DECODE = {
+    "decoding_method": "attention_rescoring",
+    "beam_size": 10,
+    "ctc_weight": 0.5,
+    "decoding_chunk_size": -1,
+    "num_decoding_left_chunks": -1,
+    "simulate_streaming": False,
+}
+"""PaddleSpeech's command line reads each of these, with no default."""
+
+
+@dataclass(frozen=True)
+class Beside:
+    """What goes into an experiment folder besides the weights."""
+
+    texts: dict[str, str]
+    copies: dict[str, Path]
+    notes: list[str]
 
 
 def in_layout(model: Model, layout: str) -> Plan:
@@ -90,8 +104,6 @@ def _network(model: Model) -> dict[str, Any]:
         "lsm_weight": config.smoothing,
         "length_normalized_loss": config.normalise_length,
     }
-    fbank = {key: int(value) if value == int(value) else value for key, value in (model.audio.fbank or {}).items()}
-    dataset = part(config._settings, "dataset_conf") if "collate_conf" not in config._settings else {}
     return {
         "input_dim": config.mels,
         "output_dim": config.units,
@@ -101,20 +113,34 @@ def _network(model: Model) -> dict[str, Any]:
         "decoder_conf": decoder,
         "model_conf": loss | ({} if config.reverse_layers is None else {"reverse_weight": config.reverse_weight}),
         "ctc_conf": {"ctc_blank_id": config.blank},
-        "dataset_conf": dataset
-        | {
-            "fbank_conf": part(dataset, "fbank_conf") | fbank,
-            "resample_conf": {"resample_rate": model.audio.sample_rate},
-        },
-        **{key: config._settings[key] for key in _TRAINING if key in config._settings},
+        "dataset_conf": dataset_conf(config, model.audio),
     }
 
 
-def _texts(model: Model, plan: Plan, name: str, settings: Mapping[str, Any]) -> dict[str, str]:
-    texts = {name: yaml.safe_dump(dict(settings), allow_unicode=True, sort_keys=False)}
-    if model.config.cmvn:
+def _beside(model: Model, plan: Plan, library: str, settings: dict[str, Any], left_out: list[str]) -> Beside:
+    """The config, with all of the source's that it can hold, and the CMVN and the tokenizer's files."""
+    config: Config = model.config
+    settings = keys.with_the_rest(settings, config._settings, library)
+    name = "train.yaml" if library == "wenet" else "config.yaml"
+    texts = {name: yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)}
+    if config.cmvn:
         texts[CMVN_FILE] = cmvn_json(*(plan.tensors[f"{CMVN}.{key}"].read() for key in ("mean", "istd")))
-    return texts
+    files = config._tokenizer.files
+    notes = keys.left_out_notes(
+        [*keys.left_out(config._settings, settings), *gone_since_2021(config._settings), *left_out]
+    )
+    notes += [
+        f"The tokenizer's {key} is not with the source. Copy that file into the port as {FILE_NAMES[key]}."
+        for key, path in files.items()
+        if path is None
+    ]
+    return Beside(texts, {FILE_NAMES[key]: path for key, path in files.items() if path}, notes)
+
+
+def _tokenizer_conf(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The source's, with the names that its files have in the port."""
+    absent = {key: None for key in FILE_NAMES if key in tokenizer.settings}
+    return dict(tokenizer.settings) | absent | {key: FILE_NAMES[key] for key in tokenizer.files}
 
 
 def units_table(model: Model) -> str:
@@ -122,53 +148,93 @@ def units_table(model: Model) -> str:
     return "".join(f"{token} {index}\n" for index, token in enumerate(model.vocabulary.tokens))
 
 
-def wenet_texts(model: Model, plan: Plan) -> dict[str, str]:
+def for_wenet(model: Model, plan: Plan) -> Beside:
     config: Config = model.config
+    tokenizer = config._tokenizer
     settings = _network(model)
     settings["encoder_conf"]["norm_eps"] = config.encoder.eps
     settings["decoder_conf"] |= {"norm_eps": config.decoder.eps} if config.decoder else {}
-    tokens, older = model.vocabulary.tokens if model.vocabulary else (), part(config._settings, "tokenizer_conf")
+    tokens = model.vocabulary.tokens if model.vocabulary else ()
     specials = {"<blank>": config.blank, "<sos>": config.sos, "<eos>": config.eos}
     specials |= {"<unk>": tokens.index("<unk>")} if "<unk>" in tokens else {}
+    needed = {"bpe_path": None, "non_lang_syms_path": None, "split_with_space": False}
     settings |= {
+        "vocab_size": config.units,
         "model": "asr_model",
         "ctc": "ctc",
         "cmvn": "global_cmvn" if config.cmvn else None,
         "cmvn_conf": {"cmvn_file": CMVN_FILE if config.cmvn else None, "is_json_cmvn": True},
-        "tokenizer": "bpe" if config._pieces else "char",
-        "tokenizer_conf": {
-            "symbol_table_path": "units.txt",
-            "bpe_path": PIECES_FILE if config._pieces else None,
-            "non_lang_syms_path": None,
-            "split_with_space": older.get("split_with_space", False),
-            "special_tokens": part(older, "special_tokens") | specials,
-        },
+        "tokenizer": tokenizer.kind,
+        "tokenizer_conf": needed | _tokenizer_conf(tokenizer),
         RECORDED: {"mask_rule": config.mask_rule},
     }
-    return _texts(model, plan, "train.yaml", settings) | ({"units.txt": units_table(model)} if tokens else {})
+    settings["tokenizer_conf"] |= {
+        "symbol_table_path": "units.txt",
+        "special_tokens": part(dict(tokenizer.settings), "special_tokens") | specials,
+    }
+    augmenting = config._preprocess.augmenting if config._preprocess else ()
+    beside = _beside(model, plan, "wenet", settings, [f"preprocess_config's {kind}" for kind in augmenting])
+    if tokens:
+        beside.texts["units.txt"] = units_table(model)
+    elif tokenizer.units:
+        beside.copies["units.txt"] = tokenizer.units
+    if "<space>" in tokens and model.layout == "paddle":
+        beside.notes.append("WeNet prints the unit <space> as it is, where PaddleSpeech prints a space.")
+    return beside
 
 
-def paddle_texts(model: Model, plan: Plan) -> dict[str, str]:
+def _unit_type(tokenizer: Tokenizer) -> str:
+    if tokenizer.kind in PIECES_KEYS:
+        return "spm"
+    return "word" if tokenizer.connect_symbol == " " else "char"
+
+
+def _paddle_text_notes(model: Model) -> Iterator[str]:
+    tokenizer: Tokenizer = model.config._tokenizer
+    tokens = model.vocabulary.tokens if model.vocabulary else ()
+    if tokenizer.kind in UNSPELLED:
+        yield f"PaddleSpeech has no {tokenizer.kind} tokenizer, and will print this model's units as they are."
+    elif tokenizer.connect_symbol not in ("", " "):
+        yield f"PaddleSpeech can't join units with {tokenizer.connect_symbol!r}, and will put nothing between them."
+    elif _unit_type(tokenizer) != "spm" and any(WORD_START in token for token in tokens):
+        yield f"With no sentencepiece model, PaddleSpeech prints {WORD_START} where a word starts."
+    if tokens and "<eos>" not in tokens:
+        yield f"To train in PaddleSpeech, name the last unit <eos> in vocab.txt, or it adds one after {tokens[-1]}."
+
+
+def for_paddle(model: Model, plan: Plan) -> Beside:
     config: Config = model.config
+    tokenizer, fbank = config._tokenizer, model.audio.fbank or {}
+    unit_type = _unit_type(tokenizer)
     settings: dict[str, Any] = _network(model) | {
         "cmvn_file": CMVN_FILE if config.cmvn else None,
         "cmvn_file_type": "json",
         "vocab_filepath": "vocab.txt",
-        "unit_type": "spm" if config._pieces else "char",
-        "spm_model_prefix": PIECES_FILE.removesuffix(".model") if config._pieces else "",
+        "unit_type": unit_type,
+        "spm_model_prefix": FILE_NAMES["bpe_path"].removesuffix(".model") if unit_type == "spm" else "",
+        # Its command line and its server take the steps themselves here, and no path.
+        "preprocess_config": {"process": written_steps(model.audio, dither_of(config), config._preprocess)},
+        "feat_dim": config.mels,
+        "window_ms": fbank["frame_length"],
+        "stride_ms": fbank["frame_shift"],
+        "decode": _DECODE | part(config._settings, "decode"),
         RECORDED: {
             "layer_norm_eps": config.encoder.eps,
             "mask_rule": config.mask_rule,
             "sos": config.sos,
             "eos": config.eos,
+            "tokenizer": {"unit_type": unit_type, "class": tokenizer.kind, "settings": _tokenizer_conf(tokenizer)},
         },
     }
     if config.decoder and config.decoder.eps != config.encoder.eps:
         settings["decoder_conf"]["norm_eps"] = config.decoder.eps
-    texts = _texts(model, plan, "config.yaml", settings)
-    return texts | (
-        {"vocab.txt": "".join(f"{token}\n" for token in model.vocabulary.tokens)} if model.vocabulary else {}
-    )
+    beside = _beside(model, plan, "paddle", settings, [])
+    if model.vocabulary:
+        beside.texts["vocab.txt"] = "".join(f"{token}\n" for token in model.vocabulary.tokens)
+    elif tokenizer.units:
+        beside.copies["vocab.txt"] = tokenizer.units
+    beside.notes.extend(_paddle_text_notes(model))
+    return beside
 
 
 def as_paddlespeech(config: Config) -> tuple[Config, list[str], list[str]]:
