@@ -11,6 +11,22 @@ import yaml
 from safetensors.numpy import load_file
 
 
+def transcribe(model, config):
+    """From samples to text, with the keys of the config that PaddleSpeech's command line reads."""
+    from paddlespeech.audio.transform.transformation import Transformation
+    from paddlespeech.s2t.frontend.featurizer.text_featurizer import TextFeaturizer
+
+    first = config.preprocess_config.process[0]
+    samples = np.random.default_rng(0).normal(0, 3000, first["fs"]).astype(np.int16)
+    feats = Transformation(config.preprocess_config)(samples, train=False)
+    assert feats.shape == (1 + (len(samples) - first["win_length"]) // first["n_shift"], config.input_dim)
+    words = TextFeaturizer(config.unit_type, config.vocab_filepath, config.spm_model_prefix)
+    batch = paddle.to_tensor(feats[None]), paddle.to_tensor([len(feats)])
+    (text,), _ = model.decode(*batch, text_feature=words, **config.decode)
+    assert text
+    return text
+
+
 def main(port, answers):
     expected = load_file(answers)
     os.chdir(port)  # the config names its files from there, and importing PaddleSpeech writes a log
@@ -20,7 +36,8 @@ def main(port, answers):
     from yacs.config import CfgNode
 
     with open("config.yaml") as file:  # noqa: PTH123
-        model = U2Model.from_config(CfgNode(yaml.safe_load(file)))
+        config = CfgNode(yaml.safe_load(file))
+    model = U2Model.from_config(config)
     missing, unexpected = model.set_state_dict(paddle.load("model.pdparams"))
     missing = [name for name in missing if ".concat_linear" not in name]  # built always, used only by concat_after
     assert not missing and not unexpected, (missing, unexpected)
@@ -36,6 +53,7 @@ def main(port, answers):
     for name, (found, wanted) in pairs.items():
         print(f"{name:<16}{np.abs(found - wanted).max():.1e}")
         np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=0, equal_nan=False)
+    print(f"{'transcript':<16}{transcribe(model, config)}")
 
 
 if __name__ == "__main__":

@@ -254,6 +254,12 @@ def test_a_setting_that_we_can_not_follow_is_refused_by_name(source, change, wor
     assert words in refusal("convert", source, source.parent / "port", "--to", "wenet")
 
 
+@pytest.mark.parametrize("row", ['"{} {}"', "{} {},", "{} {},x"])
+def test_units_that_a_spreadsheet_has_changed_are_refused(source, row):
+    (source / "units.txt").write_text("".join(row.format(unit, n) + "\n" for n, unit in enumerate(UNITS)))
+    assert "<blank> 0" in refusal("convert", source, source.parent / "port", "--to", "wenet")
+
+
 def test_a_cmvn_file_that_wenet_would_not_use_is_not_used(source):
     state = torch.load(source / "final.pt")
     torch.save({name: tensor for name, tensor in state.items() if "cmvn" not in name}, source / "final.pt")

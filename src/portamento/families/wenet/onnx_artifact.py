@@ -16,7 +16,7 @@ from portamento.families.wenet.config import Config
 from portamento.families.wenet.onnx_account import WenetAudit
 from portamento.families.wenet.onnx_drive import Graphs, RuntimeRunner, SherpaRunner
 from portamento.families.wenet.onnx_interface import interfaces
-from portamento.families.wenet.tokenizer import tokenizer_settings, vocabulary_of
+from portamento.families.wenet.tokenizer import tokenizer_settings, units_in, vocabulary_of
 from portamento.model import (
     Account,
     Artifact,
@@ -33,7 +33,6 @@ from portamento.model import (
     Task,
     Vocabulary,
 )
-from portamento.speech.vocabularies import read_tokens
 from portamento.tasks import CTC
 from portamento.tensors import Checkpoint
 
@@ -73,7 +72,7 @@ class WenetExport(GraphSet):
         path = beside if beside.is_file() and (options.gaps_only or not options.vocab) else options.vocab
         if path is None:
             return None
-        return vocabulary_of(read_tokens(path, record["units"]), record["blank"], str(record.get("connect_symbol", "")))
+        return vocabulary_of(units_in(path, record["units"]), record["blank"], str(record.get("connect_symbol", "")))
 
     def load(self, device: str | None = None, threads: int = 0) -> LoadedModel:
         record = self._record

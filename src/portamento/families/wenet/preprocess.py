@@ -44,6 +44,7 @@ def read_preprocess(settings: dict[str, Any], folders: Sequence[Path]) -> Prepro
             raise PortamentoError(
                 f"the config names the preprocess_config {stated}, which is not here",
                 f"Copy it into {folders[0]}. It has the model's sample rate and its CMVN.",
+                "If the model had neither there, remove the key.",
             )
         stated = read_yaml(path)
     steps = stated.get("process") if isinstance(stated, dict) else None

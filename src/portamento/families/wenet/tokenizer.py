@@ -1,5 +1,6 @@
 """A model's tokenizer: its class, its settings, its files and its units, in either library's words."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,7 +107,7 @@ def read_units(
     listed = settings.get("vocab_filepath")
     has_own = tokenizer.units or isinstance(listed, list)
     if load_options.vocab and not (has_own and load_options.gaps_only):
-        return _from_file(load_options.vocab, size, "unit_type" in settings), load_options.vocab
+        return units_in(load_options.vocab, size, "unit_type" in settings), load_options.vocab
     if isinstance(listed, list):  # as in the models that PaddleSpeech releases
         if odd := [token for token in listed if not isinstance(token, str)]:
             raise PortamentoError(f"vocab_filepath lists {some(odd)}, which YAML doesn't read as text", "Quote it.")
@@ -118,15 +119,22 @@ def read_units(
         return listed, None
     if tokenizer.units is None:
         return (), None
-    return _from_file(tokenizer.units, size, "unit_type" in settings), tokenizer.units
+    return units_in(tokenizer.units, size, "unit_type" in settings), tokenizer.units
 
 
-def _from_file(path: Path, size: int, for_paddlespeech: bool) -> Sequence[str]:
-    """PaddleSpeech takes each row's first word, and adds the blank and the end where a file has none."""
-    if for_paddlespeech:
-        tokens = [row.split(" ")[0] for row in read_text(path).replace("\r", "").split("\n") if row]
-        first = [] if "<blank>" in tokens else ["<blank>"]
-        last = [] if "<eos>" in tokens else ["<eos>"]
-        if len(tokens) < size == len(first + tokens + last):
-            return first + tokens + last
-    return read_tokens(path, size)
+def _as_paddlespeech_reads(path: Path, size: int) -> list[str]:
+    """It takes each row's first word, and adds the blank and the end where a file has none. Empty if it adds none."""
+    tokens = re.findall(r"^[^ \t\r\n]+", read_text(path), re.MULTILINE)
+    first = [] if "<blank>" in tokens else ["<blank>"]
+    last = [] if "<eos>" in tokens else ["<eos>"]
+    return first + tokens + last if len(tokens) < size == len(first + tokens + last) else []
+
+
+def units_in(path: Path, size: int, for_paddlespeech: bool = False) -> list[str]:
+    tokens = (for_paddlespeech and _as_paddlespeech_reads(path, size)) or read_tokens(path, size)
+    if row := next((token for token in tokens if re.search(r"\S[ \t]+\S", token)), None):
+        raise PortamentoError(
+            f"{path} has the row {row!r}, which is neither a unit nor a unit and its number",
+            "Save it as plain text, with no quotes and no further columns.",
+        )
+    return tokens

@@ -199,7 +199,10 @@ def _paddle_text_notes(model: Model) -> Iterator[str]:
     elif _unit_type(tokenizer) != "spm" and any(WORD_START in token for token in tokens):
         yield f"With no sentencepiece model, PaddleSpeech prints {WORD_START} where a word starts."
     if tokens and "<eos>" not in tokens:
-        yield f"To train in PaddleSpeech, name the last unit <eos> in vocab.txt, or it adds one after {tokens[-1]}."
+        yield (
+            "PaddleSpeech's training and test scripts add a unit to a vocabulary that has no <eos>, and the head "
+            "would no longer fit. To use them, give the last unit that name."
+        )
 
 
 def for_paddle(model: Model, plan: Plan) -> Beside:
