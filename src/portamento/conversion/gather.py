@@ -35,6 +35,12 @@ class Opened:
         return described | {"tensors": len(self.tensors), "fingerprint": fingerprint(self.tensors)}
 
 
+@dataclass(frozen=True)
+class Gathered(Source):
+    checkpoints: tuple[Checkpoint, ...] = ()
+    """Every source, whole."""
+
+
 def open_source(given: Place) -> Opened:
     """`PREFIX=SOURCE`, unless a file is really named so, as Lightning's `epoch=3.ckpt` is."""
     prefix = ""
@@ -45,11 +51,12 @@ def open_source(given: Place) -> Opened:
     return Opened(prefix, replace(checkpoint, tensors=dict(tensors)), tensors)
 
 
-def gather(opened: Sequence[Opened], load_options: LoadOptions, average: bool) -> Source:
+def gather(opened: Sequence[Opened], load_options: LoadOptions, average: bool) -> Gathered:
     if average and (len(opened) < 2 or any(source.prefix for source in opened)):
         raise PortamentoError("--average needs two or more sources, without prefixes", "Name each checkpoint.")
+    checkpoints = tuple(source.checkpoint for source in opened)
     if len(opened) == 1 and not opened[0].prefix:
-        return take_from(opened[0].checkpoint, load_options)
+        return Gathered(checkpoints[0], take_from(checkpoints[0], load_options).plan, checkpoints=checkpoints)
     if not average and sum(not source.prefix for source in opened) > 1:
         raise PortamentoError(
             f"there are {len(opened)} sources, and it isn't said how to combine them",
@@ -57,4 +64,4 @@ def gather(opened: Sequence[Opened], load_options: LoadOptions, average: bool) -
         )
     plans = [take_from(source.checkpoint, load_options).plan for source in opened]
     plan = combine.average(plans) if average else combine.compose(plans, [source.prefix for source in opened])
-    return Source(opened[0].checkpoint, plan, composed=not average)
+    return Gathered(checkpoints[0], plan, composed=not average, checkpoints=checkpoints)

@@ -6,10 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from portamento.conversion.gather import Gathered
+from portamento.conversion.parts import account_for_parts, left_out_notes
 from portamento.conversion.result import Conversion
 from portamento.conversion.targets import Destination
 from portamento.errors import PortamentoError
 from portamento.families import FAMILIES
+from portamento.families.companions import refuse_adapter_beside
 from portamento.families.family import Family
 from portamento.formats import writing
 from portamento.model import LoadOptions, Model
@@ -77,8 +80,15 @@ def _outline(model: Model) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in FAMILIES[model.family].comparable(model).items()}
 
 
+def _folding(model: Model) -> Plan:
+    plan = Plan()
+    for name, tensor in model.checkpoint.items():
+        plan.put((name,), {name: tensor}, model.folded.get(name, ""))
+    return plan
+
+
 def plan_conversion(
-    source: Source, plan: Plan, destination: Destination, request: Request, load_options: LoadOptions, probe: Probe
+    source: Gathered, plan: Plan, destination: Destination, request: Request, load_options: LoadOptions, probe: Probe
 ) -> Planned:
     """`plan` leads from the source's tensors through the user's recipe."""
     streamed = request.chunk_size is not None or request.left_chunks is not None
@@ -88,9 +98,14 @@ def plan_conversion(
     shaped = replace(source, plan=plan)
     family, target = destination.exporter_for(shaped, load_options)
     model, reference = _models(source, shaped, family, load_options) if family else (None, None)
+    if model:
+        for whole in source.checkpoints:
+            refuse_adapter_beside(whole)
     if reference and reference.front_end:
         probe.clips(reference.front_end)  # unreadable audio should stop us before the long work, not after
         reference = with_inferred_config(reference, probe) if request.verify else reference
+    if model and model.folded:
+        plan = plan.then(_folding(model))
     dtype = request.dtype
     if model and source.whole.format == "coreml" and not target.graph:
         dtype = dtype or "float32"  # the rounding is done, and half precision would only add to it
@@ -129,4 +144,6 @@ def plan_conversion(
         result.assumptions = list(model.assumptions)
     if bundle.caveat:
         result.notes.append(bundle.caveat.text)
+    result.parts = account_for_parts(source.checkpoints, model, target, bundle, plan.ledger, load_options)
+    result.notes += left_out_notes(result.parts)
     return Planned(bundle, model, reference, result)

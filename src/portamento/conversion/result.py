@@ -5,7 +5,7 @@ from pathlib import Path
 
 from portamento.measure.sensitivity import Choice
 from portamento.model import Divergence
-from portamento.recipes.ledger import Entry
+from portamento.recipes.ledger import Entry, SourcePart
 from portamento.verification.verdict import Verdict
 
 
@@ -16,6 +16,8 @@ class Conversion(Verdict):
     output: Path | None = None
     """None if the port failed, and so was not kept."""
     ledger: list[Entry] = field(default_factory=list)
+    parts: list[SourcePart] = field(default_factory=list)
+    """What became of the source's files, metadata and settings. The notes name those that were left out."""
 
     def adopt(self, verdict: Verdict) -> None:
         """Take over what verifying the written files found, beside what planning and writing did."""

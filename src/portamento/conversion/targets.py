@@ -7,6 +7,7 @@ from portamento.errors import PortamentoError, suggest
 from portamento.families import FAMILIES, LIBRARY, recognise
 from portamento.families.family import Family
 from portamento.model import LoadOptions
+from portamento.recipes.adapters import refuse_lora
 from portamento.sources.source import Source, unknown_architecture
 from portamento.targets.containers import CONTAINERS
 from portamento.targets.target import Target
@@ -40,6 +41,8 @@ class Destination:
 
     def _unsuited(self, source: Source, load_options: LoadOptions) -> PortamentoError:
         advice = [_suitable(source, load_options)]
+        if recognise(source.checkpoint) is None:
+            refuse_lora(source.checkpoint, source.whole.path.name)
         if LIBRARY.name in self.exporters:
             advice.insert(0, f"To write it for a class of {self.name}, give that class's config with --config FILE.")
         if family := recognise(source.checkpoint):

@@ -26,17 +26,20 @@ def write_bundle(bundle: Bundle, place: Path, result: Conversion, read_back: boo
     for file in bundle.weights:
         (place / file.name).parent.mkdir(parents=True, exist_ok=True)
         tensors = {name: summed(tensor) for name, tensor in file.tensors.items()}
-        written = writing.write(place / file.name, file.container, tensors, file.shard_bytes)
+        written = writing.write(place / file.name, file.container, tensors, file.shard_bytes, file.metadata)
         if read_back and (wrong := writing.read_back(written, tensors)):
             evidence = f"{some(wrong)} did not read back as written."
             result.fail("weights", Divergence(wrong[0], "damaged in writing", "Check the disk.", (evidence,)))
             return
     if bundle.write:
         place.mkdir()
+    for name in (*bundle.texts, *bundle.copies):
+        (place / name).parent.mkdir(parents=True, exist_ok=True)
     for name, text in bundle.texts.items():
         (place / name).write_text(text, encoding="utf-8")
     for name, path in bundle.copies.items():
-        shutil.copyfile(path, place / name)
+        with progress.task(f"Copying {name}"):
+            shutil.copyfile(path, place / name)
     if bundle.write:
         with progress.task("Building the graphs"):
             result.notes += bundle.write(place)

@@ -5,10 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from portamento.errors import PortamentoError
 from portamento.formats.text import read_settings
 from portamento.model.facts import typed
 from portamento.tensors import Checkpoint
 from portamento.tensors.dtypes import HALVES, is_float
+
+ADAPTER_CONFIG = "adapter_config.json"
+LANGUAGE_MODEL = "language_model"
 
 _MOST_ENTRIES = 256
 _BLOCKS = 64
@@ -18,14 +22,53 @@ def optional_settings(path: Path) -> dict[str, Any]:
     return read_settings(path) if path.is_file() else {}
 
 
-def preprocessor_in(folder: Path) -> dict[str, Any] | None:
-    """The feature extractor's arguments, or None if the folder has none."""
-    processor = optional_settings(folder / "processor_config.json")
+def find_preprocessor(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+    """The file that has the feature extractor's arguments, and those."""
+    path = folder / "processor_config.json"
+    processor = optional_settings(path)
     nested = processor.get("feature_extractor", processor.get("audio_processor"))
     if isinstance(nested, dict):
-        return nested
+        return path, nested
     path = folder / "preprocessor_config.json"
-    return read_settings(path) if path.is_file() else None
+    return (path, read_settings(path)) if path.is_file() else None
+
+
+def preprocessor_in(folder: Path) -> dict[str, Any] | None:
+    """The feature extractor's arguments, or None if the folder has none."""
+    found = find_preprocessor(folder)
+    return found[1] if found else None
+
+
+def files_under(folder: Path, name: str) -> dict[str, Path]:
+    """Those of one subfolder, by their paths from `folder`."""
+    paths = sorted((folder / name).glob("*"))
+    return {f"{name}/{path.name}": path for path in paths if path.is_file() and not path.name.startswith(".")}
+
+
+def language_model_files(folder: Path) -> dict[str, Path]:
+    """What a processor with a language model loads. Empty if the folder has none."""
+    files, alphabet = files_under(folder, LANGUAGE_MODEL), folder / "alphabet.json"
+    return files | {alphabet.name: alphabet} if alphabet.is_file() else files
+
+
+def refuse_adapter_beside(checkpoint: Checkpoint) -> None:
+    """transformers loads such a folder as one model, so its base alone would be a port of another."""
+    folder = checkpoint.path.parent
+    if checkpoint.named_by_folder and (folder / ADAPTER_CONFIG).is_file():
+        raise PortamentoError(
+            f"{folder} holds an adapter ({ADAPTER_CONFIG}) beside its base model, and a port would lack it",
+            "Merge it with PEFT's merge_and_unload(), and convert the merged model.",
+            f"To port the base model alone, give its file: {checkpoint.path}",
+        )
+
+
+def adapter_notes(checkpoint: Checkpoint) -> list[str]:
+    if not checkpoint.path.with_name(ADAPTER_CONFIG).is_file():
+        return []
+    return [
+        f"The adapter beside {checkpoint.path.name} ({ADAPTER_CONFIG}) is not applied: this is the base model. "
+        "With PEFT installed, transformers would load both."
+    ]
 
 
 def _text(token: Any) -> Any:

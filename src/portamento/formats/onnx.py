@@ -149,4 +149,7 @@ def read(path: Path) -> Checkpoint:
                 tensors[scope + name if name in tensors else name] = walker.tensor(name, proto)
         opsets = {walker.text(entry[1]) or "ai.onnx": entry[2][0] for entry in map(walker.fields, model[8])}
         settings = {"ir_version": model[1][0], "opsets": opsets, "producer": walker.text(model[2])}
-        return Checkpoint(tensors, "onnx", path, settings | walker.pairs(model[14]), files=tuple(walker.external))
+        metadata = walker.pairs(model[14])
+        if description := walker.text(model[6]):
+            metadata.setdefault("doc_string", description)
+        return Checkpoint(tensors, "onnx", path, settings | metadata, files=tuple(walker.external), metadata=metadata)

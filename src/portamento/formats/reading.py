@@ -3,7 +3,9 @@
 import os
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from portamento.errors import DamagedFile, PortamentoError, first_line, some
 from portamento.formats import folders, hub, limits, msgpack, npz, paddle, safetensors, torch
@@ -14,6 +16,8 @@ from portamento.formats.storage import members
 from portamento.formats.text import read_settings
 from portamento.tensors import Checkpoint, Tensors
 
+_INDEX_COUNTS = ("total_size", "total_parameters")
+
 
 def open_checkpoint(source: str | os.PathLike[str], weightless: bool = False) -> Checkpoint:
     """Read names, shapes and settings from a file, a folder or a Hub id. No weight is read yet.
@@ -21,6 +25,7 @@ def open_checkpoint(source: str | os.PathLike[str], weightless: bool = False) ->
     With `weightless`, a Core ML program opens even if its weight file is missing.
     """
     path, kind = hub.locate(source), None
+    named_by_folder = path.is_dir()
     if path.is_dir() and folders.is_coreml(path):
         from portamento.formats.coreml.bundle import program_file
 
@@ -36,7 +41,7 @@ def open_checkpoint(source: str | os.PathLike[str], weightless: bool = False) ->
     checkpoint = _read_index(path) if kind == "index" else read_file(path, kind)
     if isinstance(checkpoint, CoreMLCheckpoint) and checkpoint.missing and not weightless:
         raise missing_weights(checkpoint.missing, checkpoint.path)
-    return checkpoint
+    return replace(checkpoint, named_by_folder=named_by_folder)
 
 
 def read_file(path: Path, kind: str | None = None) -> Checkpoint:
@@ -84,7 +89,8 @@ def _read_coreml(path: Path, compiled: bool) -> Checkpoint:
 
 
 def _read_index(path: Path) -> Checkpoint:
-    shard_of = read_settings(path).get("weight_map")
+    index = read_settings(path)
+    shard_of = index.get("weight_map")
     if not isinstance(shard_of, dict) or not shard_of or not all(isinstance(s, str) for s in shard_of.values()):
         raise PortamentoError(
             f"{path} is JSON, but neither a checkpoint nor an index of shards",
@@ -99,7 +105,19 @@ def _read_index(path: Path) -> Checkpoint:
             )
     tensors: Tensors = {name: shards[home][name] for name, home in shard_of.items()}
     first = next(iter(shards.values()))
-    return Checkpoint(tensors, first.format, path, first.settings, files=tuple(s.path for s in shards.values()))
+    metadata = _joined_metadata(index.get("metadata"), shards)
+    files = tuple(shard.path for shard in shards.values())
+    return Checkpoint(tensors, first.format, path, first.settings | metadata, files=files, metadata=metadata)
+
+
+def _joined_metadata(of_index: Any, shards: dict[str, Checkpoint]) -> dict[str, str]:
+    """Where shards disagree, the later value is kept too, under its shard's name."""
+    stated = of_index if isinstance(of_index, dict) else {}
+    joined = {key: safetensors.as_text(value) for key, value in stated.items() if key not in _INDEX_COUNTS}
+    for name, shard in shards.items():
+        for key, text in shard.metadata.items():
+            joined[key if joined.get(key, text) == text else f"{key} ({name})"] = text
+    return joined
 
 
 _READERS: dict[str, Callable[[Path], Checkpoint]] = {

@@ -4,6 +4,7 @@ import json
 import struct
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from portamento.errors import DamagedFile, PortamentoError
 from portamento.formats import limits
@@ -25,6 +26,11 @@ CODES = {
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
 _DTYPE_OF = {code: name for name, code in CODES.items()}
+
+
+def as_text(value: Any) -> str:
+    """Metadata is text. Some writers store other JSON there, which the library itself then refuses to open."""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def read(path: Path) -> Checkpoint:
@@ -54,7 +60,8 @@ def read(path: Path) -> Checkpoint:
     if (expected := 8 + header_bytes + end) != size:
         fault = "is cut off" if size < expected else "is corrupt"
         raise DamagedFile(path, f"{fault}: it has {size:,} bytes, and its header describes {expected:,}")
-    return Checkpoint({name: tensors[name] for name in header}, "safetensors", path, settings)
+    metadata = {key: as_text(value) for key, value in settings.items()}
+    return Checkpoint({name: tensors[name] for name in header}, "safetensors", path, settings, metadata=metadata)
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:

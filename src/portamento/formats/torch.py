@@ -8,6 +8,7 @@ import re
 import struct
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -57,9 +58,28 @@ def read_zip(path: Path, members: Mapping[str, Member]) -> Checkpoint:
     if root + "constants.pkl" in members:
         code = {name[len(root) :]: member for name, member in members.items() if name.endswith(".py")}
         _keep_script_state(records, _script_classes(path, code))
-        return flatten(Reviver(path)(records), "torchscript", path)
+        script = flatten(Reviver(path)(records), "torchscript", path)
+        metadata = _extra_files(members, f"{root}extra/")
+        binary = {name: "<bytes>" for name, text in metadata.items() if text is None}
+        texts = {name: text for name, text in metadata.items() if text is not None}
+        return replace(script, settings=script.settings | binary | texts, metadata=texts)
     checkpoint = flatten(Reviver(path)(records), "torch", path)
     return replace(checkpoint, format="lightning") if "pytorch-lightning_version" in checkpoint.settings else checkpoint
+
+
+def _extra_files(members: Mapping[str, Member], folder: str) -> dict[str, str | None]:
+    """What `torch.jit.save` was given as `_extra_files`: a config, say. None for one that isn't a short text."""
+    found: dict[str, str | None] = {}
+    room = limits.TEXT_BYTES
+    for name, member in members.items():
+        if name.startswith(folder):
+            text = None
+            if member.nbytes <= room:
+                room -= member.nbytes
+                with suppress(UnicodeDecodeError):
+                    text = member.read().decode()
+            found[name.removeprefix(folder)] = text
+    return found
 
 
 def _script_classes(path: Path, code: Mapping[str, Member]) -> dict[str, list[str]]:

@@ -37,6 +37,8 @@ def flatten(tree: Any, format: str, path: Path) -> Checkpoint:
         return rest if isinstance(value, dict) else list(rest.values())
 
     rest = walk(tree, "")
+    if isinstance(rest, list):  # such as a pair of a state dict and its config
+        rest = {str(index): item for index, item in enumerate(rest)}
     top = tree.items() if isinstance(tree, dict) else ()
     groups = frozenset(str(key) for key, value in top if isinstance(value, (dict, list)))
     return Checkpoint(tensors, format, path, rest if isinstance(rest, dict) else {}, groups)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from portamento import progress
@@ -52,8 +53,18 @@ def shards(tensors: Mapping[str, Tensor], most_bytes: int | None) -> list[Tensor
     return groups
 
 
-def write(path: Path, container: str, tensors: Mapping[str, Tensor], shard_bytes: int | None = None) -> Path:
-    """Write at `path`, or as numbered shards beside it. Returns the file to open: `path` or the index."""
+def write(
+    path: Path,
+    container: str,
+    tensors: Mapping[str, Tensor],
+    shard_bytes: int | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> Path:
+    """Write at `path`, or as numbered shards beside it. Returns the file to open: `path` or the index.
+
+    Only safetensors takes `metadata`, and each shard gets all of it.
+    """
+    write_file = partial(safetensors.write, metadata=metadata) if metadata else CONTAINERS[container].write
     groups = shards(tensors, shard_bytes)
     with progress.task(f"Writing {path.name}", sum(tensor.nbytes for tensor in tensors.values())) as advance:
 
@@ -67,7 +78,7 @@ def write(path: Path, container: str, tensors: Mapping[str, Tensor], shard_bytes
         shard_of = {}
         for number, group in enumerate(groups, 1):
             file = path.with_stem(f"{path.stem}-{number:05}-of-{len(groups):05}") if len(groups) > 1 else path
-            CONTAINERS[container].write(file, {name: counted(tensor) for name, tensor in group.items()})
+            write_file(file, {name: counted(tensor) for name, tensor in group.items()})
             shard_of.update(dict.fromkeys(group, file.name))
     if len(groups) == 1:
         return path

@@ -4,7 +4,7 @@ from portamento.model.artifact import Account, Artifact, Canonical, Expected, Ro
 from portamento.model.case import VARIATIONS, Case, Variation
 from portamento.model.findings import Cost, Divergence, Outcome, Transcript
 from portamento.model.loaded import Lengths, LoadedModel, Part, Streaming
-from portamento.model.model import Assumption, FrontEnd, LoadOptions, Model
+from portamento.model.model import Assumption, FrontEnd, LoadOptions, Model, Stated
 from portamento.model.runner import PLAIN, Arrays, CannotRun, Layer, Overrides, Runner, Tap
 from portamento.model.task import Task
 from portamento.model.vocabulary import Vocabulary
@@ -34,6 +34,7 @@ __all__ = [
     "Rounding",
     "Runner",
     "Setting",
+    "Stated",
     "Streaming",
     "Tap",
     "Task",

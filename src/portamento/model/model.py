@@ -22,6 +22,21 @@ class Assumption:
     and gave no answer. `confirmed`: by speech, or by a model that records the setting."""
 
 
+Use = Literal["read", "surrounding", "inert", "unknown"]
+"""`read`: the Model has it, and so has every port. `surrounding`: it changes what a user gets, but only its own
+library has a place for it. `inert`: it changes no result at inference."""
+
+
+@dataclass(frozen=True)
+class Stated:
+    """A setting that the source's files record."""
+
+    file: str
+    key: str
+    value: Any
+    use: Use
+
+
 @dataclass(frozen=True)
 class FrontEnd:
     """What happens to audio before the network sees it."""
@@ -66,6 +81,11 @@ class Model:
     """Whether the library, given the checkpoint's folder, would load exactly this model."""
     edited: bool = False
     """Some tensors have other values than the file's, so the library must be handed them."""
+    folded: Mapping[str, str] = field(default_factory=dict)
+    """The tensors that a setting was worked into, and which setting. A port must get these, not the file's."""
+    files: tuple[Path, ...] | None = None
+    """What its settings and labels were read from, besides the checkpoint. None if its family doesn't say."""
+    stated: tuple[Stated, ...] = ()
 
     @property
     def audio(self) -> FrontEnd:

@@ -7,11 +7,38 @@ from functools import cached_property
 
 WORD_START = "▁"  # sentencepiece's mark
 
-_SPECIAL = re.compile(r"<[^<>\s]+>|\[(PAD|UNK|BLANK|CLS|SEP|MASK)\]", re.IGNORECASE)
+_ROLES = (
+    r"pad(ding)?|unk(nown)?|oov|(ctc_)?blank|blk|b|eps(ilon)?|ctc|none|space|star|/?s|[bse]os|sos/eos|start|end|cls|sep"
+    r"|mask|(unused|extra_id_|dummy)\d*"
+)
+_SPECIAL = re.compile(rf"<({_ROLES})>|<\|[^<>\s]+\|>|\[(PAD|UNK|BLANK|CLS|SEP|MASK)\]", re.IGNORECASE)
+_EVENT = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+# What transformers' clean_up_tokenization_spaces joins to the word before, in its order.
+_JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 def is_special(token: str) -> bool:
+    """A token that stands for nothing that was heard. Others in brackets, such as <laugh>, are part of the text."""
     return _SPECIAL.fullmatch(token) is not None
+
+
+@dataclass(frozen=True)
+class TextStyle:
+    """How tokens are joined into a transcript. It moves no word in time."""
+
+    spaced: bool = False
+    """The tokens are phonemes, and are written apart, since t and ʃ are not tʃ."""
+    space: str = " "
+    """What is written between words."""
+    tidied: bool = False
+    """No space is left before punctuation and English contractions."""
+
+    def join(self, spellings: Iterable[str]) -> str:
+        between_tokens = " " if self.spaced else ""
+        text = self.space.join(between_tokens.join(spellings).split())
+        for ending in _JOINED if self.tidied else ():
+            text = text.replace(ending, ending.strip())
+        return text
 
 
 @dataclass(frozen=True)
@@ -24,6 +51,7 @@ class Vocabulary:
     """Text is lower-cased after decoding."""
     conflict: str = ""
     """How the model's own files disagree about the blank, if they do."""
+    style: TextStyle = TextStyle()
 
     def spelling(self, index: int) -> str:
         """What a token adds to a transcript: nothing, for the blank and for special tokens."""
@@ -34,14 +62,15 @@ class Vocabulary:
         return text.lower() if self.lower_case else text
 
     def text(self, indices: Iterable[int]) -> str:
-        return " ".join("".join(map(self.spelling, indices)).split())
+        return self.style.join(map(self.spelling, indices))
 
     @cached_property
     def _speller(self) -> tuple[dict[str, int], Callable[[str], str], str, int]:
         """Each spelling's token, the case that they are in, what a text starts with, and the longest's length."""
         ids = {spelling: index for index in range(len(self.tokens)) if (spelling := self.spelling(index))}
-        letters = "".join(ids)
+        letters = "".join(spelling for spelling in ids if not _EVENT.fullmatch(spelling))
         recase = str.lower if letters.islower() else str.upper if letters.isupper() else str
+        ids = {recase(spelling): index for spelling, index in ids.items()}
         return (
             ids,
             recase,

@@ -1,4 +1,4 @@
-"""The account of every tensor: where it went, or why it didn't."""
+"""The account of every tensor, and of every other part of a source: where it went, or why it didn't."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -15,6 +15,20 @@ class Entry:
     targets: tuple[str, ...]
     reason: str = ""
     """For `changed`, the operations; for `dropped` and `made`, why."""
+
+
+Fate = tuple[Literal["kept", "changed", "dropped"], str]
+"""A part's action and reason."""
+
+
+@dataclass(frozen=True)
+class SourcePart:
+    kind: Literal["file", "metadata", "setting"]
+    name: str
+    """A path inside the source's folder, a key of the checkpoint, or `file:key`."""
+    action: Literal["kept", "changed", "dropped"]
+    """`kept`: the port has it as it was. `changed`: the port has what it says, in another form."""
+    reason: str = ""
 
 
 @dataclass

@@ -20,6 +20,11 @@ _CONSTANT = re.compile(
     )""",
     re.VERBOSE | re.IGNORECASE,
 )
+# CMVN under other names: ESPnet's normalize.mean, SpeechBrain's glob_std, a vocoder's mel_mean.
+_STATISTIC = re.compile(
+    r"(.*\.)?(?!running_|moving_)([a-z0-9]\w*_)?(means?|i?stds?|stddev|inv_?std(dev)?|var|variance)|(.*\.)?spec_m(in|ax)",
+    re.IGNORECASE,
+)
 
 
 def parse_dtype(name: str) -> DType:
@@ -29,8 +34,16 @@ def parse_dtype(name: str) -> DType:
     raise PortamentoError(f"--dtype {name} is not offered", "Choose float32, float16 or bfloat16.")
 
 
-def is_signal_constant(name: str) -> bool:
-    return _CONSTANT.fullmatch(name) is not None
+def is_signal_constant(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    if _CONSTANT.fullmatch(name):
+        return True
+    tensor = tensors[name]
+    one_for_each_bin = tensor.size == max(tensor.shape, default=1)
+    if not one_for_each_bin or "batch_stats" in name:  # where Flax keeps batch norm's
+        return False
+    module, dot, leaf = name.rpartition(".")
+    scales_a_mean = leaf == "scale" and f"{module}{dot}mean" in tensors
+    return scales_a_mean or _STATISTIC.fullmatch(name) is not None
 
 
 def _differs(tensor: Tensor, dtype: DType) -> bool:
@@ -40,11 +53,12 @@ def _differs(tensor: Tensor, dtype: DType) -> bool:
 def cast_weights(tensors: Mapping[str, Tensor], dtype: DType) -> Plan:
     plan = Plan()
     for name, tensor in tensors.items():
-        rounds = _differs(tensor, dtype) and not is_signal_constant(name)
+        rounds = _differs(tensor, dtype) and not is_signal_constant(name, tensors)
         plan.put((name,), {name: ops.cast(tensor, dtype, name) if rounds else tensor}, f"cast to {dtype}" * rounds)
     return plan
 
 
 def uncast_notes(written: Mapping[str, Tensor], dtype: DType) -> list[str]:
-    constants = [name for name, tensor in written.items() if _differs(tensor, dtype) and is_signal_constant(name)]
+    uncast = (name for name, tensor in written.items() if _differs(tensor, dtype))
+    constants = [name for name in uncast if is_signal_constant(name, written)]
     return [f"Signal constants were not cast: {some(constants)}."] if constants else []

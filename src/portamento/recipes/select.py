@@ -5,8 +5,11 @@ from collections import Counter
 from collections.abc import Iterable
 
 from portamento.errors import PortamentoError, some, suggest
+from portamento.recipes.adapters import lora_names
 from portamento.recipes.ledger import Plan
+from portamento.recipes.ranks import refuse_one_rank
 from portamento.recipes.roles import HOLDERS, WRAPPER_PARTS, Role, ema_prefix, holder, roles
+from portamento.recipes.shadows import is_nameless, with_names
 from portamento.tensors import Checkpoint
 
 _LEFT_OUT = {
@@ -23,6 +26,7 @@ class Undecided(PortamentoError):
 
 def select(checkpoint: Checkpoint, take: str | None = None, if_present: bool = False) -> Plan:
     """`take` is a prefix, or `model` or `ema` for a whole set. With `if_present`, one that isn't there is ignored."""
+    refuse_one_rank(checkpoint)
     role_of = roles(checkpoint)
     plan = Plan()
     plain = _set_of(checkpoint, role_of, "model")
@@ -33,6 +37,10 @@ def select(checkpoint: Checkpoint, take: str | None = None, if_present: bool = F
     outside = f"outside --take {prefix}" if chosen else ""
     if not chosen:
         chosen = _only_set(checkpoint, role_of, plain, plan.notes)
+    if chosen and all(role_of[name] == "ema" for name in chosen) and is_nameless(chosen):
+        chosen = _named_shadows(checkpoint, chosen, plain, plan.notes)
+    if adapter := lora_names(chosen.values()):
+        plan.notes.append(f"It holds a LoRA adapter, not merged into any base weights: {some(adapter, 2)}.")
     names, removed = unwrap(chosen.values())
     if removed:
         plan.notes.append(f"Removed the wrappers {' and '.join(f'{part}.' for part in removed)} from names.")
@@ -42,6 +50,23 @@ def select(checkpoint: Checkpoint, take: str | None = None, if_present: bool = F
         else:
             plan.drop(name, outside if outside and role_of[name] == "model" else _LEFT_OUT[role_of[name]])
     return plan
+
+
+def _named_shadows(
+    checkpoint: Checkpoint, shadows: dict[str, str], plain: dict[str, str], notes: list[str]
+) -> dict[str, str]:
+    named = with_names(checkpoint, shadows, plain)
+    if named is None:
+        notes.append(
+            "The EMA weights' names have no dots, or are only numbers, and no plain weights show what they were. "
+            "If the model's own differ, rename them with a --recipe."
+        )
+        return shadows
+    if any(named[stored] != name for stored, name in shadows.items()):
+        notes.append("The EMA weights were saved without their full names, and took those of the plain weights.")
+    if borrowed := [name for stored, name in named.items() if stored not in shadows]:
+        notes.append(f"These have no EMA copy, and come from the plain weights: {some(borrowed)}.")
+    return named
 
 
 def _set_of(checkpoint: Checkpoint, role_of: dict[str, Role], role: Role) -> dict[str, str]:

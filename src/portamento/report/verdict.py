@@ -11,7 +11,7 @@ from rich.text import Text
 from portamento.errors import some
 from portamento.measure.sensitivity import Choice
 from portamento.model import Cost
-from portamento.recipes.ledger import Entry
+from portamento.recipes.ledger import Entry, SourcePart
 from portamento.report.text import assumed, count, ledger_lines, plain, section, table
 from portamento.verification.tolerance import MULTIPLE
 from portamento.verification.verdict import Compared, Coverage, Verdict
@@ -19,6 +19,7 @@ from portamento.verification.verdict import Compared, Coverage, Verdict
 _STYLES = {"passed": "green", "failed": "bold red", "not_run": "yellow"}
 _AROUND = 4  # rows shown on each side of the first wrong one
 _MOST_ROWS = 40
+_CARRIED = (("file", "changed", "converted"), ("file", "kept", "copied"), ("metadata", "kept", "metadata"))
 
 
 def _block(name: str) -> str:
@@ -86,6 +87,17 @@ def describe_choice(choice: Choice) -> list[str]:
     return lines
 
 
+def describe_carried(parts: Sequence[SourcePart]) -> list[str]:
+    """Those that were left out are in the notes."""
+    lines = []
+    for kind, action, label in _CARRIED:
+        if names := [part.name for part in parts if (part.kind, part.action) == (kind, action)]:
+            lines.append(f"{label}: {some(names, 12)}")
+    if settings := sum(part.kind == "setting" and part.action != "dropped" for part in parts):
+        lines.append(count(settings, "setting"))
+    return lines
+
+
 def headline(verdict: Verdict) -> str:
     if verdict.passed is None:
         return "NOT VERIFIED"
@@ -108,6 +120,7 @@ def print_verdict(
             _print_rows(console, title, rows)
     if ledger:
         section(console, "Tensors", ledger_lines(ledger))
+    section(console, "Carried", describe_carried(getattr(verdict, "parts", ())))
     for label, side in (("Reference", verdict.reference), ("Port", verdict.port)):
         section(console, label, [side.name] if side else [])
     if verdict.layers:

@@ -42,6 +42,7 @@ class WeightFile:
     container: str
     tensors: Tensors
     shard_bytes: int | None = None
+    metadata: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Bundle:
     weights: list[WeightFile]
     texts: dict[str, str] = field(default_factory=dict)
     copies: dict[str, Path] = field(default_factory=dict)
+    """The source's files that go along as they are, by their paths in the output."""
     check: tuple[str, Model] | None = None
     """A folder inside the output and its reference, if it is not the whole output that can be run."""
     write: Callable[[Path], list[str]] | None = None
@@ -83,3 +85,5 @@ class Target:
     graph: bool = False
     streams: bool = False
     quantises: bool = False
+    sealed: bool = False
+    """Its output is a package, whose contents are its runtime's to choose."""

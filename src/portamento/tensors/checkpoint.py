@@ -21,6 +21,10 @@ class Checkpoint(Mapping[str, Tensor]):
     """Top-level keys that hold a container, as opposed to first parts of dotted names."""
     files: tuple[Path, ...] = ()
     """Shards and external data, where the values aren't in `path` itself."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    """The texts that its author stored by name, in a container that has a place for such. They are settings too."""
+    named_by_folder: bool = False
+    """Its folder was given, and not the file itself, so what lies beside it is the model's."""
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]

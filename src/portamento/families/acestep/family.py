@@ -15,6 +15,7 @@ from portamento.families.family import Family, builtin_recipe
 from portamento.formats.text import read_settings
 from portamento.model import Assumption, LoadOptions, Model
 from portamento.model.facts import typed_choices
+from portamento.recipes.adapters import lora_names, refuse_lora
 from portamento.recipes.conform import conform
 from portamento.recipes.ledger import Plan
 from portamento.targets.target import Target
@@ -25,6 +26,8 @@ COMPONENTS = (VOCODER, DCAE, TRANSFORMER)
 _TRAINING_ONLY = re.compile(
     r"(mert_model|hubert_model|lyric_processor|text_encoder_model)\..*|.*(resampler\w*|mel_transform)\..*"
 )
+# Layers that only ACE-Step's transformer has, for a file that holds nothing but their adapters.
+_ADAPTED = re.compile(r"transformer_blocks\.\d+\.cross_attn\.to_|lyric_encoder\.encoders\.|genre_embedder\.")
 _STACKS = re.compile(r"^(transformer_blocks|lyric_encoder\.encoders|backbone\.stages\.\d+)\.\d+")
 
 
@@ -75,11 +78,16 @@ def _check(component: Component, size: Sizes, checkpoint: Checkpoint, prefix: st
     conform(size.tensors, expected, checkpoint.path, component.class_name, component.optional, lambda n: prefix + n)
 
 
-def _stated(checkpoint: Checkpoint, load_options: LoadOptions, component: Component) -> dict[str, Any]:
+def _config_file(checkpoint: Checkpoint, load_options: LoadOptions, component: Component) -> Path | None:
     for path in (load_options.config, checkpoint.path.with_name("config.json")):
-        if path and path.is_file() and (settings := read_settings(path)).get("_class_name") == component.class_name:
-            return settings
-    return {}
+        if path and path.is_file() and read_settings(path).get("_class_name") == component.class_name:
+            return path
+    return None
+
+
+def _stated(checkpoint: Checkpoint, load_options: LoadOptions, component: Component) -> dict[str, Any]:
+    path = _config_file(checkpoint, load_options, component)
+    return read_settings(path) if path else {}
 
 
 class AceStepFamily(Family):
@@ -87,6 +95,8 @@ class AceStepFamily(Family):
     runs = False
 
     def layout_of(self, checkpoint: Checkpoint) -> str | None:
+        if any(map(_ADAPTED.search, lora_names(checkpoint))):
+            return "ace-step"
         # A DCAE with three input channels is for pictures.
         audio = any(
             name.endswith("encoder.conv_in.weight") and tensor.shape[1:2] != (3,) for name, tensor in checkpoint.items()
@@ -95,6 +105,7 @@ class AceStepFamily(Family):
 
     def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
         typed_choices(load_options.settings, {}, "--set", "ACE-Step, whose settings are given with --config")
+        refuse_lora(checkpoint, checkpoint.path.name, "an ACE-Step")
         plan, configs, assumptions = split(checkpoint), {}, []
         for component in reversed(COMPONENTS):
             if not (tensors := tensors_of(plan, component.folder)):
@@ -127,7 +138,9 @@ class AceStepFamily(Family):
                 f"{load_options.config} is for none of this checkpoint's components",
                 f"Its `_class_name` should be one of: {classes}.",
             )
-        return Model(self.name, "ace-step", checkpoint, configs, None, assumptions=tuple(assumptions))
+        stated_in = (_config_file(checkpoint, load_options, c) for c in COMPONENTS if c.folder in configs)
+        files = tuple(filter(None, stated_in))
+        return Model(self.name, "ace-step", checkpoint, configs, None, assumptions=tuple(assumptions), files=files)
 
     def canonical(self, model: Model) -> Plan:
         return split(model.checkpoint)

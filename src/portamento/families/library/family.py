@@ -2,19 +2,20 @@
 
 import importlib.util
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from portamento import extras
 from portamento.errors import MissingExtra, PortamentoError
 from portamento.families.checkpoint_artifact import CheckpointArtifact
-from portamento.families.companions import narrowing_notes
+from portamento.families.companions import adapter_notes, narrowing_notes
 from portamento.families.family import Family
 from portamento.families.weight_norms import with_norms_folded
 from portamento.formats.text import read_settings
-from portamento.model import Account, Artifact, Canonical, LoadedModel, LoadOptions, Model, Setting
+from portamento.model import Account, Artifact, Canonical, LoadedModel, LoadOptions, Model, Setting, Stated
 from portamento.model.facts import typed_choices
+from portamento.model.model import Use
 from portamento.recipes.ledger import Plan, unchanged
 from portamento.targets.target import Target
 from portamento.tasks import SIGNAL
@@ -95,7 +96,12 @@ class LibraryFamily(Family):
         name = str(named[0] if isinstance(named, list) else named)
         config = Config(name, settings, own.parent if path == own else None)
         notes = narrowing_notes(settings, checkpoint) if library == "transformers" and path == own else []
-        return Model(self.name, library, checkpoint, config, None, notes=tuple(notes), as_saved=path == own)
+        notes += adapter_notes(checkpoint)
+        # The class reads its own config, and a port has it whole but for where it was loaded from.
+        uses: dict[str, Use] = {"_name_or_path": "inert"}
+        stated = tuple(Stated(path.name, key, value, uses.get(key, "read")) for key, value in settings.items())
+        model = Model(self.name, library, checkpoint, config, None, notes=tuple(notes), as_saved=path == own)
+        return replace(model, files=(path,), stated=stated)
 
     def canonical(self, model: Model) -> Plan:
         return unchanged(model.checkpoint.tensors)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -56,11 +57,13 @@ class Config:
     head: Head | None = None
     labels: int = 0
     carried: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    """transformers settings that don't affect inference, such as dropout, kept for the way back."""
+    """The rest of a transformers config, such as dropout, kept for the way back."""
     _preprocessor: Mapping[str, Any] | None = field(default=None, compare=False)
     """The arguments of its transformers feature extractor, if it came with one."""
     _tokenizer: Mapping[str, Any] | None = field(default=None, compare=False)
     """The same, of its tokenizer."""
+    _tokenizer_folder: Path | None = field(default=None, compare=False)
+    """Where that tokenizer's files and its language model are, unless the user gave other labels or another blank."""
 
     @property
     def hop_samples(self) -> int:

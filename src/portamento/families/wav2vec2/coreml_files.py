@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 from pydantic import BaseModel, Json, ValidationError
@@ -13,7 +13,8 @@ from portamento.families.wav2vec2.config import POSITIONS, Architecture, Head, b
 from portamento.families.wav2vec2.coreml_survey import EMBEDDING, Survey, survey
 from portamento.families.wav2vec2.stored import Stored
 from portamento.formats.coreml.program import CoreMLCheckpoint
-from portamento.model import LoadOptions, Model, Vocabulary
+from portamento.model import LoadOptions, Model, Stated, Vocabulary
+from portamento.model.vocabulary import TextStyle
 from portamento.recipes.ledger import Plan
 from portamento.tensors import Array, Checkpoint, Computed, Rounded, Tensor, ops
 from portamento.tensors.dtypes import FLOAT16
@@ -34,6 +35,7 @@ class _Metadata(BaseModel):
     blank: int = 0
     word_delimiter: str | None = None
     lower_case: bool = False
+    text_style: Json[TextStyle] | None = None
 
 
 def describe(model: Model, normalises: bool) -> dict[str, str]:
@@ -43,6 +45,7 @@ def describe(model: Model, normalises: bool) -> dict[str, str]:
     if words:
         values |= {"vocabulary": words.tokens, "blank": words.blank, "word_delimiter": words.delimiter}
         values |= {"lower_case": words.lower_case}
+        values |= {"text_style": asdict(words.style)} if words.style != TextStyle() else {}
     stated = {key: value for key, value in values.items() if value is not None}
     return {MARK: "1"} | {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in stated.items()}
 
@@ -71,7 +74,11 @@ def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stor
     stored.values |= {key: value for key, value in recorded.items() if value is not None} | found.values
     stored.spelled = {key: key for key in stored.values} | stored.spelled
     if said.vocabulary:
-        stored.vocabulary = Vocabulary(said.vocabulary, said.blank, said.word_delimiter, said.lower_case)
+        style = said.text_style or TextStyle()
+        stored.vocabulary = Vocabulary(said.vocabulary, said.blank, said.word_delimiter, said.lower_case, style=style)
+    if MARK in checkpoint.settings:
+        own = [key for key in (MARK, "hop_samples", *_Metadata.model_fields) if key in checkpoint.settings]
+        stored.stated += [Stated(checkpoint.path.name, key, checkpoint.settings[key], "read") for key in own]
     return stored
 
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from portamento.backends.onnx import require_onnx
 from portamento.errors import PortamentoError
-from portamento.families.wav2vec2 import torchaudio_files, write
+from portamento.families.wav2vec2 import torchaudio_files, transformers_files, write
 from portamento.families.wav2vec2.config import Config
 from portamento.formats.text import json_text
 from portamento.targets.folders import weight_file
@@ -25,6 +25,15 @@ _COREML_OPTIONS: dict[str, Any] = {
 }
 
 
+def _refuse_causal(job: Job) -> None:
+    assert job.model is not None
+    if job.model.config.carried.get("is_causal"):
+        raise PortamentoError(
+            "this model's config has is_causal, and only transformers can hide later frames from its attention",
+            "Use --to transformers, or remove that key if the model wasn't trained so.",
+        )
+
+
 def _plan_transformers(job: Job) -> Bundle:
     """A folder that `from_pretrained` loads."""
     assert job.model is not None
@@ -35,17 +44,19 @@ def _plan_transformers(job: Job) -> Bundle:
             "Use --option head=ctc, or --set architecture=wav2vec2, which computes the same.",
         )
     plan = write.in_layout(model, "transformers")
-    return Bundle(plan, [weight_file("transformers", plan.tensors, job)], write.transformers_texts(model, plan))
+    return Bundle(plan, [weight_file("transformers", plan.tensors, job)], *write.beside_the_weights(model, plan))
 
 
 def _plan_torchaudio(job: Job) -> Bundle:
     """A state dict, and the arguments that build its model."""
     assert job.model is not None
+    _refuse_causal(job)
     if beyond := torchaudio_files.limits(job.model.config):
         raise PortamentoError(f"torchaudio's model can't have {beyond[0]}", "Use --to transformers or --to flax.")
     plan = write.in_layout(job.model, "torchaudio")
     texts = {torchaudio_files.FILE: json_text(torchaudio_files.describe(job.model))}
-    return Bundle(plan, [WeightFile("model.pt", "torch", plan.tensors)], texts)
+    copies = transformers_files.language_model(job.model.config)
+    return Bundle(plan, [WeightFile("model.pt", "torch", plan.tensors)], texts, copies)
 
 
 def _beyond_transformers_flax(config: Config) -> str:
@@ -61,24 +72,30 @@ def _beyond_transformers_flax(config: Config) -> str:
 def _plan_flax(job: Job) -> Bundle:
     """A folder for our Flax NNX model, in the layout of transformers 4's Flax classes."""
     assert job.model is not None
+    _refuse_causal(job)
     model = write.with_head(job.model, job.options.get("head"))
     plan = write.in_layout(model, "flax")
     if beyond := _beyond_transformers_flax(model.config):
         plan.notes.append(f"Load it with portamento.load_model: transformers 4 has no Flax class for {beyond}.")
     weights = WeightFile("flax_model.msgpack", "msgpack", plan.tensors)
-    return Bundle(plan, [weights], write.transformers_texts(model, plan))
+    return Bundle(plan, [weights], *write.beside_the_weights(model, plan))
 
 
 def _plan_onnx(job: Job) -> Bundle:
     require_onnx("--to onnx")
     from portamento.families.wav2vec2.onnx_export import plan
 
-    return plan(job)
+    assert job.model is not None
+    _refuse_causal(job)
+    bundle = plan(job)
+    bundle.copies |= transformers_files.language_model(job.model.config)
+    return bundle
 
 
 def _plan_coreml(job: Job) -> Bundle:
     from portamento.families.wav2vec2.coreml_export import plan
 
+    _refuse_causal(job)
     return plan(job)
 
 
@@ -87,5 +104,5 @@ EXPORTERS: tuple[Target, ...] = (
     Target("torchaudio", _plan_torchaudio),
     Target("flax", _plan_flax, write.OPTIONS),
     Target("onnx", _plan_onnx, ONNX_OPTIONS, graph=True, streams=True, quantises=True),
-    Target("coreml", _plan_coreml, _COREML_OPTIONS, graph=True, quantises=True),
+    Target("coreml", _plan_coreml, _COREML_OPTIONS, graph=True, quantises=True, sealed=True),
 )

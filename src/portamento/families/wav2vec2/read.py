@@ -5,18 +5,28 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from portamento.errors import PortamentoError
-from portamento.families.wav2vec2 import coreml_files, fairseq_files, torchaudio_files, transformers_files
+from portamento.families.wav2vec2 import (
+    coreml_files,
+    fairseq_files,
+    tokenizer_files,
+    torchaudio_files,
+    transformers_files,
+)
+from portamento.families.wav2vec2.blank_weight import Mode, with_blank_weight
 from portamento.families.wav2vec2.config import MASK_EMBEDDING, Activation, Architecture, Config, Head
 from portamento.families.wav2vec2.derive import derive
+from portamento.families.wav2vec2.keys import unknown_notes
 from portamento.families.wav2vec2.labels import likely_labels
 from portamento.families.wav2vec2.layouts import Naming
 from portamento.families.wav2vec2.paths import module_paths
 from portamento.families.wav2vec2.stored import Stored, unsupported
 from portamento.model import Assumption, FrontEnd, LoadOptions, Model, Vocabulary
 from portamento.model.facts import Facts, typed
+from portamento.model.vocabulary import TextStyle
+from portamento.recipes.adapters import refuse_lora
 from portamento.recipes.conform import conform, unplaced
 from portamento.recipes.ledger import Plan
 from portamento.recipes.recipe import Unmatched
@@ -36,6 +46,7 @@ SETTINGS: dict[str, Any] = {
     "conv_activation": Activation,
     "max_distance": PositiveInt,
     "blank": NonNegativeInt,
+    "blank_weight": FiniteFloat,
 }
 _RELEASED_HEADS = {768: 12, 1024: 16, 1280: 16, 1920: 16}
 _REFUSED = {
@@ -52,6 +63,7 @@ _FILES = {"fairseq": fairseq_files, "torchaudio": torchaudio_files}
 def to_canonical(checkpoint: Checkpoint, naming: Naming) -> Plan:
     if naming.layout == "coreml":
         return coreml_files.to_canonical(checkpoint)
+    refuse_lora(checkpoint, checkpoint.path.name)
     inner = Plan()
     for name, tensor in checkpoint.items():
         for pattern, what in _REFUSED.items():
@@ -101,12 +113,15 @@ def read(checkpoint: Checkpoint, naming: Naming, load_options: LoadOptions) -> M
         1e-5 if naming.layout in _FILES else 1e-7,
     )
     vocabulary = _vocabulary(config, naming, stored, facts, load_options)
-    notes = facts.overridden + stored.notes
+    if _is_own(vocabulary, stored):
+        config = replace(config, _tokenizer_folder=stored.tokenizer_folder)
+    blank_weight = facts.known("blank_weight")
+    notes = facts.overridden + stored.notes + unknown_notes(stored.stated)
     if naming.outer:
         notes.append(f"Removed the prefix {naming.outer} from every name.")
     notes += coreml_files.losses(checkpoint) if naming.layout == "coreml" else []
     own_config = transformers_files.config_path(checkpoint, load_options) == checkpoint.path.with_name("config.json")
-    return Model(
+    model = Model(
         "wav2vec2",
         naming.layout,
         checkpoint,
@@ -116,7 +131,26 @@ def read(checkpoint: Checkpoint, naming: Naming, load_options: LoadOptions) -> M
         tuple(facts.assumptions),
         tuple(notes),
         as_saved=own_config and "architecture" in stored.values and not facts.overridden and not naming.outer,
+        files=tuple(stored.files),
+        stated=tuple(stored.stated),
     )
+    if not blank_weight or not config.head:
+        return model
+    if naming.layout != "fairseq":
+        if load_options.gaps_only:
+            return model
+        raise PortamentoError("--set blank_weight is for a fairseq checkpoint", "Leave it out.")
+    mode = typed(stored.values.get("blank_mode", "add"), Mode, "the stored blank_mode")
+    (weight,), (bias,) = plan.origin("head.weight"), plan.origin("head.bias")
+    return with_blank_weight(model, weight, bias, blank_weight, mode)
+
+
+def _is_own(vocabulary: Vocabulary | None, stored: Stored) -> bool:
+    """Whether the source's tokenizer files, by themselves, give this vocabulary."""
+    if vocabulary is None or stored.vocabulary is None or stored.tokenizer is None:
+        return vocabulary is None
+    pad = tokenizer_files.special_token(stored.tokenizer, "pad_token")
+    return vocabulary.tokens == stored.vocabulary.tokens and vocabulary.tokens[vocabulary.blank] == pad
 
 
 def _like(stored: Stored, key: str, derived: Any) -> Any:
@@ -207,12 +241,15 @@ def _vocabulary(
         if not config.head:
             raise PortamentoError("--vocab was given, but the model has no head", "Leave --vocab out.")
         vocabulary = from_tokens(read_tokens(load_options.vocab, config.labels))
+        stored.files.append(load_options.vocab)
         if naming.layout == "fairseq":
             vocabulary = replace(vocabulary, blank=0)
     elif vocabulary is None and naming.layout in _FILES and config.head == "ctc" and likely:
         vocabulary = from_tokens(likely[1])
         reason = f"the head has {config.labels} outputs"
         facts.assumptions.append(Assumption("vocabulary", likely[0], reason, "--vocab FILE"))
+    if vocabulary and stored.values.get("spaced"):
+        vocabulary = replace(vocabulary, style=TextStyle(spaced=True))
     if vocabulary and not own and (blank := facts.known("blank")) is not None:
         vocabulary = replace(vocabulary, blank=blank, conflict="")
     if vocabulary and not 0 <= vocabulary.blank < len(vocabulary.tokens) == config.labels:

@@ -1,10 +1,11 @@
 """What a library's own files record about a model, put into the family's terms."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from portamento.errors import PortamentoError
-from portamento.model import Vocabulary
+from portamento.model import Stated, Vocabulary
 
 _ACTIVATIONS = {
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
@@ -24,7 +25,10 @@ class Stored:
     carried: dict[str, Any] = field(default_factory=dict)
     preprocessor: dict[str, Any] | None = None
     tokenizer: dict[str, Any] | None = None
+    tokenizer_folder: Path | None = None
     notes: list[str] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+    stated: list[Stated] = field(default_factory=list)
 
     def take(self, settings: dict[str, Any], names: dict[str, str]) -> None:
         """`names` maps ours to the library's."""

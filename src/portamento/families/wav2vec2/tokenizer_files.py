@@ -7,6 +7,7 @@ from typing import Any
 from portamento.errors import PortamentoError
 from portamento.formats.text import read_json
 from portamento.model import Vocabulary
+from portamento.model.vocabulary import TextStyle
 from portamento.speech.vocabularies import tokens_by_id
 
 CHARACTERS = "Wav2Vec2CTCTokenizer"
@@ -20,7 +21,39 @@ PHONEMIZER = {
 
 # In the order in which the library appends those that its vocabulary lacks.
 _SPECIALS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
-_AS_THEY_ARE = ("replace_word_delimiter_char", "clean_up_tokenization_spaces", *PHONEMIZER)
+_OF_TEXT_BATCHES = ("model_max_length", "padding_side", "truncation_side", "split_special_tokens", "model_input_names")
+_AS_THEY_ARE = ("replace_word_delimiter_char", "clean_up_tokenization_spaces", *PHONEMIZER, *_OF_TEXT_BATCHES)
+
+FILES = ("vocab.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+OTHER_FILES = (
+    "tokenizer.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
+"""Of tokenizers that we don't read, and that go along to a folder of transformers."""
+
+READ = (
+    "tokenizer_class",
+    "pad_token",
+    "word_delimiter_token",
+    "do_lower_case",
+    "replace_word_delimiter_char",
+    "clean_up_tokenization_spaces",
+    "added_tokens_decoder",
+    "target_lang",
+)
+"""The keys of tokenizer_config.json that a Vocabulary stands for."""
+SURROUNDING = (
+    *_SPECIALS,
+    *PHONEMIZER,
+    *_OF_TEXT_BATCHES[1:],
+    "additional_special_tokens",
+    "extra_special_tokens",
+    "model_specific_special_tokens",
+)
 
 Arguments = Mapping[str, Any]
 
@@ -80,7 +113,21 @@ def read_vocabulary(folder: Path, arguments: Arguments, labels: int, loss_blank:
     if delimiter not in tokens or delimiter == pad:
         delimiter = None
     lower_case = bool(arguments.get("do_lower_case")) and not phonemes
-    return Vocabulary(tuple(tokens), blank, delimiter, lower_case, conflict)
+    space = arguments.get("replace_word_delimiter_char") if delimiter and not phonemes else None
+    tidied = bool(arguments.get("clean_up_tokenization_spaces"))
+    style = TextStyle(phonemes, space if isinstance(space, str) else " ", tidied)
+    return Vocabulary(tuple(tokens), blank, delimiter, lower_case, conflict, style)
+
+
+def _arguments_for(vocabulary: Vocabulary) -> Arguments:
+    arguments: dict[str, Any] = {"unk_token": "[UNK]"} if "<unk>" not in vocabulary.tokens else {}
+    if vocabulary.style.spaced:  # the language is not known, so it can't be asked to turn words into phonemes
+        arguments |= {"tokenizer_class": PHONEMES, "do_phonemize": False}
+    if vocabulary.style.space != " ":
+        arguments["replace_word_delimiter_char"] = vocabulary.style.space
+    if vocabulary.style.tidied:
+        arguments["clean_up_tokenization_spaces"] = True
+    return arguments
 
 
 def describe(vocabulary: Vocabulary, source: Arguments | None) -> dict[str, Any]:
@@ -88,7 +135,7 @@ def describe(vocabulary: Vocabulary, source: Arguments | None) -> dict[str, Any]
     tokens = vocabulary.tokens
     pad = tokens[vocabulary.blank]
     if source is None:
-        source = {"unk_token": "[UNK]"} if "<unk>" not in tokens else {}
+        source = _arguments_for(vocabulary)
     skipped = skipped_labels(source, vocabulary)
 
     def label(key: str) -> Any:
@@ -99,7 +146,6 @@ def describe(vocabulary: Vocabulary, source: Arguments | None) -> dict[str, Any]
     phonemes = class_of(source) == PHONEMES
     settings = {
         "tokenizer_class": class_of(source),
-        "processor_class": "Wav2Vec2Processor",
         "pad_token": pad,
         "unk_token": label("unk_token") or pad,
         "bos_token": label("bos_token"),

@@ -1,14 +1,16 @@
 """`torchaudio.json`: what a torchaudio state dict doesn't record, including its factory's arguments."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from portamento.errors import PortamentoError
 from portamento.families.wav2vec2.config import Config
+from portamento.families.wav2vec2.keys import classify
 from portamento.families.wav2vec2.stored import Stored
 from portamento.formats.text import read_settings
 from portamento.model import LoadOptions, Model, Vocabulary
 from portamento.model.facts import typed
+from portamento.model.vocabulary import TextStyle
 from portamento.tensors import Checkpoint
 
 FILE = "torchaudio.json"
@@ -25,6 +27,12 @@ _NAMES = {
 }
 _WAVLM_NAMES = {"buckets": "encoder_num_buckets", "max_distance": "encoder_max_distance"}
 _DROPOUTS = ("projection_dropout", "attention_dropout", "ff_interm_dropout", "dropout", "layer_drop")
+_READ = (
+    *(_NAMES | _WAVLM_NAMES).values(),
+    *("extractor_mode", "extractor_conv_layer_config", "aux_num_out"),
+    *("factory", "architecture", "head", "sample_rate", "normalize_waveform"),
+    *("labels", "blank", "word_delimiter", "lower_case", "text_style"),
+)
 
 
 def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
@@ -41,6 +49,11 @@ def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stor
             "Give those arguments as JSON, or state single settings with --set.",
         )
     stored.take(arguments, _NAMES | _WAVLM_NAMES)
+    stored.files.append(path)
+    nested = "arguments" in settings
+    outer = {key: value for key, value in settings.items() if key != "arguments"}
+    stored.stated = classify(path.name, outer, _READ, ("torchaudio",))
+    stored.stated += classify(path.name, arguments, _READ, ("torchaudio",), under="arguments.") if nested else []
     stored.take(
         settings,
         {"normalize": "normalize_waveform"} | {k: k for k in ("sample_rate", "architecture", "head")},
@@ -52,7 +65,8 @@ def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stor
         tokens = tuple(typed(settings["labels"], list[str], f"labels in {path}"))
         blank = typed(settings.get("blank", 0), int, f"blank in {path}")
         vocabulary = Vocabulary(tokens, blank, settings.get("word_delimiter", "|"))
-        stored.vocabulary = replace(vocabulary, lower_case=bool(settings.get("lower_case")))
+        style = typed(settings.get("text_style", {}), TextStyle, f"text_style in {path}")
+        stored.vocabulary = replace(vocabulary, lower_case=bool(settings.get("lower_case")), style=style)
     return stored
 
 
@@ -92,4 +106,5 @@ def describe(model: Model) -> dict[str, Any]:
     if words := model.vocabulary:
         settings |= {"labels": words.tokens, "blank": words.blank}
         settings |= {"word_delimiter": words.delimiter, "lower_case": words.lower_case}
+        settings |= {"text_style": asdict(words.style)} if words.style != TextStyle() else {}
     return settings

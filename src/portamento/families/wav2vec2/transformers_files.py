@@ -1,17 +1,27 @@
 """The config, preprocessor and tokenizer files of transformers, which the Flax layout shares."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from portamento.families.companions import compact, narrowing_notes, optional_settings, preprocessor_in, tokenizer_in
+from portamento.families.companions import (
+    adapter_notes,
+    compact,
+    find_preprocessor,
+    language_model_files,
+    narrowing_notes,
+    optional_settings,
+    tokenizer_in,
+)
 from portamento.families.wav2vec2 import tokenizer_files
 from portamento.families.wav2vec2.config import Config
+from portamento.families.wav2vec2.keys import classify
 from portamento.families.wav2vec2.stored import Stored, unsupported
 from portamento.formats.text import read_settings
-from portamento.model import FrontEnd, LoadOptions, Vocabulary
+from portamento.model import FrontEnd, LoadOptions, Stated, Vocabulary
 from portamento.tensors import Checkpoint
 
 CLASS_PREFIX = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
@@ -55,16 +65,15 @@ _UNSUPPORTED = {
     "conv_pos_batch_norm": "batch norm in the positional conv (conv_pos_batch_norm)",
     "quantization_config": "quantised weights (quantization_config)",
 }
-_CARRIED = (
-    "dropout",
-    "layerdrop",
-    "mask_",
-    "ctc_",
-    "apply_spec_augment",
-    "_token_id",
-    "id2label",
-    "initializer_range",
+_REWRITTEN = ("architectures", "dtype", "torch_dtype", "vocab_size", "pad_token_id", "bos_token_id", "eos_token_id")
+_OF_THE_HEAD = ("num_labels", "_num_labels", "label2id")
+# These are true only of the source's folder, or make the library fetch code or load another file.
+_NOT_CARRIED = re.compile(
+    r"_name_or_path|_commit_hash|transformers_(version|weights)|auto_map|.*implementation.*|kernel_config|custom_.*"
+    r"|_?processor_class"
 )
+_PADDING = ("feature_extractor_type", "feature_size", "padding_side", "padding_value", "return_attention_mask")
+_PLAIN_PROCESSOR, _PROCESSOR_WITH_LM = "Wav2Vec2Processor", "Wav2Vec2ProcessorWithLM"
 
 
 def config_path(checkpoint: Checkpoint, load_options: LoadOptions) -> Path | None:
@@ -75,7 +84,7 @@ def config_path(checkpoint: Checkpoint, load_options: LoadOptions) -> Path | Non
 def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
     stored = Stored()
     path = config_path(checkpoint, load_options)
-    settings = read_settings(path) if path else {}
+    settings = as_saved = read_settings(path) if path else {}
     for key, what in _UNSUPPORTED.items():
         if settings.get(key):
             raise unsupported(what)
@@ -83,8 +92,13 @@ def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stor
         if str(settings["model_type"]) not in CLASS_PREFIX:
             raise unsupported(f"the architecture {settings['model_type']} (model_type)")
         settings = _DEFAULTS | settings
-    stored.take(settings, _NAMES | _OWN_NAMES.get(settings.get("model_type", ""), {}))
-    stored.carried = {key: value for key, value in settings.items() if any(part in key for part in _CARRIED)}
+    names = _NAMES | _OWN_NAMES.get(settings.get("model_type", ""), {})
+    stored.take(settings, names)
+    derived = {*names.values(), "architectures", "dtype", "torch_dtype", "vocab_size", *_OF_THE_HEAD}
+    stored.carried = {key: value for key, value in _portable(as_saved).items() if key not in derived}
+    if path:
+        stored.files.append(path)
+        stored.stated = classify(path.name, as_saved, (*names.values(), *_REWRITTEN), ("transformers config",))
     stated = str(settings.get("architectures"))
     if "ForCTC" in stated:
         stored.take(settings, {"labels": "vocab_size"})
@@ -95,29 +109,61 @@ def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stor
         )
     folders = [checkpoint.path.parent, *([path.parent] if path else [])]
     beside = read_beside(folders, load_options, labels, settings.get("pad_token_id", 0))
-    stored.notes = narrowing_notes(settings, checkpoint)
+    stored.notes = narrowing_notes(settings, checkpoint) + adapter_notes(checkpoint) + beside.notes
     return replace(
         stored,
         values=stored.values | beside.values,
         vocabulary=beside.vocabulary,
         preprocessor=beside.preprocessor,
         tokenizer=beside.tokenizer,
+        tokenizer_folder=beside.tokenizer_folder,
+        files=stored.files + beside.files,
+        stated=stored.stated + beside.stated,
     )
+
+
+def _portable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not _NOT_CARRIED.fullmatch(str(key))}
 
 
 def read_beside(folders: list[Path], load_options: LoadOptions, labels: int, loss_blank: Any) -> Stored:
     """The preprocessor and the tokenizer, from the first folder that has each."""
     stored = Stored()
-    for folder in reversed(folders):
-        if (audio := preprocessor_in(folder)) is not None:
-            # The library only asks whether do_normalize is truthy, so null turns it off.
-            stated = {"sampling_rate": 16_000} | audio | {"do_normalize": bool(audio.get("do_normalize", True))}
-            stored.take(stated, {"normalize": "do_normalize", "sample_rate": "sampling_rate"})
-            stored.preprocessor = audio
-        if labels and has_tokenizer(folder, load_options):
-            stored.tokenizer = tokenizer_arguments(folder)
-            stored.vocabulary = tokenizer_files.read_vocabulary(folder, stored.tokenizer, labels, loss_blank)
+    if found := next(filter(None, map(find_preprocessor, folders)), None):
+        _read_preprocessor(stored, *found)
+    folder = next((folder for folder in folders if has_tokenizer(folder, load_options)), None)
+    if labels and folder:
+        _read_tokenizer(stored, folder, labels, loss_blank)
+    elif not load_options.vocab:  # a tokenizer that we have no use for is still the model's
+        stored.tokenizer_folder = next((one for one in folders if (one / "tokenizer_config.json").is_file()), None)
     return stored
+
+
+def _read_preprocessor(stored: Stored, path: Path, audio: dict[str, Any]) -> None:
+    # The library only asks whether do_normalize is truthy, so null turns it off.
+    stated = {"sampling_rate": 16_000} | audio | {"do_normalize": bool(audio.get("do_normalize", True))}
+    stored.take(stated, {"normalize": "do_normalize", "sample_rate": "sampling_rate"})
+    stored.preprocessor = audio
+    stored.files.append(path)
+    around = {key: value for key, value in read_settings(path).items() if value != audio}
+    read = ("do_normalize", "sampling_rate")
+    stored.stated += classify(path.name, around | audio, read, ("transformers preprocessor",), _PADDING)
+
+
+def _read_tokenizer(stored: Stored, folder: Path, labels: int, loss_blank: Any) -> None:
+    stored.tokenizer, stored.tokenizer_folder = tokenizer_arguments(folder), folder
+    stored.vocabulary = tokenizer_files.read_vocabulary(folder, stored.tokenizer, labels, loss_blank)
+    stored.files += [folder / name for name in tokenizer_files.FILES if (folder / name).is_file()]
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        settings = optional_settings(folder / name)
+        read, surrounding = tokenizer_files.READ, tokenizer_files.SURROUNDING
+        stored.stated += classify(name, settings, read, ("transformers tokenizer",), surrounding)
+    known = [*tokenizer_files.listed_tokens(folder, stored.tokenizer)[0], *stored.tokenizer["added_tokens"].values()]
+    if beyond := sorted(set(known).difference(stored.vocabulary.tokens)):
+        stored.stated.append(Stated("vocab.json", "tokens that the head lacks", beyond, "inert"))
+    kind = tokenizer_files.class_of(stored.tokenizer)
+    if kind not in (tokenizer_files.CHARACTERS, tokenizer_files.PHONEMES):
+        stored.notes.append(f"Its tokenizer is a {kind}, whose way of joining labels into text is not followed here.")
 
 
 def has_tokenizer(folder: Path, load_options: LoadOptions) -> bool:
@@ -209,9 +255,42 @@ def padding_of(stated: Mapping[str, Any] | None, extractor_norm: str | None) -> 
 def describe_audio(config: Config, front_end: FrontEnd) -> dict[str, Any]:
     """preprocessor_config.json"""
     audio = {"sampling_rate": front_end.sample_rate, "do_normalize": front_end.normalize}
-    return padding_of(config._preprocessor, config.extractor_norm) | audio
+    stated = {key: value for key, value in _portable(config._preprocessor or {}).items() if value is not None}
+    return padding_of(config._preprocessor, config.extractor_norm) | stated | audio
 
 
 def describe_tokenizer(vocabulary: Vocabulary, config: Config) -> dict[str, Any]:
-    """The tokenizer's files, by name."""
-    return tokenizer_files.describe(vocabulary, config._tokenizer)
+    """The tokenizer's files, by name, with every label in vocab.json."""
+    files = tokenizer_files.describe(vocabulary, config._tokenizer)
+    files["tokenizer_config.json"]["processor_class"] = _processor_class(config)
+    return files
+
+
+def own_tokenizer(config: Config) -> tuple[dict[str, Any], dict[str, Path]] | None:
+    """The source's tokenizer, if a port can have it as it is: the files to write, and those to copy."""
+    folder = config._tokenizer_folder
+    if folder is None or not (folder / "tokenizer_config.json").is_file():
+        return None
+    names = (*tokenizer_files.FILES, *tokenizer_files.OTHER_FILES)
+    copies = {name: folder / name for name in names if (folder / name).is_file()}
+    if config._tokenizer is None:
+        return {}, copies
+    # Either class may have been named only in a file that is written anew.
+    settings = read_settings(copies.pop("tokenizer_config.json"))
+    settings["tokenizer_class"] = settings.get("tokenizer_class") or tokenizer_files.class_of(config._tokenizer)
+    settings["processor_class"] = _processor_class(config)
+    return {"tokenizer_config.json": settings}, copies
+
+
+def language_model(config: Config) -> dict[str, Path]:
+    return language_model_files(config._tokenizer_folder) if config._tokenizer_folder else {}
+
+
+def _processor_class(config: Config) -> str:
+    """The source's, unless that needs a language model which isn't there. The files are in AutoProcessor's order."""
+    if config._tokenizer_folder is None or not language_model(config):
+        return _PLAIN_PROCESSOR
+    for name in ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json", "config.json"):
+        if stated := optional_settings(config._tokenizer_folder / name).get("processor_class"):
+            return _PROCESSOR_WITH_LM if stated == _PROCESSOR_WITH_LM else _PLAIN_PROCESSOR
+    return _PLAIN_PROCESSOR

@@ -1,6 +1,7 @@
 """From a Model to another library's tensors and files."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from portamento.errors import PortamentoError
@@ -43,14 +44,19 @@ def in_layout(model: Model, layout: str) -> Plan:
     return plan.then(naming_for(layout, model.config).recipe().inverse().apply(plan.tensors, f"the {layout} recipe"))
 
 
-def transformers_texts(model: Model, plan: Plan) -> dict[str, str]:
-    """The files beside the weights, for PyTorch and for Flax alike."""
+def beside_the_weights(model: Model, plan: Plan) -> tuple[dict[str, str], dict[str, Path]]:
+    """The texts to write and the files to copy, for PyTorch and for Flax alike."""
     masks = any(name.endswith(MASK_EMBEDDING) and plan.origin(name) for name in plan.tensors)
     dtype = max(plan.tensors.values(), key=lambda tensor: tensor.size).dtype.name
     files = {
         "config.json": transformers_files.describe(model.config, model.vocabulary, masks) | {"dtype": dtype},
         "preprocessor_config.json": transformers_files.describe_audio(model.config, model.audio),
     }
-    if model.vocabulary:
+    copies = transformers_files.language_model(model.config)
+    if own := transformers_files.own_tokenizer(model.config):
+        written, copied = own
+        files |= written
+        copies |= copied
+    elif model.vocabulary:
         files |= transformers_files.describe_tokenizer(model.vocabulary, model.config)
-    return {name: json_text(settings) for name, settings in files.items()}
+    return {name: json_text(settings) for name, settings in files.items()}, copies

@@ -9,10 +9,10 @@ from portamento.errors import DamagedFile, PortamentoError, some
 from portamento.formats.coreml import spec
 from portamento.formats.coreml.blobs import Blobs, BlobWriter
 from portamento.formats.coreml.constants import constants_of
-from portamento.formats.coreml.program import CoreMLCheckpoint, Program
+from portamento.formats.coreml.program import ABOUT, CoreMLCheckpoint, Program
+from portamento.formats.coreml.weights import weights_of
 from portamento.formats.folders import sibling
 from portamento.formats.text import json_text, read_json, read_settings
-from portamento.tensors.dtypes import is_float
 
 _OWNER = "com.apple.CoreML"
 _SPEC = "model.mlmodel"
@@ -44,7 +44,9 @@ def _with_description(program: Program, path: Path) -> Program:
         described = read_json(path)[0]
         inputs = {entry["name"]: program.inputs[entry["name"]] for entry in described["inputSchema"]}
         metadata = {key: str(value) for key, value in dict(described["userDefinedMetadata"]).items()}
-        return replace(program, inputs=inputs | program.inputs, metadata=metadata)
+        stated = {"versionString": described.get("version")} | described
+        about = {key: str(stated[key]) for key in ABOUT if stated.get(key)}
+        return replace(program, inputs=inputs | program.inputs, metadata=metadata, about=about)
     return program
 
 
@@ -70,8 +72,8 @@ def read(path: Path, compiled: bool) -> CoreMLCheckpoint:
         program, folder = spec.read(path, blobs), path.parents[2] if path.parent.name == _OWNER else path
     _check_order(program, path)
     constants = constants_of(program)
-    used = {name for one in program.operations if not one.is_constant for name in one.reads()} | set(program.outputs)
-    weights = {name: t for name, t in constants.items() if name in used and is_float(t.dtype) and t.shape}
+    weights = weights_of(program, constants)
+    metadata = program.about | program.metadata
     made = {output.name: output for operation in program.operations for output in operation.outputs}
     settings = {
         "deployment_target": f"ios{program.ios}",
@@ -91,7 +93,8 @@ def read(path: Path, compiled: bool) -> CoreMLCheckpoint:
         weights,
         "coreml",
         folder,
-        program.metadata | settings,
+        metadata | settings,
+        metadata=metadata,
         files=(path, *blobs.files.values()),
         program=program,
         constants=constants,

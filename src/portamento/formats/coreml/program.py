@@ -18,6 +18,8 @@ OPSETS = {"CoreML5": 15, "CoreML6": 16, "CoreML7": 17, "CoreML8": 18, "CoreML9":
 MOST_CHOICES = 128
 """Core ML's limit on an input's enumerated shapes."""
 
+ABOUT = ("author", "license", "shortDescription", "versionString")
+
 NARROW_BITS = {"int4": 4, "uint1": 1, "uint2": 2, "uint3": 3, "uint4": 4, "uint6": 6}
 _FLOATS = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
 _FLOATS |= {"fp8e4m3fn": "float8_e4m3fn", "fp8e5m2": "float8_e5m2"}
@@ -55,6 +57,8 @@ class Operation:
     arguments: dict[str, Argument]
     """Its attributes too, since iOS 16 keeps there what iOS 18 passes as arguments."""
     outputs: tuple[Variable, ...]
+    blocks: tuple["Block", ...] = ()
+    """A loop's condition and body, or the two sides of a branch."""
 
     @property
     def name(self) -> str:
@@ -66,7 +70,21 @@ class Operation:
 
     def reads(self) -> list[str]:
         listed = (value if isinstance(value, tuple) else (value,) for value in self.arguments.values())
-        return [item for items in listed for item in items if isinstance(item, str)]
+        named = [item for items in listed for item in items if isinstance(item, str)]
+        return named + [name for block in self.blocks for name in block.captured()]
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    inputs: tuple[str, ...]
+    operations: list[Operation]
+    outputs: tuple[str, ...]
+
+    def captured(self) -> list[str]:
+        """The variables that it reads from the blocks around it."""
+        own = {*self.inputs, *(output.name for one in self.operations for output in one.outputs)}
+        read = [*(name for one in self.operations for name in one.reads()), *self.outputs]
+        return [name for name in read if name not in own]
 
 
 @dataclass(frozen=True)
@@ -99,6 +117,14 @@ class Program:
     operations: list[Operation]
     outputs: tuple[str, ...]
     metadata: dict[str, str] = field(default_factory=dict)
+    about: dict[str, str] = field(default_factory=dict)
+    """Core ML's own fields for who made it, and on what terms."""
+    functions: dict[str, "Program"] = field(default_factory=dict)
+    """The model's other functions, which are not run."""
+
+    @property
+    def body(self) -> Block:
+        return Block(tuple(self.inputs), self.operations, self.outputs)
 
     def carried(self, *inputs: str) -> set[str]:
         """The variables that depend on these inputs' values, and not only on their shapes."""

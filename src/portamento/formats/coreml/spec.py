@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -13,7 +14,17 @@ import numpy as np
 from portamento import extras
 from portamento.errors import PortamentoError
 from portamento.formats.coreml.blobs import FILE, Blobs, BlobWriter, Packed, unpack
-from portamento.formats.coreml.program import NARROW_BITS, OPSETS, Input, Operation, Program, Variable, numpy_type
+from portamento.formats.coreml.program import (
+    ABOUT,
+    NARROW_BITS,
+    OPSETS,
+    Block,
+    Input,
+    Operation,
+    Program,
+    Variable,
+    numpy_type,
+)
 from portamento.formats.storage import valid_shape
 from portamento.tensors import Held, Tensor
 
@@ -70,7 +81,8 @@ def _operation(proto: Any, blobs: Blobs) -> Operation:
     def is_tensor(value: Any) -> bool:
         return bool(value.type.HasField("tensorType"))
 
-    operation = Operation(proto.type, {}, tuple(_variable(output.name, output.type) for output in proto.outputs))
+    outputs = tuple(_variable(output.name, output.type) for output in proto.outputs)
+    operation = Operation(proto.type, {}, outputs, tuple(_block(block, blobs) for block in proto.blocks))
     for key in sorted(proto.inputs):
         bound = proto.inputs[key].arguments
         items = [one.name or _tensor(one.value, blobs) for one in bound if one.name or is_tensor(one.value)]
@@ -79,6 +91,11 @@ def _operation(proto: Any, blobs: Blobs) -> Operation:
         if key != "name" and is_tensor(proto.attributes[key]):
             operation.arguments[key] = _tensor(proto.attributes[key], blobs)
     return operation
+
+
+def _block(proto: Any, blobs: Blobs) -> Block:
+    operations = [_operation(operation, blobs) for operation in proto.operations]
+    return Block(tuple(one.name for one in proto.inputs), operations, tuple(proto.outputs))
 
 
 def _input(variable: Variable, array: Any) -> Input:
@@ -97,7 +114,17 @@ def read(path: Path, blobs: Blobs) -> Program:
     if kind != "mlProgram":
         raise PortamentoError(f"{path} is a Core ML {kind}, not an ML program", "Give the program inside it.")
     name, described = model.description.defaultFunctionName or "main", model.description
-    function = model.mlProgram.functions[name]
+    others = sorted(set(model.mlProgram.functions) - {name})
+    return replace(
+        _function(path, model, name, blobs),
+        metadata=dict(sorted(described.metadata.userDefined.items())),
+        about={key: text for key in ABOUT if (text := getattr(described.metadata, key))},
+        functions={other: _function(path, model, other, blobs) for other in others},
+    )
+
+
+def _function(path: Path, model: Any, name: str, blobs: Blobs) -> Program:
+    function, described = model.mlProgram.functions[name], model.description
     block = function.block_specializations[function.opset]
     if function.opset not in OPSETS:
         raise PortamentoError(f"{path} has the unknown operator set {function.opset!r}", "Upgrade Portamento.")
@@ -109,7 +136,6 @@ def read(path: Path, blobs: Blobs) -> Program:
         {one.name: _input(_variable(one.name, one.type), arrays.get(one.name, empty)) for one in function.inputs},
         [_operation(operation, blobs) for operation in block.operations],
         tuple(block.outputs),
-        dict(sorted(described.metadata.userDefined.items())),
     )
 
 

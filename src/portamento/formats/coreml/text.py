@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -122,7 +122,9 @@ class _Builder(Transformer[Token, Program]):
         return str(name), Program(int(opset.removeprefix("ios")), described, list(operations), outputs)
 
     def start(self, version: Token, attributes: dict[str, Any], *functions: tuple[str, Program]) -> Program:
-        return dict(functions).get("main", functions[0][1])
+        named = dict(functions)
+        default = named.pop("main" if "main" in named else functions[0][0])
+        return replace(default, functions=named)
 
 
 def _input(variable: Variable, flexible: dict[str, Any]) -> Input:

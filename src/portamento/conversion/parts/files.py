@@ -1,0 +1,150 @@
+"""Account for the files of a source's folder."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+
+from portamento.conversion.parts.held import files_held
+from portamento.conversion.parts.kinds import Kind, kind_of
+from portamento.formats import limits
+from portamento.model import LoadOptions, Model
+from portamento.recipes.ledger import Fate, SourcePart
+from portamento.targets.target import Bundle, Target
+from portamento.tensors import Checkpoint
+
+_MOST_IN_A_FOLDER = 12
+"""A folder that is left out with more entries than this is named as a whole."""
+_MOST_OF_A_KIND = 1000
+
+_CONFIGS = ("config.json", "train.yaml", "config.yaml", "torchaudio.json", "portamento.json")
+_OF_A_MODEL = (Kind.CARD, Kind.ADAPTER, Kind.LANGUAGE_MODEL, Kind.CMVN, Kind.SETTINGS)
+_OF_A_PROGRAM = ("Manifest.json", "coremldata.bin", "metadata.json", "analytics")
+
+_WEIGHTS: Fate = ("changed", "the ledger has its tensors")
+_READ: Fate = ("changed", "written again in the target's own form")
+_COPIED: Fate = ("kept", "")
+
+
+def account_for_files(
+    sources: Sequence[Checkpoint], model: Model | None, target: Target, bundle: Bundle, load_options: LoadOptions
+) -> list[SourcePart]:
+    """With several folders, each name starts with its source's number, as in the ledger."""
+    folders: dict[Path, tuple[int, Checkpoint]] = {}
+    for number, source in enumerate(sources, 1):
+        folders.setdefault(_folder_of(source), (number, source))
+    fates: dict[Path, Fate] = {}
+    if model:
+        read = files_held(model, bundle, load_options) if model.files is None else model.files
+        fates |= {_absolute(path): _READ for path in read}
+    fates |= {_absolute(path): _COPIED for path in bundle.copies.values()}
+    for source in sources:
+        members = [source.path / name for name in _OF_A_PROGRAM if source.path.is_dir()]
+        fates |= {_absolute(path): _WEIGHTS for path in (source.path, *source.files, *members)}
+    takes_cards = model is not None and not target.sealed
+    parts = []
+    for folder, (number, source) in folders.items():
+        own = source.named_by_folder or any((folder / name).is_file() for name in _CONFIGS)
+        if own and takes_cards:
+            fates |= _carry_cards(folder, source, bundle, fates)
+        prefix = f"{number}:" if len(folders) > 1 else ""
+        listed = _listed(folder, fates) if own else _beside_a_bare_file(folder, source.path, fates)
+        parts += [SourcePart("file", prefix + name, *fate) for name, fate in _shortened(listed)]
+    return parts
+
+
+def _absolute(path: Path) -> Path:
+    """A link keeps its own name and place, as those in the Hub's cache must."""
+    return path.parent.resolve() / path.name
+
+
+def _folder_of(source: Checkpoint) -> Path:
+    return _absolute(source.path) if source.path.is_dir() else source.path.parent.resolve()
+
+
+def _children(folder: Path, most: int | None = None) -> list[Path]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(Path(entry.path) for entry in islice(entries, most))
+    except OSError:
+        return []
+
+
+def _carry_cards(folder: Path, source: Checkpoint, bundle: Bundle, fates: Mapping[Path, Fate]) -> dict[Path, Fate]:
+    # A port gets published, so a link is followed only within the folder, or to where the weights are.
+    homes = (folder, source.path.resolve().parent)
+    found: dict[Path, Fate] = {}
+    for path in _children(folder):
+        if path in fates or kind_of(path) is not Kind.CARD:
+            continue
+        if not path.is_file() or not os.access(path, os.R_OK):
+            found[path] = ("dropped", "they can't be read")
+        elif not any(path.resolve().is_relative_to(home) for home in homes):
+            found[path] = ("dropped", "links to outside the folder")
+        elif path.stat().st_size > limits.TEXT_BYTES:
+            found[path] = ("dropped", "too large for a text")
+        elif path.name in bundle.copies or path.name in bundle.texts:
+            found[path] = ("dropped", "the port has another file of that name")
+        else:
+            bundle.copies[path.name] = path
+            found[path] = _COPIED
+    return found
+
+
+def _listed(folder: Path, fates: Mapping[Path, Fate], prefix: str = "") -> Iterator[tuple[str, Fate]]:
+    children = _children(folder)
+    if not children:
+        yield prefix or "./", ("dropped", "the folder can't be listed")
+    for path in children:
+        name = prefix + path.name
+        if path in fates:
+            yield name + ("/" if path.is_dir() else ""), fates[path]
+        elif path.is_dir() and (inside := _fates_inside(path, fates)):
+            yield from _listed(path, inside, f"{name}/")
+        else:
+            kind = kind_of(path)
+            yield from ((prefix + one, ("dropped", kind.value)) for one in _spelled_out(path, kind))
+
+
+def _fates_inside(folder: Path, fates: Mapping[Path, Fate]) -> dict[Path, Fate]:
+    """By their paths through `folder`, which may be a link. One that leads back up is not followed."""
+    real = folder.resolve()
+    if folder.parent.resolve().is_relative_to(real):
+        return {}
+    return {folder / path.relative_to(real): fate for path, fate in fates.items() if real in path.parents}
+
+
+def _spelled_out(path: Path, kind: Kind) -> list[str]:
+    """A file's name; or for a folder, what it holds if that is little."""
+    if not path.is_dir():
+        return [path.name]
+    children = [] if kind is Kind.HOUSEKEEPING or path.is_symlink() else _children(path, _MOST_IN_A_FOLDER + 1)
+    if not 0 < len(children) <= _MOST_IN_A_FOLDER:
+        return [f"{path.name}/"]
+    return [f"{path.name}/{child.name}" + ("/" if child.is_dir() else "") for child in children]
+
+
+def _beside_a_bare_file(folder: Path, weights: Path, fates: Mapping[Path, Fate]) -> Iterator[tuple[str, Fate]]:
+    """The folder may be anyone's downloads: nothing is taken from it, and only what could be the model's is named."""
+    for path, fate in fates.items():
+        if folder in path.parents:
+            yield path.relative_to(folder).as_posix(), fate
+    for path in _children(folder):
+        if path in fates or any(path in known.parents for known in fates):
+            continue
+        kind = kind_of(path)
+        namesake = path.name.startswith(f"{weights.stem}.") and kind is not Kind.WEIGHTS
+        if namesake or kind in _OF_A_MODEL:
+            yield path.name + ("/" if path.is_dir() else ""), ("dropped", "beside a bare file, and perhaps not its own")
+
+
+def _shortened(listed: Iterator[tuple[str, Fate]]) -> Iterator[tuple[str, Fate]]:
+    """A corpus may share the model's folder."""
+    counts: dict[Fate, int] = {}
+    for name, fate in listed:
+        counts[fate] = counts.get(fate, 0) + 1
+        if fate[0] != "dropped" or counts[fate] <= _MOST_OF_A_KIND:
+            yield name, fate
+    for fate, count in counts.items():
+        if fate[0] == "dropped" and count > _MOST_OF_A_KIND:
+            yield f"{count - _MOST_OF_A_KIND:,} more files", fate
