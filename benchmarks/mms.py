@@ -29,9 +29,9 @@ def make(path: str) -> None:
 def load_and_run(*places: str) -> None:
     """The peer: each model loaded in the usual way and run once on each probe, with nothing compared."""
     import torch
-    from portamento.verification.cases import from_clips
 
     from portamento.model import FrontEnd
+    from portamento.verification.cases import from_clips
     from portamento.speech.audio import bundled_clip
 
     probes = [case.inputs for case in from_clips([bundled_clip(16_000)], FrontEnd(normalize=True), 400)]

@@ -19,7 +19,8 @@ FUNCTIONS = {  # positional arguments in order, then those given by name
     "convert": (
         "source output to",
         "recipe average options dtype quantize shard_size chunk_size left_chunks verify force inputs budget report "
-        "require " + PROBE,
+        "require "
+        + PROBE,
     ),
     "verify": ("reference port inputs", f"budget pairs report require {PROBE}"),
     "assert_same": ("reference port inputs", ""),

@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save_file
 from support import all_bits, bits, cli, refusal
 
 import portamento
-from portamento.backends.structure import leaves
 from portamento.formats import msgpack
 from portamento.formats.writing import CONTAINERS
+from portamento.backends.structure import leaves
 from portamento.tensors.dtypes import DTYPES
 
 

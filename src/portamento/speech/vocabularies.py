@@ -1,7 +1,9 @@
 """Vocabulary files: vocab.json, fairseq dictionaries, `token id` tables and plain lists."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,10 @@ from portamento.model import Vocabulary
 FAIRSEQ_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 
 _BLANKS = ("<blank>", "<blk>", "<ctc_blank>", "[blank]", "<pad>", "[pad]")
+# sentencepiece's .vocab, whose numbers are log-probabilities, or ranks below zero.
+_SCORED = re.compile(r"(?P<token>[^\t]+)\t(0|-\d+(\.\d+)?(e-?\d+)?)")
+_ID_FIRST = re.compile(r"\d+[ \t]*[ \t,;](?P<token>\S+)")
+_QUOTED = re.compile(r"""(["'])(?P<token>.+)\1,?""")
 
 
 def from_tokens(tokens: Sequence[str]) -> Vocabulary:
@@ -24,6 +30,14 @@ def from_tokens(tokens: Sequence[str]) -> Vocabulary:
     return Vocabulary(tuple(tokens), blank, next((token for token in ("|", " ", "<space>") if token in tokens), None))
 
 
+def _is_by_id(table: Any) -> bool:
+    """As id2label is: {"0": "a", ...}."""
+    if not isinstance(table, dict) or set(table) != set(map(str, range(len(table)))):
+        return False
+    tokens = table.values()
+    return all(isinstance(token, str) for token in tokens) and not all(token.isdecimal() for token in tokens)
+
+
 def tokens_by_id(ids: Any, path: Path) -> list[str]:
     if isinstance(ids, dict) and ids and all(isinstance(inner, dict) for inner in ids.values()):
         raise PortamentoError(
@@ -32,6 +46,8 @@ def tokens_by_id(ids: Any, path: Path) -> list[str]:
         )
     if isinstance(ids, list) and all(isinstance(token, str) for token in ids):
         return ids
+    if _is_by_id(ids):
+        return [ids[str(index)] for index in range(len(ids))]
     if not isinstance(ids, dict) or not all(str(index).isdecimal() for index in ids.values()):
         raise PortamentoError(f"{path} is not a vocabulary", 'Expected {"token": id, ...} or a list of tokens.')
     if sorted(map(int, ids.values())) != list(range(len(ids))):
@@ -62,8 +78,10 @@ def _from_rows(text: str, size: int, path: Path) -> list[str]:
     lines = [line for line in lines if line]
     rows = [_row(line) for line in lines]
     numbered = [row for row in rows if row is not None]
+    if scored := _mostly(_SCORED, lines):
+        return scored
     if len(numbered) * 2 <= len(rows):
-        return lines
+        return _from_list(lines, path)
     first = rows.index(numbered[0])  # a title or a header may stand above the table
     if None in rows[first:]:
         raise PortamentoError(
@@ -74,6 +92,30 @@ def _from_rows(text: str, size: int, path: Path) -> list[str]:
     if sorted(numbers) == list(range(len(numbers))) or (len(tokens) == size and 0 in numbers):
         return tokens_by_id(dict(numbered), path) if len(set(tokens)) == len(tokens) else list(tokens)
     return [*FAIRSEQ_SPECIALS, *tokens]  # the numbers are counts
+
+
+def _mostly(pattern: re.Pattern[str], lines: list[str]) -> list[str]:
+    """Each line's token, if all but a title or a header have this form."""
+    found = list(dropwhile(lambda match: match is None, map(pattern.fullmatch, lines)))
+    if len(found) * 2 <= len(lines) or None in found:
+        return []
+    return [match["token"] for match in found if match]
+
+
+def _from_list(lines: list[str], path: Path) -> list[str]:
+    """Rows that don't end in a number. Whatever else they hold must not become part of a label."""
+    if tokens := _mostly(_ID_FIRST, lines):
+        ids = [line.removesuffix(token)[:-1].strip() for line, token in zip(lines[-len(tokens) :], tokens, strict=True)]
+        return tokens_by_id(dict(zip(tokens, ids, strict=True)), path) if len(set(tokens)) == len(tokens) else tokens
+    if tokens := _mostly(_QUOTED, lines):
+        return tokens
+    several = [line for line in lines if len(line) > 1 and re.search(r"[\s,;]", line)]
+    if len(several) * 2 > len(lines):
+        raise PortamentoError(
+            f"{path} has rows such as {several[0][:60]!r}, which are neither a token nor a token and its number",
+            "Give one token a line, or each token and then its id.",
+        )
+    return lines
 
 
 def _row(line: str) -> tuple[str, int] | None:

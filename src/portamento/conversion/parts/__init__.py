@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from portamento.conversion.parts.files import account_for_files
 from portamento.conversion.parts.metadata import account_for_metadata
-from portamento.conversion.parts.settings import account_for_settings
+from portamento.conversion.parts.settings import INERT, account_for_settings
 from portamento.errors import some
 from portamento.model import LoadOptions, Model
 from portamento.recipes.ledger import Entry, SourcePart
@@ -14,7 +14,8 @@ from portamento.targets.target import Bundle, Target
 from portamento.tensors import Checkpoint
 
 _NOUNS = {"file": "Files", "metadata": "Metadata", "setting": "Settings"}
-_MOST_NAMED = {"file": 40, "metadata": 12, "setting": 6}
+_FEW = 4
+_MANY = 40
 
 
 def account_for_parts(
@@ -36,9 +37,14 @@ def account_for_parts(
 def left_out_notes(parts: Sequence[SourcePart]) -> list[str]:
     names = defaultdict(list)
     for part in parts:
-        if part.action == "dropped":
-            names[part.kind, part.reason].append(part.name)
+        if part.action != "dropped":
+            continue
+        what, name = _NOUNS[part.kind], part.name
+        if part.kind == "setting":
+            file, _, path = name.rpartition(":")
+            what, name = f"{what} of {file}", path.rpartition(".")[2]
+        names[what, part.reason].append(name)
     return [
-        f"{_NOUNS[kind]} left out ({reason}): {some(listed, _MOST_NAMED[kind])}."
-        for (kind, reason), listed in names.items()
+        f"{what} left out ({reason}): {some(dict.fromkeys(listed), _FEW if reason == INERT else _MANY)}."
+        for (what, reason), listed in names.items()
     ]

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from portamento.conversion.parts.held import files_held
-from portamento.conversion.parts.kinds import Kind, kind_of
+from portamento.conversion.parts.kinds import Kind, is_file, is_folder, kind_of
 from portamento.formats import limits
 from portamento.model import LoadOptions, Model
 from portamento.recipes.ledger import Fate, SourcePart
@@ -44,7 +44,7 @@ def account_for_files(
     takes_cards = model is not None and not target.sealed
     parts = []
     for folder, (number, source) in folders.items():
-        own = source.named_by_folder or any((folder / name).is_file() for name in _CONFIGS)
+        own = source.named_by_folder or _has_its_config(folder, fates if model else None, load_options)
         if own and takes_cards:
             fates |= _carry_cards(folder, source, bundle, fates)
         prefix = f"{number}:" if len(folders) > 1 else ""
@@ -58,8 +58,21 @@ def _absolute(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
+def _shown(path: Path) -> str:
+    return f"{path.name}/" if is_folder(path) else path.name
+
+
 def _folder_of(source: Checkpoint) -> Path:
     return _absolute(source.path) if source.path.is_dir() else source.path.parent.resolve()
+
+
+def _has_its_config(folder: Path, fates: Mapping[Path, Fate] | None, load_options: LoadOptions) -> bool:
+    """Then the folder is the model's. Without `fates` no config was read, so one of a usual name will do."""
+    if fates is None:
+        return any(is_file(folder / name) for name in _CONFIGS)
+    given = [_absolute(path) for path in (load_options.config, load_options.vocab) if path]
+    read = (path for path, fate in fates.items() if fate == _READ and path not in given)
+    return any(path.parent == folder and path.suffix in (".json", ".yaml", ".yml") for path in read)
 
 
 def _children(folder: Path, most: int | None = None) -> list[Path]:
@@ -77,7 +90,7 @@ def _carry_cards(folder: Path, source: Checkpoint, bundle: Bundle, fates: Mappin
     for path in _children(folder):
         if path in fates or kind_of(path) is not Kind.CARD:
             continue
-        if not path.is_file() or not os.access(path, os.R_OK):
+        if not is_file(path) or not os.access(path, os.R_OK):
             found[path] = ("dropped", "they can't be read")
         elif not any(path.resolve().is_relative_to(home) for home in homes):
             found[path] = ("dropped", "links to outside the folder")
@@ -96,11 +109,10 @@ def _listed(folder: Path, fates: Mapping[Path, Fate], prefix: str = "") -> Itera
     if not children:
         yield prefix or "./", ("dropped", "the folder can't be listed")
     for path in children:
-        name = prefix + path.name
         if path in fates:
-            yield name + ("/" if path.is_dir() else ""), fates[path]
-        elif path.is_dir() and (inside := _fates_inside(path, fates)):
-            yield from _listed(path, inside, f"{name}/")
+            yield prefix + _shown(path), fates[path]
+        elif is_folder(path) and (inside := _fates_inside(path, fates)):
+            yield from _listed(path, inside, prefix + _shown(path))
         else:
             kind = kind_of(path)
             yield from ((prefix + one, ("dropped", kind.value)) for one in _spelled_out(path, kind))
@@ -116,12 +128,12 @@ def _fates_inside(folder: Path, fates: Mapping[Path, Fate]) -> dict[Path, Fate]:
 
 def _spelled_out(path: Path, kind: Kind) -> list[str]:
     """A file's name; or for a folder, what it holds if that is little."""
-    if not path.is_dir():
+    if not is_folder(path):
         return [path.name]
     children = [] if kind is Kind.HOUSEKEEPING or path.is_symlink() else _children(path, _MOST_IN_A_FOLDER + 1)
     if not 0 < len(children) <= _MOST_IN_A_FOLDER:
         return [f"{path.name}/"]
-    return [f"{path.name}/{child.name}" + ("/" if child.is_dir() else "") for child in children]
+    return [f"{path.name}/{_shown(child)}" for child in children]
 
 
 def _beside_a_bare_file(folder: Path, weights: Path, fates: Mapping[Path, Fate]) -> Iterator[tuple[str, Fate]]:
@@ -129,13 +141,14 @@ def _beside_a_bare_file(folder: Path, weights: Path, fates: Mapping[Path, Fate])
     for path, fate in fates.items():
         if folder in path.parents:
             yield path.relative_to(folder).as_posix(), fate
+    used = {*fates, *(parent for path in fates for parent in path.parents)}
     for path in _children(folder):
-        if path in fates or any(path in known.parents for known in fates):
+        if path in used:
             continue
         kind = kind_of(path)
         namesake = path.name.startswith(f"{weights.stem}.") and kind is not Kind.WEIGHTS
         if namesake or kind in _OF_A_MODEL:
-            yield path.name + ("/" if path.is_dir() else ""), ("dropped", "beside a bare file, and perhaps not its own")
+            yield _shown(path), ("dropped", "beside a bare file, and perhaps not its own")
 
 
 def _shortened(listed: Iterator[tuple[str, Fate]]) -> Iterator[tuple[str, Fate]]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from portamento.conversion.parts.kinds import Kind, kind_of
+from portamento.conversion.parts.kinds import Kind, is_file, kind_of
 from portamento.errors import PortamentoError
 from portamento.formats.text import read_settings
 from portamento.model import LoadOptions, Model
@@ -32,7 +32,7 @@ def files_held(model: Model, bundle: Bundle, load_options: LoadOptions) -> list[
 
 
 def _is_small_file(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size <= _MOST_BYTES
+    return is_file(path) and path.stat().st_size <= _MOST_BYTES
 
 
 def _texts(value: Any) -> list[str]:
@@ -44,12 +44,7 @@ def _texts(value: Any) -> list[str]:
 def _endings(folder: Path, text: str) -> list[Path]:
     """A path in a config is from the machine that trained the model, so only its ending can be here."""
     parts = [part for part in text.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-    found = []
-    for depth in range(1, min(len(parts), _MOST_DEPTH) + 1):
-        with suppress(OSError, ValueError):  # most texts are no path at all
-            if (path := folder.joinpath(*parts[-depth:])).is_file():
-                found.append(path)
-    return found
+    return [folder.joinpath(*parts[-depth:]) for depth in range(1, min(len(parts), _MOST_DEPTH) + 1)]
 
 
 def _config_among(candidates: list[Path], settings: list[Mapping[str, Any]]) -> list[Path]:

@@ -45,10 +45,15 @@ _NAMES = {
 _PATTERNS = {kind: re.compile(pattern, re.IGNORECASE | re.DOTALL) for kind, pattern in _NAMES.items()}
 
 
+# Path's own methods raise where a folder can't be entered, and such a one is only to be named.
+is_file = os.path.isfile
+is_folder = os.path.isdir
+
+
 def kind_of(path: Path) -> Kind:
     name = path.name
-    if os.path.isdir(path):
-        if os.path.isfile(path / ADAPTER_CONFIG):
+    if is_folder(path):
+        if is_file(path / ADAPTER_CONFIG):
             return Kind.ADAPTER
         name += "/"
     return next((kind for kind, pattern in _PATTERNS.items() if pattern.fullmatch(name)), Kind.OTHER)

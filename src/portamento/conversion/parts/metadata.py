@@ -57,11 +57,16 @@ def account_for_metadata(
     return parts
 
 
+def _is_reference(value: Any) -> bool:
+    """omegaconf's, to a value in another place."""
+    return isinstance(value, str) and value.startswith("${")
+
+
 def _beside_settings(tree: dict[str, Any], settings: Sequence[str], under: str = "") -> Iterator[str]:
     """The highest keys that hold none of a family's settings. Those are accounted for one by one."""
     for key, value in tree.items():
         name = f"{under}{key}"
-        if name in settings or value in (None, {}, []):
+        if name in settings or value in (None, {}, []) or _is_reference(value):
             continue
         if isinstance(value, dict) and any(setting.startswith(f"{name}.") for setting in settings):
             yield from _beside_settings(value, settings, f"{name}.")

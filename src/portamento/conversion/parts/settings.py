@@ -7,10 +7,12 @@ from portamento.model import Model, Stated
 from portamento.recipes.ledger import Fate, SourcePart
 from portamento.targets.target import Bundle
 
+INERT = "they change no result at inference"
+
 _IF_ABSENT: dict[str, Fate] = {
     "read": ("changed", "written in the target's own terms"),
     "surrounding": ("dropped", "the target has no place for them, so its user has to follow them"),
-    "inert": ("dropped", "they change no result at inference"),
+    "inert": ("dropped", INERT),
     "unknown": ("dropped", "unknown to Portamento"),
 }
 
