@@ -165,6 +165,7 @@ def test_an_adapter_beside_its_base_is_refused_or_named(sources, tmp_path, famil
     folder = shutil.copytree(sources / family, tmp_path / "source")
     put(folder, "adapter_config.json", "adapter_model.safetensors", text="{}")
     assert "adapter_config.json" in refusal("convert", folder, tmp_path / "port", "--to", "transformers")
+    assert "adapter_config.json" in refusal("verify", sources / family, folder)
     result = portamento.convert(folder / "model.safetensors", tmp_path / "port", "transformers", verify=False)
     assert fates(result, "file")["adapter_model.safetensors"] == "dropped" and not list(result.output.glob("adapter*"))
     assert any("is not applied" in note for note in result.notes)

@@ -12,7 +12,6 @@ from portamento.conversion.result import Conversion
 from portamento.conversion.targets import Destination
 from portamento.errors import PortamentoError
 from portamento.families import FAMILIES
-from portamento.families.companions import refuse_adapter_beside
 from portamento.families.family import Family
 from portamento.formats import writing
 from portamento.model import LoadOptions, Model
@@ -98,9 +97,6 @@ def plan_conversion(
     shaped = replace(source, plan=plan)
     family, target = destination.exporter_for(shaped, load_options)
     model, reference = _models(source, shaped, family, load_options) if family else (None, None)
-    if model:
-        for whole in source.checkpoints:
-            refuse_adapter_beside(whole)
     if reference and reference.front_end:
         probe.clips(reference.front_end)  # unreadable audio should stop us before the long work, not after
         reference = with_inferred_config(reference, probe) if request.verify else reference

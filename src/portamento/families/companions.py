@@ -51,24 +51,18 @@ def language_model_files(folder: Path) -> dict[str, Path]:
     return files | {alphabet.name: alphabet} if alphabet.is_file() else files
 
 
-def refuse_adapter_beside(checkpoint: Checkpoint) -> None:
-    """transformers loads such a folder as one model, so its base alone would be a port of another."""
+def check_for_adapter(checkpoint: Checkpoint) -> list[str]:
+    """transformers loads a base and its adapter as one model. Such a folder is refused, and its base gets a note."""
     folder = checkpoint.path.parent
-    if checkpoint.named_by_folder and (folder / ADAPTER_CONFIG).is_file():
-        raise PortamentoError(
-            f"{folder} holds an adapter ({ADAPTER_CONFIG}) beside its base model, and a port would lack it",
-            "Merge it with PEFT's merge_and_unload(), and convert the merged model.",
-            f"To port the base model alone, give its file: {checkpoint.path}",
-        )
-
-
-def adapter_notes(checkpoint: Checkpoint) -> list[str]:
-    if not checkpoint.path.with_name(ADAPTER_CONFIG).is_file():
+    if not (folder / ADAPTER_CONFIG).is_file():
         return []
-    return [
-        f"The adapter beside {checkpoint.path.name} ({ADAPTER_CONFIG}) is not applied: this is the base model. "
-        "With PEFT installed, transformers would load both."
-    ]
+    if checkpoint.named_by_folder:
+        raise PortamentoError(
+            f"{folder} holds an adapter ({ADAPTER_CONFIG}) beside its base model, which alone gives other results",
+            "Merge it with PEFT's merge_and_unload(), and give the merged model.",
+            f"For the base model alone, give its file: {checkpoint.path}",
+        )
+    return [f"The adapter beside {checkpoint.path.name} ({ADAPTER_CONFIG}) is not applied: this is the base model."]
 
 
 def _text(token: Any) -> Any:

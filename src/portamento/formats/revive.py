@@ -20,8 +20,8 @@ _UNREADABLE = {
     "torch._utils._rebuild_meta_tensor_no_storage": ("meta (valueless)", "real weights loaded into them"),
     "torch._utils._rebuild_nested_tensor": ("nested", "tensor.unbind()"),
     "torch._utils._rebuild_wrapper_subclass": (
-        "wrapped (such as DTensor, one rank's share in FSDP)",
-        "tensor.full_tensor()",
+        "wrapped (such as DTensor, or one rank's share of an FSDP run)",
+        "tensor.full_tensor(), or as FSDP's full state dict",
     ),
 }
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
@@ -69,11 +69,6 @@ class Reviver:
             kind, remedy = _UNREADABLE[record.name]
             raise PortamentoError(
                 f"{self._path} holds {kind} tensors, which can't be read", f"Save them again with {remedy}."
-            )
-        if module.startswith("torch.distributed.") and name == "ShardedTensor":
-            raise PortamentoError(
-                f"{self._path} is from one rank of an FSDP run, and holds only its share of each tensor",
-                "Save the model again with FSDP's full state dict.",
             )
         if module in ("torch._utils", "torch._tensor"):
             return self._torch(name, args)

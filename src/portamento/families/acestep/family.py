@@ -11,6 +11,7 @@ from portamento.families.acestep.component import Component, Sizes
 from portamento.families.acestep.dcae import DCAE
 from portamento.families.acestep.transformer import TRANSFORMER
 from portamento.families.acestep.vocoder import VOCODER
+from portamento.families.companions import check_for_adapter
 from portamento.families.family import Family, builtin_recipe
 from portamento.formats.text import read_settings
 from portamento.model import Assumption, LoadOptions, Model
@@ -138,9 +139,10 @@ class AceStepFamily(Family):
                 f"{load_options.config} is for none of this checkpoint's components",
                 f"Its `_class_name` should be one of: {classes}.",
             )
+        notes = tuple(check_for_adapter(checkpoint))
         stated_in = (_config_file(checkpoint, load_options, c) for c in COMPONENTS if c.folder in configs)
         files = tuple(filter(None, stated_in))
-        return Model(self.name, "ace-step", checkpoint, configs, None, assumptions=tuple(assumptions), files=files)
+        return Model(self.name, "ace-step", checkpoint, configs, None, None, tuple(assumptions), notes, files=files)
 
     def canonical(self, model: Model) -> Plan:
         return split(model.checkpoint)

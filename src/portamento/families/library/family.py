@@ -9,7 +9,7 @@ from typing import Any
 from portamento import extras
 from portamento.errors import MissingExtra, PortamentoError
 from portamento.families.checkpoint_artifact import CheckpointArtifact
-from portamento.families.companions import adapter_notes, narrowing_notes
+from portamento.families.companions import check_for_adapter, narrowing_notes
 from portamento.families.family import Family
 from portamento.families.weight_norms import with_norms_folded
 from portamento.formats.text import read_settings
@@ -96,7 +96,7 @@ class LibraryFamily(Family):
         name = str(named[0] if isinstance(named, list) else named)
         config = Config(name, settings, own.parent if path == own else None)
         notes = narrowing_notes(settings, checkpoint) if library == "transformers" and path == own else []
-        notes += adapter_notes(checkpoint)
+        notes += check_for_adapter(checkpoint)
         # The class reads its own config, and a port has it whole but for where it was loaded from.
         uses: dict[str, Use] = {"_name_or_path": "inert"}
         stated = tuple(Stated(path.name, key, value, uses.get(key, "read")) for key, value in settings.items())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from portamento.families.companions import (
-    adapter_notes,
+    check_for_adapter,
     compact,
     find_preprocessor,
     language_model_files,
@@ -109,7 +109,7 @@ def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stor
         )
     folders = [checkpoint.path.parent, *([path.parent] if path else [])]
     beside = read_beside(folders, load_options, labels, settings.get("pad_token_id", 0))
-    stored.notes = narrowing_notes(settings, checkpoint) + adapter_notes(checkpoint) + beside.notes
+    stored.notes = narrowing_notes(settings, checkpoint) + check_for_adapter(checkpoint) + beside.notes
     return replace(
         stored,
         values=stored.values | beside.values,
