@@ -19,7 +19,10 @@ _UNREADABLE = {
     "torch._utils._rebuild_sparse_tensor": ("sparse", "tensor.to_dense()"),
     "torch._utils._rebuild_meta_tensor_no_storage": ("meta (valueless)", "real weights loaded into them"),
     "torch._utils._rebuild_nested_tensor": ("nested", "tensor.unbind()"),
-    "torch._utils._rebuild_wrapper_subclass": ("wrapped (such as DTensor)", "tensor.full_tensor()"),
+    "torch._utils._rebuild_wrapper_subclass": (
+        "wrapped (such as DTensor, or one rank's share of an FSDP run)",
+        "tensor.full_tensor(), or as FSDP's full state dict",
+    ),
 }
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
