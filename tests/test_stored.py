@@ -42,4 +42,4 @@ def test_a_later_recipe_is_refused(tmp_path):
 def test_a_trace_of_the_second_version(port):
     verdict = portamento.verify(STORED.with_name("2") / "trace.safetensors", STORED / port)
     assert verdict.levels.task == "passed" and verdict and len(verdict.layers) > 10
-    assert {"length", "level", "repeat"} <= set(verdict.coverage.variations)
+    assert {"batch", "level", "repeat"} <= set(verdict.coverage.variations)

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import importlib.util
 import sys
 from types import ModuleType
 
@@ -45,3 +46,7 @@ def versions() -> dict[str, str]:
     used = [name for name in ("numpy", "torchaudio", *EXTRA_OF) if sys.modules.get(name)]
     found = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in used}
     return {"portamento": importlib.metadata.version("portamento"), **found}
+
+
+def any_installed() -> bool:
+    return any(importlib.util.find_spec(package) for package in EXTRA_OF)

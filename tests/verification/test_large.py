@@ -133,12 +133,15 @@ def test_two_models_that_dont_fit_together_take_turns(exported, short_speech, mo
 
 
 def test_values_leave_the_disk_when_they_are_no_longer_used(small_limits, tmp_path, monkeypatch):
+    def on_disk():
+        return sum(path.stat().st_size for path in tmp_path.rglob("[0-9]*"))
+
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with Spool() as spool:
         kept = spool.keep(np.ones(2**18))
-        assert sum(path.is_file() for path in tmp_path.rglob("*")) == 1
+        assert on_disk() == kept.nbytes
         del kept
-        assert not any(path.is_file() for path in tmp_path.rglob("*"))
+        assert on_disk() == 0
 
 
 def test_float64_takes_one_large_weight_at_a_time():

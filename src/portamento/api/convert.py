@@ -10,7 +10,7 @@ from portamento.conversion.planning import Request, plan_conversion
 from portamento.conversion.record import write_record
 from portamento.conversion.result import Conversion
 from portamento.conversion.targets import destination_of
-from portamento.conversion.written import check_written, write_bundle
+from portamento.conversion.written import check_written, require_room, write_bundle
 from portamento.errors import PortamentoError, some
 from portamento.formats.guard import claim, guarded
 from portamento.formats.staging import check_output, staged
@@ -97,6 +97,7 @@ def convert(
         result.fail_on_cost(result.quantisation)
         result.conclude()
     else:
+        require_room(planned, output, verify)
         with staged(output, written_earlier) as stage:
             write_bundle(planned.bundle, stage.path, result, verify)
             stage.check()  # now that the files' names are known, and before the long verification

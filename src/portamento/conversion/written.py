@@ -13,12 +13,23 @@ from portamento.formats import writing
 from portamento.formats.checksums import summed
 from portamento.formats.reading import open_checkpoint
 from portamento.model import Arrays, Divergence, LoadOptions, Model
+from portamento.room import require_disk
 from portamento.sources.artifacts import open_graph
 from portamento.targets.target import Bundle
 from portamento.tensors.size import gap
-from portamento.verification.compare import Options, compare, compare_weights
+from portamento.verification.compare import Options, compare, compare_weights, require_memory_for
 from portamento.verification.probe import Probe
 from portamento.verification.timing import valid_part
+
+
+def require_room(planned: Planned, output: Path, verify: bool) -> None:
+    bundle, reference = planned.bundle, planned.reference
+    nbytes = sum(tensor.nbytes for file in bundle.weights for tensor in file.tensors.values())
+    if bundle.write:  # a graph's weights take at least a byte each
+        nbytes += sum(tensor.size for tensor in bundle.plan.tensors.values())
+    require_disk(output, nbytes, "the port", "Free some space, or write it to another disk.")
+    if verify and reference and not bundle.unchecked and not bundle.check:
+        require_memory_for(FAMILIES[reference.family].artifact(reference))
 
 
 def write_bundle(bundle: Bundle, place: Path, result: Conversion, read_back: bool) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+from portamento import extras
 from portamento.errors import MissingExtra, PortamentoError, within_memory
 from portamento.model import Artifact, Assumption, Outcome
 from portamento.model.findings import NOT_RUN, PASSED, Status, failed
@@ -69,9 +70,10 @@ def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options)
 
 
 def require_memory_for(*artifacts: Artifact) -> None:
-    """They can take turns, so the largest decides."""
+    """They can take turns, so the largest decides. With no framework, nothing will be run."""
     advice = "Verify it on a larger machine. `convert --no-verify` needs little memory, and so does `diff`."
-    require_memory(max(map(loaded_bytes, artifacts)), "running this model", advice)
+    if extras.any_installed():
+        require_memory(max(map(loaded_bytes, artifacts)), "running this model", advice)
 
 
 def compare_weights(reference: Artifact, port: Artifact) -> Verdict:

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from portamento.errors import OutOfDisk
+from portamento.formats.scratch import Scratch
 from portamento.formats.storage import Span, Stored, as_bytes
 from portamento.room import require_disk
 from portamento.tensors import Array, Held, Tensor
@@ -21,7 +22,7 @@ _ALWAYS_HELD_BYTES = 4096  # a file would take more
 
 class Spool:
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="portamento-")
+        self._folder = Scratch()
         self._numbers = count()
         self._held_bytes = 0
 

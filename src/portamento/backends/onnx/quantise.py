@@ -1,7 +1,6 @@
 """int8 for any graph that is built from `Layers`: calibrate, measure each product, and choose."""
 
 import math
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from portamento.backends.onnx.builder import Graph
 from portamento.backends.onnx.layers import FLOAT, INT8, INT8_FRAMES, Layers, Precision
 from portamento.backends.onnx.segments import Segments
 from portamento.backends.onnx.sessions import open_session
+from portamento.formats.scratch import Scratch
 from portamento.measure.sensitivity import Choice, Damage, Scheme, choose, damage_measure
 from portamento.model import Arrays, Task
 
@@ -30,7 +30,7 @@ def this_cpu() -> str:
     graph = Graph()
     product = graph.op("MatMulInteger", graph.input("x", [4, 64], np.uint8), np.full((64, 64), 127, np.int8))
     graph.output("y", product, [4, 64], np.int32)
-    with tempfile.TemporaryDirectory(prefix="portamento-") as folder:
+    with Scratch() as folder:
         graph.save(Path(folder, "largest.onnx"))
         (found,) = open_session(Path(folder, "largest.onnx")).run(None, {"x": np.full((4, 64), 255, np.uint8)})
     return "vnni" if (found == 64 * 255 * 127).all() else "any"
