@@ -93,7 +93,7 @@ def match(
     remarks = [f"Ambiguous: {line}" for line in mapped.ambiguous] + [f"Not filled: {some(unfilled, 20)}"] * bool(
         unfilled
     )
-    text = "".join(f"# {' '.join(line.splitlines())}\n" for line in remarks) + recipe.as_yaml()
+    text = recipe.as_yaml(remarks)
     learned = [name for name in unfilled if is_float(in_b[name].dtype)]
     result = Matching(not learned, method, text, len(recipe.rules), len(filled), mapped.ambiguous, unused, unfilled)
     if first and second and method == "order":

@@ -1,5 +1,6 @@
 """The command line: parse, call the API, print. Each command imports what it needs, which keeps `--help` quick."""
 
+import atexit
 import gc
 import io
 import sys
@@ -12,6 +13,7 @@ __all__ = ["app", "looking", "main", "porting", "speech"]
 
 def main() -> None:
     gc.set_threshold(200_000)  # imports and headers make many objects and no garbage
+    atexit.register(gc.freeze)  # nor need they be searched for any on the way out
     if isinstance(sys.stdout, io.TextIOWrapper):  # a transcript may be in any script, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     app(prog_name="portamento")

@@ -17,7 +17,7 @@ FAIRSEQ_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 _BLANKS = ("<blank>", "<blk>", "<ctc_blank>", "[blank]", "<pad>", "[pad]")
 # sentencepiece's .vocab, whose numbers are log-probabilities, or ranks below zero.
 _SCORED = re.compile(r"(?P<token>[^\t]+)\t(0|-\d+(\.\d+)?(e-?\d+)?)")
-_ID_FIRST = re.compile(r"\d+[ \t]*[ \t,;](?P<token>\S+)")
+_ID_FIRST = re.compile(r"\d+[ \t]*[ \t,;](?P<token>[^\s,;]+|[,;])")
 _QUOTED = re.compile(r"""(["'])(?P<token>.+)\1,?""")
 
 

@@ -42,8 +42,11 @@ def runner(model: Model, naming: Naming, device: str | None) -> Runner:
         conv = re.match(r"feature_extractor\.conv_layers\.(\d+)", role)
         return values[:, : config.frames(inputs["audio"].shape[1], int(conv[1]) + 1 if conv else None)]
 
+    def loaded() -> Wav2Vec2:
+        network = load(model, naming)
+        if max(*config.conv_widths, config.width) <= _NARROW_CHANNELS:
+            network.shortest_bucket = _NARROW_BUCKET
+        return network
+
     layers = {path: (path, role) for role, path in tapped(naming, config).items()}
-    network = load(model, naming)
-    if max(*config.conv_widths, config.width) <= _NARROW_CHANNELS:
-        network.shortest_bucket = _NARROW_BUCKET
-    return JaxRunner(network, Harness(device=device, forward=forward, layers=layers, crop=crop))
+    return JaxRunner(loaded(), Harness(device=device, forward=forward, layers=layers, crop=crop, load=loaded))

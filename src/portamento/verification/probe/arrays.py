@@ -54,10 +54,10 @@ def _with_a_signal(inputs: Arrays, main: str, reference: Runner) -> Arrays:
     values, random = inputs[main], np.random.default_rng(0)
     signals: list[Array]
     if not is_float(values.dtype):
-        signals = [random.integers(highest, size=values.shape) for highest in (16, 4, 2)]
+        signals = [np.asarray(random.integers(highest, size=values.shape)) for highest in (16, 4, 2)]
     else:
-        noise = random.standard_normal(values.shape)
-        signals = [noise, np.abs(noise), random.random(values.shape)]
+        noise = np.asarray(random.standard_normal(values.shape))
+        signals = [noise, np.abs(noise), np.asarray(random.random(values.shape))]
         if is_waveform(values, values.ndim - 1):
             signals.insert(0, around_the_peak(bundled_clip(16_000).samples, values.size).reshape(values.shape))
     for signal in signals:
