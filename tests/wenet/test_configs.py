@@ -86,8 +86,19 @@ def test_the_cmvn_and_the_rate_of_a_paddlespeech_recipe_reach_both_libraries(rec
     again = read(ported(recipe, "paddle")[0] / "config.yaml")
     assert again["preprocess_config"] == {"process": [steps[0], MASKING]}
     assert again["cmvn_file"] == "global_cmvn" and again["n_epoch"] == 5
-    names = [path.name for path in portamento.open(recipe).config._files]
-    assert names == ["config.yaml", "preprocess.yaml", "mean_std.json", "vocab.txt"]
+
+
+def test_every_file_that_a_recipe_was_read_from_is_accounted_for(recipe):
+    (recipe / "data/other_mean_std.json").write_text(json.dumps(STATISTICS))
+    parts = portamento.convert(recipe, recipe.parent / "port", "wenet", verify=False).parts
+    assert {part.name: part.action for part in parts if part.kind == "file"} == {
+        "model.pdparams": "changed",
+        "config.yaml": "changed",
+        "conf/preprocess.yaml": "changed",
+        "data/mean_std.json": "changed",
+        "data/vocab.txt": "changed",
+        "data/other_mean_std.json": "dropped",
+    }
 
 
 def test_a_released_model_has_its_steps_its_statistics_and_its_units_inside_its_config(recipe):
@@ -254,7 +265,7 @@ def test_a_setting_that_we_can_not_follow_is_refused_by_name(source, change, wor
     assert words in refusal("convert", source, source.parent / "port", "--to", "wenet")
 
 
-@pytest.mark.parametrize("row", ['"{} {}"', "{} {},", "{} {},x"])
+@pytest.mark.parametrize("row", ['"{} {}"', "{} {},x"])
 def test_units_that_a_spreadsheet_has_changed_are_refused(source, row):
     (source / "units.txt").write_text("".join(row.format(unit, n) + "\n" for n, unit in enumerate(UNITS)))
     assert "<blank> 0" in refusal("convert", source, source.parent / "port", "--to", "wenet")

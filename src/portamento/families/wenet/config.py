@@ -106,8 +106,6 @@ class Config:
     """Mean and inverse deviation, if they came from a file and not from the checkpoint."""
     _tokenizer: Tokenizer = field(default_factory=Tokenizer, compare=False)
     _preprocess: "Preprocess | None" = field(default=None, compare=False)
-    _files: tuple[Path, ...] = field(default=(), compare=False)
-    """Those that its settings, its CMVN and its units were read from."""
 
     @property
     def convs(self) -> tuple[tuple[int, int], ...]:

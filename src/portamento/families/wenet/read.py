@@ -212,13 +212,12 @@ def read(checkpoint: Checkpoint, layout: str, load_options: LoadOptions) -> Mode
     spelled = tokenizer.kind not in UNSPELLED or load_options.vocab
     tokens, units = read_units(settings, tokenizer, config.units, load_options) if spelled else ((), None)
     vocabulary = vocabulary_of(tokens, config.blank, tokenizer.connect_symbol) if tokens else None
-    files = (path, preprocess and preprocess.path, *normalising.files, units)
+    files = (path, preprocess.path if preprocess else None, *normalising.files, units)
     config = replace(
         config,
         cmvn=config.cmvn or normalising.statistics is not None,
         _cmvn=normalising.statistics,
         _tokenizer=tokenizer,
-        _files=tuple(dict.fromkeys(file for file in files if file)),
     )
 
     notes = [*facts.overridden, *normalising.notes, *front_end_notes(settings, preprocess, front_end)]
@@ -227,4 +226,14 @@ def read(checkpoint: Checkpoint, layout: str, load_options: LoadOptions) -> Mode
             f"Portamento can't write the text of WeNet's {tokenizer.kind} tokenizer, so it gives no transcripts."
         )
     notes += unknown_notes(settings, path)
-    return Model("wenet", layout, checkpoint, config, front_end, vocabulary, tuple(facts.assumptions), tuple(notes))
+    return Model(
+        "wenet",
+        layout,
+        checkpoint,
+        config,
+        front_end,
+        vocabulary,
+        tuple(facts.assumptions),
+        tuple(notes),
+        files=tuple(dict.fromkeys(filter(None, files))),
+    )
