@@ -293,5 +293,5 @@ def test_espnet_is_named(source, sign):
     else:
         (source / sign).write_text(json.dumps([83, 8, {"model_module": "espnet.nets.pytorch_backend.e2e_asr:E2E"}]))
     assert "is an ESPnet model" in refusal("convert", source, source.parent / "port", "--to", "paddle")
-    assert portamento.open(source).layout == "espnet"
+    assert portamento.open(source).family == "espnet"
     assert portamento.convert(source, source.parent / "moved.safetensors", "safetensors")

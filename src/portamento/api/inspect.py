@@ -97,7 +97,8 @@ def _recognise(found: Inspection, whole: Checkpoint, load_options: LoadOptions) 
             source = take_from(whole, LoadOptions("model"))
         found.notes += source.plan.notes
         if family := recognise(source.checkpoint):
-            found.family, found.layout = family.name, family.layout_of(source.checkpoint)
+            found.family = family.name_for(source.checkpoint)
+            found.layout = family.layout_of(source.checkpoint)
             model = source.read(family, load_options)
             found.config, found.assumptions = model.config, list(model.assumptions)
             found.notes += model.notes

@@ -46,7 +46,8 @@ class Destination:
         if LIBRARY.name in self.exporters:
             advice.insert(0, f"To write it for a class of {self.name}, give that class's config with --config FILE.")
         if family := recognise(source.checkpoint):
-            return PortamentoError(f"--to {self.name} doesn't suit this {family.name} model", *advice)
+            name = family.name_for(source.checkpoint)
+            return PortamentoError(f"--to {self.name} doesn't suit this {name} model", *advice)
         if source.family(load_options, [LIBRARY.name]):
             library = LIBRARY.read(source.checkpoint, load_options).layout
             return PortamentoError(

@@ -33,6 +33,10 @@ class Family(ABC):
     def canonical(self, model: Model) -> Plan:
         """The model's tensors under the family's one naming."""
 
+    def name_for(self, checkpoint: Checkpoint) -> str:
+        """What to call the model. A family may know another's by sight, only to refuse it by name."""
+        return self.name
+
     def comparable(self, model: Model) -> Tensors:
         """The tensors that two ports of one model must have in common."""
         return self.canonical(model).tensors

@@ -63,7 +63,7 @@ def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options)
         verdict.reference, verdict.port = (
             Implementation(model.runner.description, model.runner.stand_in) for model in (models.reference, models.port)
         )
-    verdict.notes = list(dict.fromkeys([*reference.notes, *verdict.notes]))
+    verdict.notes = list(dict.fromkeys([*reference.notes, *port.notes, *verdict.notes]))
     verdict.conclude(options.require)
     verdict.assumptions = _assumptions(reference, port, bool(verdict) and verdict.levels.outputs == "passed")
     return verdict

@@ -50,7 +50,7 @@ def _filling_the_cache(feats: Array, shape: Streaming) -> Array:
     return np.concatenate(passes)[:needed]
 
 
-def _inner(name: str) -> str:
+def without_chunk(name: str) -> str:
     return name.partition("/")[2] if name.startswith("chunk ") else name
 
 
@@ -88,21 +88,21 @@ class Streamed(Altered):
         return {name: np.concatenate([result[name] for result in results], axis=1) for name in results[0]}
 
     def weights_of(self, layer: str) -> list[str]:
-        return super().weights_of(_inner(layer))
+        return super().weights_of(without_chunk(layer))
 
     def settings(self, layer: str) -> dict[str, Any]:
-        return super().settings(_inner(layer))
+        return super().settings(without_chunk(layer))
 
 
 def _within(overrides: Overrides, prefix: str) -> Overrides:
     """As one chunk sees them. Weights and settings hold for all chunks."""
     return replace(
         overrides,
-        settings={_inner(name): changes for name, changes in overrides.settings.items()},
-        feed={_inner(name): values for name, values in overrides.feed.items() if name.startswith(prefix)},
-        nudge={_inner(name): size for name, size in overrides.nudge.items() if name.startswith(prefix)},
-        watch=frozenset(_inner(name) for name in overrides.watch if name.startswith(prefix)),
-        until=_inner(overrides.until) if overrides.until and overrides.until.startswith(prefix) else None,
+        settings={without_chunk(name): changes for name, changes in overrides.settings.items()},
+        feed={without_chunk(name): values for name, values in overrides.feed.items() if name.startswith(prefix)},
+        nudge={without_chunk(name): size for name, size in overrides.nudge.items() if name.startswith(prefix)},
+        watch=frozenset(without_chunk(name) for name in overrides.watch if name.startswith(prefix)),
+        until=without_chunk(overrides.until) if overrides.until and overrides.until.startswith(prefix) else None,
     )
 
 

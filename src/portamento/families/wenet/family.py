@@ -101,6 +101,9 @@ class WenetFamily(Family):
         turned = projection is not None and projection.shape[:1] > projection.shape[1:]
         return "paddle" if turned or any(name.endswith("._variance") for name in checkpoint) else "wenet"
 
+    def name_for(self, checkpoint: Checkpoint) -> str:
+        return espnet.LAYOUT if espnet.is_espnet(checkpoint) else self.name
+
     def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
         from portamento.families.wenet.read import read
 

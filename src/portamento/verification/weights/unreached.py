@@ -12,6 +12,7 @@ from portamento.verification.layers import Comparison
 from portamento.verification.noise import apart
 from portamento.verification.recording import OUTPUT, as_real
 from portamento.verification.runs import Run
+from portamento.verification.streams import without_chunk
 
 _MOST_EXPERIMENTS = 24
 
@@ -35,6 +36,7 @@ def unreached_weights(comparison: Comparison) -> tuple[str, ...]:
     reference = comparison.reference
     runs = plain_runs(comparison.reference_runs[name] for name in comparison.port_runs)
     heard = {name.partition("#")[0] for run in runs for name in run.values}
+    heard |= {without_chunk(name) for name in heard}  # a stream's layers are heard chunk by chunk
     around = {name[:end] for name in heard for end, char in enumerate(name) if char == "."}
     silent = [layer for layer in reference.layers if layer not in heard and layer not in around]
     if not silent:
