@@ -90,8 +90,8 @@ class Replay(Runner):
 
 def refusal(runner: Runner, case: Case) -> str:
     """Why a model doesn't take a case, as far as that is known without running it."""
-    if isinstance(runner, Replay) and not runner.find(case.inputs, case.earlier):
-        return "its trace was not made on these inputs"
+    if isinstance(runner, Replay):
+        return "" if runner.find(case.inputs, case.earlier) else "its trace was not made on these inputs"
     return next(filter(None, map(runner.declines, (case.inputs, *case.earlier))), "")
 
 
