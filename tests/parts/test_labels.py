@@ -13,7 +13,7 @@ TOKENS = ["<blank>", "▁a", "7", ",", "b"]
     [
         "".join(f"{token}\t{-index * 1.5 if index else 0}\n" for index, token in enumerate(TOKENS)),
         "".join(f"{token}\t-{index}\n" for index, token in enumerate(TOKENS)),
-        "id,token\n" + "".join(f"{index},{token}\n" for index, token in reversed(list(enumerate(TOKENS)))),
+        "id\ttoken\n" + "".join(f"{index}\t{token}\n" for index, token in reversed(list(enumerate(TOKENS)))),
         "".join(f"{index} {token}\r\n" for index, token in enumerate(TOKENS)),
         "".join(f'"{token}",\n' for token in TOKENS),
         str(dict(zip(map(str, range(5)), TOKENS, strict=True))).replace("'", '"'),
