@@ -145,6 +145,19 @@ def test_links_odd_names_and_a_crowd(source, tmp_path):
     assert not (result.output / "LICENSE").exists()
 
 
+def test_a_preprocessor_that_the_library_overrides_is_left_out_only_if_it_differs(source, tmp_path):
+    transformers.AutoProcessor.from_pretrained(source).save_pretrained(source)
+
+    def fate(name):
+        return fates(portamento.convert(source, tmp_path / name, "flax", verify=False), "file")[
+            "preprocessor_config.json"
+        ]
+
+    assert fate("same") == "changed"
+    edit_json(source / "preprocessor_config.json", do_normalize=False)
+    assert fate("other") == "dropped"
+
+
 def test_a_config_that_was_replaced_is_left_out(source, tmp_path):
     given = shutil.copyfile(source / "config.json", tmp_path / "mine.json")
     result = portamento.convert(source, tmp_path / "port", "flax", config=given, verify=False)

@@ -3,10 +3,12 @@
 import hashlib
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from portamento.errors import PortamentoError
 from portamento.families.companions import (
     check_for_adapter,
     compact,
@@ -145,6 +147,10 @@ def _read_preprocessor(stored: Stored, path: Path, audio: dict[str, Any]) -> Non
     stored.take(stated, {"normalize": "do_normalize", "sample_rate": "sampling_rate"})
     stored.preprocessor = audio
     stored.files.append(path)
+    older = path.with_name("preprocessor_config.json")  # a processor that is saved over it repeats its arguments
+    with suppress(PortamentoError):
+        if older != path and _portable(read_settings(older)) == _portable(audio):
+            stored.files.append(older)
     around = {key: value for key, value in read_settings(path).items() if value != audio}
     read = ("do_normalize", "sampling_rate")
     stored.stated += classify(path.name, around | audio, read, ("transformers preprocessor",), _PADDING)
