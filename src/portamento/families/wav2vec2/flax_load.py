@@ -15,6 +15,10 @@ from portamento.model import Arrays, Model, Runner
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32
 
+# A narrow network runs four seconds of padding in far less time than it takes to compile another length.
+_NARROW_CHANNELS = 128
+_NARROW_BUCKET = 65_536  # samples
+
 
 def load(model: Model, naming: Naming) -> Wav2Vec2:
     def build() -> Wav2Vec2:
@@ -38,5 +42,11 @@ def runner(model: Model, naming: Naming, device: str | None) -> Runner:
         conv = re.match(r"feature_extractor\.conv_layers\.(\d+)", role)
         return values[:, : config.frames(inputs["audio"].shape[1], int(conv[1]) + 1 if conv else None)]
 
+    def loaded() -> Wav2Vec2:
+        network = load(model, naming)
+        if max(*config.conv_widths, config.width) <= _NARROW_CHANNELS:
+            network.shortest_bucket = _NARROW_BUCKET
+        return network
+
     layers = {path: (path, role) for role, path in tapped(naming, config).items()}
-    return JaxRunner(load(model, naming), Harness(device=device, forward=forward, layers=layers, crop=crop))
+    return JaxRunner(loaded(), Harness(device=device, forward=forward, layers=layers, crop=crop, load=loaded))
