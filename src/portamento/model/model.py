@@ -83,8 +83,8 @@ class Model:
     """Some tensors have other values than the file's, so the library must be handed them."""
     folded: Mapping[str, str] = field(default_factory=dict)
     """The tensors that a setting was worked into, and which setting. A port must get these, not the file's."""
-    files: tuple[Path, ...] | None = None
-    """What its settings and labels were read from, besides the checkpoint. None if its family doesn't say."""
+    files: tuple[Path, ...] = ()
+    """What its settings and labels were read from, besides the checkpoint."""
     stated: tuple[Stated, ...] = ()
 
     @property

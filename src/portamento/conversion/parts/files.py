@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
-from portamento.conversion.parts.held import files_held
 from portamento.conversion.parts.kinds import Kind, is_file, is_folder, kind_of
 from portamento.formats import limits
 from portamento.model import LoadOptions, Model
@@ -35,8 +34,7 @@ def account_for_files(
         folders.setdefault(_folder_of(source), (number, source))
     fates: dict[Path, Fate] = {}
     if model:
-        read = files_held(model, bundle, load_options) if model.files is None else model.files
-        fates |= {_absolute(path): _READ for path in read}
+        fates |= {_absolute(path): _READ for path in model.files}
     fates |= {_absolute(path): _COPIED for path in bundle.copies.values()}
     for source in sources:
         members = [source.path / name for name in _OF_A_PROGRAM if source.path.is_dir()]
