@@ -184,3 +184,23 @@ def test_a_job_that_plainly_wont_fit_is_refused_before_it_starts(exported, tmp_p
     full = shutil.disk_usage(Path())._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
     assert str(tmp_path) in refusal("convert", exported / "model", tmp_path / "other", "--to", "transformers")
+
+
+def test_a_layer_that_runs_only_past_the_excerpt_is_not_called_unreached(small_limits):
+    class Late(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.usual, self.late = chain(), chain()[0]
+
+        def forward(self, x):
+            y = self.usual(x)
+            return self.late(y) if x.shape[1] >= FRAMES else y
+
+    verdict = portamento.verify(Late().eval(), Late().eval(), (X,))
+    assert verdict and verdict.coverage.outputs_only and not verdict.coverage.weights_unreached
+
+
+def test_gradients_are_compared_on_all_that_was_given(small_limits):
+    port = changed(chain(), 4, lambda y: torch.cat([y[:, :1700], y[:, 1700:].detach()], 1))
+    assert portamento.verify(chain(), port, (X,), vary="none")
+    assert not portamento.verify(chain(), port, (X,), vary="none", gradients=True)

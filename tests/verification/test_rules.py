@@ -353,3 +353,60 @@ def test_convert_writes_nothing_if_a_required_level_was_not_run(tmp_path):
     cli("convert", tmp_path / "net.pt", tmp_path / "a.npz", "--to", "npz", "--require", "weights")
     cli("convert", tmp_path / "net.pt", tmp_path / "b.npz", "--to", "npz", "--require", "outputs", status=1)
     assert not (tmp_path / "b.npz").exists()
+
+
+# What a runtime's own arithmetic does is no fault, and is no cover for one.
+
+
+def exported(body, path, inputs):
+    torch.onnx.export(Net(body), inputs, path, dynamo=False)
+    return path
+
+
+def unlikely_speech(shift):
+    return lambda net, x: (plain(net, x) + shift).sigmoid()
+
+
+def sine_source(shift):
+    return lambda net, x: torch.sin(math.tau * ((plain(net, x) + shift).sigmoid() / 20).cumsum(1))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("body", "shift"), [(unlikely_speech, -8), (sine_source, 0)])
+def test_onnxruntimes_sigmoid_and_sums(body, shift, tmp_path):
+    inputs = (X[:1].repeat(1, 200, 1),)
+    assert portamento.verify(Net(body(shift)), exported(body(shift), tmp_path / "right.onnx", inputs), inputs)
+    wrong = exported(body(shift + 1e-4), tmp_path / "wrong.onnx", inputs)
+    assert not portamento.verify(Net(body(shift)), wrong, inputs)
+
+
+def test_pcm_may_be_a_step_off_only_as_often_as_rounding_explains():
+    def pcm(scale, error=0.0):
+        return lambda net, x: (plain(net, x).tanh().double() * (1 + error) * scale).short()
+
+    inputs = (torch.randn(1, 2000, 8, generator=torch.Generator().manual_seed(1)),)
+    assert verify(pcm(32767), pcm(32767, 3e-7), inputs, vary="none").layers[-1].error == 1
+    assert verify(pcm(32767), pcm(32767, 3e-7), inputs, vary="none")
+    assert not verify(pcm(32767), pcm(32766), inputs, vary="none")
+
+
+def test_a_list_of_segments_with_one_too_many():
+    def segments(net, x):
+        return list(plain(net, x).split(8, 1))
+
+    verdict = verify(segments, lambda net, x: [*segments(net, x), x])
+    assert verdict.passed is False and "the port's list has" in verdict.first_divergence.evidence[0]
+    assert "Only the port returns output/1." in verify(plain, lambda net, x: (plain(net, x), x)).notes
+
+
+def test_a_batch_axis_that_is_lost_only_at_one_item_is_noted():
+    assert any("another layout" in note for note in verify(plain, lambda net, x: plain(net, x).squeeze()).notes)
+
+
+@pytest.mark.parametrize("control", [torch.tensor(1.0), torch.ones(2)])
+def test_a_control_that_is_ignored(control):
+    def scaled(net, x, speed):
+        return plain(net, x * speed.reshape(-1, 1, 1))
+
+    assert verify(scaled, scaled, (X, control))
+    assert fault(verify(scaled, lambda net, x, speed: plain(net, x), (X, control)))[1] == "input ignored"

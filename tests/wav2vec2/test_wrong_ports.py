@@ -36,7 +36,8 @@ def edit_weights(port, change):
 def test_the_right_port_passes_all_three_levels(pair, short_speech):
     result = cli_json("verify", *pair, "--audio", short_speech)
     assert set(result["levels"].values()) == {"passed"} and result["first_divergence"] is None
-    assert len(result["cases"]) == 3 and result["padding"] == "padded"
+    assert result["coverage"]["variations"] == ["length", "batch", "level", "repeat"]
+    assert result["padding"] == "padded"
 
 
 def test_an_untransposed_square_matrix(pair, short_speech):
@@ -127,7 +128,7 @@ def test_a_trace_stands_in_for_either_side(pair, tmp_path, short_speech):
     for model, name in zip(pair, "ab", strict=True):
         cli("trace", model, "-o", tmp_path / name, "--audio", short_speech)
     for sides in ((tmp_path / "a", pair[1]), (pair[0], tmp_path / "b"), (tmp_path / "a", tmp_path / "b")):
-        assert cli_json("verify", *sides)["levels"] == {"weights": "not_run", "outputs": "passed", "task": "passed"}
+        assert cli_json("verify", *sides)["levels"] == {"weights": "passed", "outputs": "passed", "task": "passed"}
     edit_weights(pair[1], lambda tensors: {"lm_head.bias": tensors["lm_head.bias"] * 0})
     assert cli_json("verify", tmp_path / "a", pair[1], status=1)["first_divergence"]["layer"] == "aux"
 

@@ -53,6 +53,7 @@ def write_record(folder: Path, data: dict[str, Any], opened: list[Opened], rules
         "target": data["target"],
         "sources": [source.provenance() for source in opened],
         "recipe": {"user": rules.as_data() if rules else None, "ledger": data["ledger"]},
+        "parts": data["parts"],
         "assumptions": data["assumptions"],
         "evidence": {key: data[key] for key in (*_EVIDENCE, "coverage", "notes", "layers", "gradients")},
         "libraries": extras.versions(),

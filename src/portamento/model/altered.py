@@ -14,6 +14,7 @@ class Altered(Runner):
         self.description, self.layers, self.framework = inner.description, inner.layers, inner.framework
         self.stand_in, self.padding_caveat = inner.stand_in, inner.padding_caveat
         self.log_probabilities = inner.log_probabilities
+        self.approximates = inner.approximates
         self.training = inner.training and not always.evaluate
 
     # The inner runner learns these as it runs.

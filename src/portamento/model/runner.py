@@ -69,6 +69,8 @@ class Overrides:
     """Layers whose output gets noise of this root mean square, to see what depends on them."""
     jitter: int | None = None
     """A seed. Inner values are moved by one ulp, as another order of arithmetic would move them."""
+    careful: bool = False
+    """For a runtime with no float64 mode: operators that it only approximates are computed in float64."""
     earlier: tuple[Arrays, ...] = ()
     """Calls to make first, untapped. Only a model that can keep a state needs to make them."""
 
@@ -79,7 +81,7 @@ class Overrides:
 
     @property
     def alters(self) -> bool:
-        edits = self.weights or self.settings or self.feed or self.nudge or self.evaluate
+        edits = self.weights or self.settings or self.feed or self.nudge or self.evaluate or self.careful
         return bool(edits) or self.dtype is not None or self.jitter is not None
 
 
@@ -97,6 +99,8 @@ class Runner(ABC):
     """Why this library, whatever the weights, can't give a padded clip the result that it has alone."""
     log_probabilities = False
     """Its main output has been through a log-softmax, which another library's may leave out."""
+    approximates = False
+    """It has no float64 mode, and takes `careful` instead."""
     training = False
     auxiliary: Collection[str] = frozenset()
     """Outputs that a library adds for its own use, and that a port may leave out. Known once it has run."""

@@ -11,6 +11,7 @@ from portamento.model.residency import taking_turns
 from portamento.model.task import Judgement
 from portamento.room import require_memory
 from portamento.verification import cost, remarks
+from portamento.verification.controls import check_controls
 from portamento.verification.coverage import coverage_of, require_a_signal
 from portamento.verification.diagnose import diagnose
 from portamento.verification.gradients import Gradients, check_gradients
@@ -103,6 +104,7 @@ def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: 
     gradients = check_gradients(main, mapped) if probe.gradients and not wrong else Gradients()
     row = main_row(main)
     task = check_task(main, row, models.reference, models.port) if row else Judgement(NOT_RUN)
+    controls = check_controls(main) if "state" in probe.vary and not wrong else NOT_RUN
     overflow = NOT_RUN if wrong else _overflow(models, attempt)
     costed = cost.Costed(NOT_RUN) if wrong else _cost(models, attempt, options.budget, overflow)
     if costed.cost and attempt.still_rounded and not all(said.equal for said in task.transcripts):
@@ -111,7 +113,7 @@ def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: 
     own_runtime = NOT_RUN if wrong else _own_runtime(models, attempt, options.budget)
 
     told = Outcome(notes=remarks.on(models, attempt, probe, costed.cost is not None))
-    beside_layers = (surroundings.input, gradients.outcome, overflow, own_runtime)
+    beside_layers = (surroundings.input, gradients.outcome, controls, overflow, own_runtime)
     verdict = _verdict(
         weights.outcome,
         [told, layers, *map(_only_if_failed, beside_layers)],

@@ -36,7 +36,7 @@ def gradient_case(runs: list[Run]) -> Run:
     own_loss = any(
         is_loss(name.removeprefix(OUTPUT), runs[0].values[name].shape) for name in outputs_of(runs[0].values)
     )
-    return min(runs, key=lambda run: (run.case.outputs_only, bool(run.case.items) != own_loss, run.case.derived))
+    return min(runs, key=lambda run: (bool(run.case.items) != own_loss, run.case.derived))
 
 
 def _under(prefix: str, values: Tensors) -> Tensors:

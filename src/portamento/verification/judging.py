@@ -6,7 +6,7 @@ import numpy as np
 
 from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
-from portamento.tensors.size import Size, gap, numeric
+from portamento.tensors.size import Size, gap, numeric, size_of
 from portamento.verification.pairing import Pair
 from portamento.verification.recording import is_output
 from portamento.verification.runs import Run
@@ -18,6 +18,8 @@ ROUNDING_MULTIPLE = 4
 
 _ROUNDED_MASK = 1.0  # a mask in few bits is only known to be huge
 _MOST_CODES_CHANGED = 0.5  # rounding changes some of a model's codes or labels, and a fault nearly all
+_LEAST_PCM_PEAK = 4096  # smaller numbers may be codes or labels
+_PCM_NOISE = 5e-6  # of the signal. A scale of 32,767 for 32,768 is 3e-5.
 
 
 def rounding_noise(pair: Pair, reference: Run, port: Run) -> Size:
@@ -43,6 +45,8 @@ def judge(pair: Pair, case: str, reference: Array, port: Array, noise: Size, rou
     passed = tolerance.allows(error)
     if rounding is not None and not is_float(reference.dtype) and not problem and reference.size:
         passed = bool(np.mean(reference != port) <= _MOST_CODES_CHANGED)
+    elif not problem and _is_same_pcm(reference, port):
+        passed = True
     return Compared(
         name=pair.reference,
         port_name=pair.port,
@@ -57,6 +61,14 @@ def judge(pair: Pair, case: str, reference: Array, port: Array, noise: Size, rou
         passed=passed and not problem,
         problem=problem,
     )
+
+
+def _is_same_pcm(reference: Array, port: Array) -> bool:
+    """16-bit audio is rounded from floats, so a few samples at the edge of a step land on its other side."""
+    if reference.dtype != np.int16 or size_of(reference).peak < _LEAST_PCM_PEAK:
+        return False
+    steps = np.abs(reference.astype(np.int64) - port)
+    return bool(steps.max() <= 1 and steps.sum() <= 1 + _PCM_NOISE * size_of(reference).rms * steps.size)
 
 
 def _without_shared_nans(reference: Array, port: Array) -> tuple[Array, Array]:

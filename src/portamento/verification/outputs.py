@@ -1,7 +1,8 @@
 """Decide which of the port's outputs stands for which of the reference's: by name, else by position."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 from portamento.tensors import Tensor
 from portamento.tensors.dtypes import is_float
@@ -104,3 +105,27 @@ def pair_outputs(
     outputs.the_rest()
     kept = (name for name in outputs_of(reference.values) if name in outputs.pairs and name not in left_out)
     return [outputs.pairs[name] for name in kept]
+
+
+class Lists:
+    """A port may return more than the reference, but not in a list that grows with the input, as segments do."""
+
+    def __init__(self) -> None:
+        self._lengths: dict[str, set[int]] = defaultdict(set)
+
+    def too_long(self, reference: Run, port: Run) -> Iterator[tuple[str, str]]:
+        """For each such list, the reference's last item and what is wrong."""
+        found = _lists(port)
+        for name, items in _lists(reference).items():
+            self._lengths[name].add(len(items))
+            if len(self._lengths[name]) > 1 and len(found.get(name, ())) > len(items):
+                yield items[-1], f"the port's list has {len(found[name])} items, and the reference's {len(items)}"
+
+
+def _lists(run: Run) -> dict[str, list[str]]:
+    """The outputs whose names end in a number, by what comes before it."""
+    lists = defaultdict(list)
+    for name in outputs_of(run.values):
+        if numbered := re.fullmatch(r"(.*[./])\d+", name):
+            lists[numbered[1]].append(name)
+    return lists

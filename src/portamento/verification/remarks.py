@@ -63,10 +63,17 @@ def _differences(comparison: Comparison) -> Iterator[str]:
     if (places := [port.index(pair.port) for pair in unnamed]) != sorted(places):
         found = some(f"{pair.reference.removeprefix(OUTPUT)} as {pair.port.removeprefix(OUTPUT)}" for pair in unnamed)
         yield f"The port returns its outputs in another order: {found}."
-    first = next(iter(comparison.port_runs.values()))
-    reference = comparison.reference_runs[first.case.name].values
+    if extra := [name for name in port if all(pair.port != name for pair in comparison.output_pairs.values())]:
+        yield f"Only the port returns {some(extra)}."
+    runs = [(comparison.reference_runs[name].values, run.values) for name, run in comparison.port_runs.items()]
     for pair in comparison.output_pairs.values():
-        if pair.reference in reference and pair.port in first.values:
-            wanted, given = reference[pair.reference].shape, first.values[pair.port].shape
-            if pair.reference in comparison.reordered or wanted != given:
-                yield f"The port has {pair.reference} in another layout: {given}, for the reference's {wanted}."
+        shapes = [
+            (wanted[pair.reference].shape, given[pair.port].shape)
+            for wanted, given in runs
+            if pair.reference in wanted and pair.port in given
+        ]
+        other = [
+            (wanted, given) for wanted, given in shapes if wanted != given or pair.reference in comparison.reordered
+        ]
+        if other:
+            yield f"The port has {pair.reference} in another layout: {other[0][1]}, for the reference's {other[0][0]}."

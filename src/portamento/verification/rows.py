@@ -12,11 +12,12 @@ from portamento.verification.aligning import Meeting
 from portamento.verification.healing import NEARLY, Healing
 from portamento.verification.judging import judge, rounding_noise, unmeasured
 from portamento.verification.noise import Noise
-from portamento.verification.outputs import ABSENT, pair_outputs
+from portamento.verification.outputs import ABSENT, Lists, pair_outputs
 from portamento.verification.pairing import Pair, pair_layers
 from portamento.verification.recording import OUTPUT, is_output, main_output, record
 from portamento.verification.runs import Replay, Run
 from portamento.verification.spool import Spool
+from portamento.verification.tolerance import LOOSEST_OUTPUT
 from portamento.verification.verdict import Compared
 
 MISSING = "the port didn't return it"
@@ -45,6 +46,7 @@ class Rows:
 
     def __post_init__(self) -> None:
         self.healing = Healing(self.reference, self.port)
+        self._lists = Lists()
 
     @property
     def pairs(self) -> list[Pair]:
@@ -120,20 +122,25 @@ class Rows:
     def _rows(self, meeting: Meeting) -> list[Compared]:
         rows = self.healing.faults_kept(self._judged(meeting), meeting.reference, meeting.port)
         wrong = [row for row in rows if not row.passed]
-        if wrong and all(row.relative < NEARLY for row in wrong) and (precise := self._in_float64(meeting)):
-            if (note := _NOISIER) not in self.notes:
-                self.notes.append(note)
+        if wrong and (precise := self._with_a_precise_port(meeting, max(row.relative for row in wrong))):
+            if _NOISIER not in self.notes:
+                self.notes.append(_NOISIER)
             return precise
         return rows
 
-    def _in_float64(self, meeting: Meeting) -> list[Compared] | None:
+    def _with_a_precise_port(self, meeting: Meeting, worst: float) -> list[Compared] | None:
         """The rows, if the port agrees once its own arithmetic is precise: it was then only the noisier of the two."""
-        precise = Run(meeting.port.case)
-        if isinstance(self.port, Replay) or any(self.leftovers) or meeting.port.until:
+        port = meeting.port
+        if isinstance(self.port, Replay) or any(self.leftovers) or port.until:
             return None
+        if worst > (LOOSEST_OUTPUT if self.port.approximates else NEARLY):
+            return None
+        overrides = (
+            replace(port.overrides, careful=True) if self.port.approximates else replace(port.overrides, dtype=FLOAT64)
+        )
+        precise = Run(port.case, layers=port.layers)
         try:
-            overrides = replace(precise.overrides, dtype=FLOAT64)
-            record(self.port, precise.case.inputs, self.spool, precise.values, overrides, meeting.port.layers)
+            record(self.port, port.case.inputs, self.spool, precise.values, overrides, port.layers)
         except CannotRun:
             return None
         rows = self.healing.faults_kept(self._judged(replace(meeting, port=precise)), meeting.reference, precise)
@@ -156,4 +163,8 @@ class Rows:
                     rows[pair] = unmeasured(pair, case, "the output is empty, so nothing was compared")
                 if aligned.reordered and is_output(pair.reference):
                     self.reordered.add(pair.reference)
+        if not meeting.alone:
+            for last, problem in self._lists.too_long(reference, port):
+                if pair := self.output_pairs.get(last):
+                    rows[pair] = unmeasured(pair, case, problem)
         return rows

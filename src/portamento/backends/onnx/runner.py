@@ -24,9 +24,11 @@ from portamento.errors import PortamentoError, some
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
 from portamento.tensors import Array, Checkpoint, Held, Shape, Tensors
 from portamento.tensors.dtypes import FLOAT32, is_float
+from portamento.tensors.size import gap
 
 __all__ = ["OnnxRunner", "open_session"]
 
+_ALIKE = 4  # two errors that are within this factor have the same source
 _KEPT_BYTES = 2**26  # of weights, between runs; the rest are read again each time
 
 
@@ -44,6 +46,7 @@ def _flat(name: str, value: Any) -> Iterator[tuple[str, Array]]:
 
 class OnnxRunner(Runner):
     framework = "onnx"
+    approximates = True
 
     def __init__(
         self,
@@ -156,11 +159,25 @@ class OnnxRunner(Runner):
         bound = self._bind(inputs)
         if why := self._misfit(bound):
             raise CannotRun(why)
-        whole = self.graph.as_stored and not (overrides.alters or self._plan.random or self._plan.noisy_loops)
-        outputs = self._walk(tap, overrides).run(bound) if tap or not whole else {}
+        altered = replace(overrides, careful=False).alters
+        whole = self.graph.as_stored and not (altered or self._plan.random or self._plan.noisy_loops)
+        outputs = self._walk(tap, overrides).run(bound) if tap or overrides.careful or not whole else {}
         if whole and overrides.until not in self.layers:
-            outputs = dict(zip(self._plan.outputs, self.whole.run(bound), strict=True))
+            optimised = dict(zip(self._plan.outputs, self.whole.run(bound), strict=True))
+            outputs = self._explained(optimised, outputs, bound) if overrides.careful else optimised
         return {key: values for name, value in outputs.items() for key, values in _flat(name, value)}
+
+    def _explained(self, optimised: Arrays, careful: Arrays, bound: Arrays) -> Arrays:
+        """A careful output stands for the one that users get, unless the optimiser moves that by far more."""
+        plain = self._walk(None, PLAIN).run(bound)
+
+        def stands(name: str) -> bool:
+            shapes = {getattr(outputs[name], "shape", None) for outputs in (optimised, careful, plain)}
+            if len(shapes) > 1 or None in shapes:
+                return False
+            return gap(optimised[name], plain[name]).rms <= _ALIKE * gap(careful[name], plain[name]).rms
+
+        return {name: careful[name] if stands(name) else values for name, values in optimised.items()}
 
     @cached_property
     def _in_float32(self) -> "OnnxRunner":

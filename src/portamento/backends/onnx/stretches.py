@@ -15,11 +15,13 @@ from portamento.model import Arrays, Overrides, Tap
 from portamento.model.randomness import Draws, nudged, one_ulp_away
 from portamento.model.runner import model_errors
 from portamento.tensors import Array
-from portamento.tensors.dtypes import is_float
+from portamento.tensors.dtypes import FLOAT32, FLOAT64, is_float
 
 # These give the same bits in any implementation.
 _EXACT = {"Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze"}
 _EXACT |= {"Tile", "Transpose", "Unsqueeze", "Where"}
+# onnxruntime's sigmoid is only exact to an ulp of 1, and it adds up in float32 where torch does in float64.
+_APPROXIMATE = {"Sigmoid", "Tanh", "CumSum", "ReduceSum", "ReduceMean"}
 
 
 def _is_float_array(value: Any) -> bool:
@@ -39,6 +41,10 @@ class Walk:
         self._ending: dict[int, list[Span]] = defaultdict(list)
         self._settings: dict[int, Any] = {}
         self._cuts = set(plan.cuts)
+        self._careful = {
+            index for index in plan.live if overrides.careful and plan.nodes[index].op_type in _APPROXIMATE
+        }
+        self._cuts |= {index + after for index in self._careful for after in (0, 1)}
         for span in spans:
             self._ending[span.nodes[-1]].append(span)
             if span.name in overrides.feed or span.name in overrides.watch:
@@ -101,7 +107,11 @@ class Walk:
             for name in dict.fromkeys(name for index in stretch for name in plan.reads[index])
             if name in self._values or (name in plan.constants and plan.is_fed(name))
         }
-        return dict(zip(gives, plan.session(stretch, takes, gives, self._settings).run(None, takes), strict=True))
+        widened = stretch.start in self._careful and takes[first.input[0]].dtype == FLOAT32
+        if widened:
+            takes[first.input[0]] = takes[first.input[0]].astype(FLOAT64)
+        results = plan.session(stretch, takes, gives, self._settings).run(None, takes)
+        return dict(zip(gives, [values.astype(FLOAT32) for values in results] if widened else results, strict=True))
 
     def _enter(self, span: Span) -> None:
         names = (name for name in self._plan.reads[span.nodes[0]] if name in self._plan.carried)

@@ -44,6 +44,8 @@ def unreached_weights(comparison: Comparison) -> tuple[str, ...]:
     weights = reference.weights()
     idle = [[name for name in reference.weights_of(layer) if is_float(weights[name].dtype)] for layer in silent]
     allowed = {row.name: row.tolerance for row in comparison.layers()}
+    # Where layers were not listened to, any of them may have run.
+    tried = [runs[0], *(run for run in runs[1:] if run.layers is not None)]
     experiments = 0
 
     def unreached(layers: Sequence[list[str]]) -> list[str]:
@@ -54,7 +56,7 @@ def unreached_weights(comparison: Comparison) -> tuple[str, ...]:
             return []
         values = {name: weights[name].read() for name in names}
         changed = {name: np.abs(nudged(array, size_of(array).rms or 1.0)) for name, array in values.items()}
-        if not moves_an_output(reference, changed, runs[:1], allowed):
+        if not moves_an_output(reference, changed, tried, allowed):
             return names
         half = len(layers) // 2
         return [*unreached(layers[:half]), *unreached(layers[half:])] if half else []
