@@ -127,7 +127,7 @@ def test_a_live_model_of_no_family_against_its_int8_program(tmp_path, fused):
     verdict = portamento.verify(model, program)
     assert verdict and verdict.cost and verdict.levels.outputs == "passed"
     model.decide.weight.data[2, 3] += 0.02
-    assert portamento.verify(model, program).levels.weights == "failed"
+    assert portamento.verify(model, program).first_divergence.layer == "decide"
 
 
 def speech_probabilities(step, state, shared):

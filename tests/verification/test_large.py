@@ -204,3 +204,17 @@ def test_gradients_are_compared_on_all_that_was_given(small_limits):
     port = changed(chain(), 4, lambda y: torch.cat([y[:, :1700], y[:, 1700:].detach()], 1))
     assert portamento.verify(chain(), port, (X,), vary="none")
     assert not portamento.verify(chain(), port, (X,), vary="none", gradients=True)
+
+
+def test_a_late_fault_is_not_hidden_by_a_label(small_limits):
+    def one_frame(y):
+        y[:, 1700:1701] += torch.arange(16) / 100
+        return y
+
+    reference = nn.Sequential(chain()).eval()
+    reference.register_forward_hook(lambda _, inputs, y: y.mean(1).argmax(-1))
+    verdict = portamento.verify(reference, copy.deepcopy(reference), (X,), vary="none")
+    assert verdict and verdict.cases[0] == "inputs, an excerpt" and not verdict.coverage.outputs_only
+    port = copy.deepcopy(reference)
+    port[0][4].register_forward_hook(lambda _, inputs, y: one_frame(y))
+    assert portamento.verify(reference, port, (X,), vary="none").first_divergence.layer == "0.4"

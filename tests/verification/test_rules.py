@@ -403,10 +403,30 @@ def test_a_batch_axis_that_is_lost_only_at_one_item_is_noted():
     assert any("another layout" in note for note in verify(plain, lambda net, x: plain(net, x).squeeze()).notes)
 
 
-@pytest.mark.parametrize("control", [torch.tensor(1.0), torch.ones(2)])
+@pytest.mark.parametrize("control", [torch.tensor(1.0), torch.ones(2), torch.tensor([2])])
 def test_a_control_that_is_ignored(control):
     def scaled(net, x, speed):
         return plain(net, x * speed.reshape(-1, 1, 1))
 
     assert verify(scaled, scaled, (X, control))
-    assert fault(verify(scaled, lambda net, x, speed: plain(net, x), (X, control)))[1] == "input ignored"
+    assert "ignored" in fault(verify(scaled, lambda net, x, speed: scaled(net, x, control.max()), (X, control)))[1]
+
+
+def test_a_control_that_is_right_only_at_one():
+    inputs = (X, torch.ones(1))
+    assert not verify(lambda net, x, speed: plain(net, x) / speed, lambda net, x, speed: plain(net, x) * speed, inputs)
+
+
+def test_a_mask_with_an_axis_of_one_that_is_ignored():
+    def masked(net, x, mask):
+        return (plain(net, x) * mask.transpose(1, 2)).sum(1)
+
+    inputs = (X, torch.ones(2, 1, 20))
+    assert verify(masked, masked, inputs) and not verify(masked, lambda net, x, mask: plain(net, x).sum(1), inputs)
+
+
+def test_items_that_mix_although_the_given_ones_are_of_one_level():
+    def by_peak(axes):
+        return lambda net, x: plain(net, x / (x.abs().amax(axes, keepdim=True) + 1e-8))
+
+    assert not verify(by_peak((1, 2)), by_peak((0, 1, 2)), (X.clamp(-1, 1),), vary="batch")

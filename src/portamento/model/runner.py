@@ -34,8 +34,10 @@ def model_errors() -> Iterator[None]:
     except (PortamentoError, CannotRun, OSError, MemoryError):
         raise
     except Exception as error:
-        if _NO_MEMORY.search(str(error)):
-            raise MemoryError(first_line(error)) from error
+        # The model may have caught it, and raised an error of its own.
+        for cause in filter(None, (error, error.__cause__, error.__context__)):
+            if isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause)):
+                raise MemoryError(first_line(cause)) from error
         raise CannotRun(first_line(error)) from error
 
 

@@ -1,4 +1,4 @@
-"""A control such as a speed or a relative length is usually given as 1, where ignoring it changes nothing."""
+"""Relative lengths are usually given as 1, and a shift as 0. Ignoring them then changes nothing."""
 
 from collections.abc import Iterator
 
@@ -35,7 +35,7 @@ def _moved(before: Arrays, after: Arrays) -> Iterator[str]:
 
 
 def check_controls(comparison: Comparison) -> Outcome:
-    """Only a port that doesn't answer to one at all fails: the other value may be outside what it is meant for."""
+    """Only a port that doesn't answer to one at all fails, since padded frames may rightly differ."""
     reference, port = comparison.reference, comparison.port
     case = next(iter(comparison.port_runs.values())).case
     names = reference.input_names(case.inputs)

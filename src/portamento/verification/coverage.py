@@ -36,11 +36,14 @@ def coverage_of(comparisons: Sequence[Comparison], vary: Collection[Variation], 
         skipped=skipped,
         outputs_left_out=[name for comparison in comparisons for name in comparison.outputs_left_out()],
         weights_unreached=list(unreached),
-        outputs_only=[
-            name for comparison in comparisons for name, run in comparison.port_runs.items() if run.layers == NO_LAYERS
-        ],
+        outputs_only=[name for comparison in comparisons for name in _outputs_only(comparison)],
         windowed=list(dict.fromkeys(case.window_of for case in cases if case.window_of)),
     )
+
+
+def _outputs_only(comparison: Comparison) -> list[str]:
+    unheard = (name for name, run in comparison.port_runs.items() if run.layers == NO_LAYERS)
+    return [name for name in unheard if name not in comparison.searched]
 
 
 def _why_not(variation: Variation, main: Comparison, vary: Collection[Variation]) -> str:

@@ -14,7 +14,7 @@ from portamento.verification.pairing import Pair
 from portamento.verification.recording import NO_LAYERS, is_output, listen, outputs_of
 from portamento.verification.rows import Rows
 from portamento.verification.runs import Replay, Run, forget_layers, measure_noise, refusal, run_case
-from portamento.verification.sections import sections, with_layers
+from portamento.verification.sections import sections, shows_each_frame, with_layers
 from portamento.verification.stability import instability, with_floor
 from portamento.verification.verdict import Compared, Skipped, Unpaired
 
@@ -41,6 +41,8 @@ class Comparison(Rows):
     worst: dict[str, Compared] = field(default_factory=dict)
     failure: Failure | None = None
     skipped: list[Skipped] = field(default_factory=list)
+    searched: set[str] = field(default_factory=set)
+    """Cases whose layers were too large to keep, and were all compared a section at a time."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -97,7 +99,7 @@ class Comparison(Rows):
             port = run_case(self.port, case, self.spool, reference.layers)
             if rows := self._rows_within_an_estimate(reference, port):
                 self.reference_runs[case.name] = reference
-                return self._conclude(reference, port, rows)
+                return self._conclude(*self._with_sections(reference, port, rows))
         if reason := self._measure(reference, port):
             return self._skip(case, reason)
         self.reference_runs[case.name] = reference
@@ -178,11 +180,19 @@ class Comparison(Rows):
             unreached = next((pair for pair in self.pairs if pair.port not in reached), self.pairs[-1])
             return self._conclude(reference, port, [unmeasured(unreached, case.name, f"the port raised {port.error}")])
         rows = self._all_rows(reference, port)
-        if reference.layers is not None and not reference.error and not all(row.passed for row in rows):
-            reference, port, rows = self._first_wrong_section(reference, port) or (reference, port, rows)
         if not self.port_runs and not isinstance(self.reference, Replay):
             self._estimates = Estimates(self.reference, reference)
-        return self._conclude(reference, port, rows)
+        return self._conclude(*self._with_sections(reference, port, rows))
+
+    def _with_sections(self, reference: Run, port: Run, rows: list[Compared]) -> tuple[Run, Run, list[Compared]]:
+        """Where layers were not kept, they are searched if an output is wrong, or if the outputs could hide a fault."""
+        if reference.layers is None or reference.error:
+            return reference, port, rows
+        if all(row.passed for row in rows):
+            if reference.case.derived or reference.case.items or shows_each_frame(reference, self._first_runs()[0]):
+                return reference, port, rows
+            self.searched.add(reference.case.name)
+        return self._first_wrong_section(reference, port) or (reference, port, rows)
 
     def _layers_reached(self, port: Run) -> set[str]:
         reached: set[str] = set()
@@ -191,7 +201,6 @@ class Comparison(Rows):
         return reached
 
     def _first_wrong_section(self, reference: Run, port: Run) -> tuple[Run, Run, list[Compared]] | None:
-        """For a case whose outputs are wrong, and whose layers were not kept."""
         small_reference, small_port = self._first_runs()
         agreed = self.worst.keys() - self.healing.witnesses.keys()
         pairs = [pair for pair in self.layer_pairs if pair.reference in agreed]

@@ -5,13 +5,20 @@ from contextlib import suppress
 from dataclasses import replace
 
 from portamento.model import CannotRun, Runner
+from portamento.tensors.dtypes import is_float
 from portamento.verification.pairing import Pair
-from portamento.verification.recording import record
+from portamento.verification.recording import outputs_of, record
 from portamento.verification.runs import Run
 from portamento.verification.spool import Spool
 
 SECTION_BYTES = 384 * 2**20
 """Of one model's layers."""
+
+
+def shows_each_frame(large: Run, small: Run) -> bool:
+    """Whether a float output grows with the input. Labels, and a mean over time, can hide a fault in a few frames."""
+    floats = (name for name in outputs_of(large.values) if is_float(large.values[name].dtype))
+    return any(name not in small.values or large.values[name].size > small.values[name].size for name in floats)
 
 
 def sections(pairs: Sequence[Pair], small: Run, large: Run) -> Iterator[list[Pair]]:

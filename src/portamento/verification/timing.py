@@ -61,7 +61,8 @@ class Timing:
         marker = inputs[self.marker]
         if marker.ndim == 1:
             return list(map(int, marker))
-        return list(map(int, (marker == marker[:, :1]).sum(axis=1)))
+        rows = marker.reshape(len(marker), -1)
+        return list(map(int, (rows == rows[:, :1]).sum(axis=1)))
 
     def resize(self, inputs: Arrays, length: int, real: int | None = None) -> Arrays:
         """To `length`, from the first `real` steps."""
@@ -99,8 +100,16 @@ def _counts_up(values: Array, axis: int) -> bool:
 
 
 def _marks_padding(values: Array, shape: Shape) -> bool:
-    if values.shape != shape or not np.isin(values, (0, 1)).all():
+    """`shape` is (batch, time). A mask may have axes of length 1 besides."""
+    fits = (
+        values.ndim > 1
+        and len(values) == shape[0]
+        and values.size == shape[0] * shape[1]
+        and shape[1] in values.shape[1:]
+    )
+    if not fits or not np.isin(values, (0, 1)).all():
         return False
+    values = values.reshape(shape)
     changes = np.abs(np.diff(values.astype(int))).sum(axis=1)
     return bool((changes <= 1).all() and (values[:, 0] == values[0, 0]).all())
 

@@ -17,6 +17,9 @@ _SLICES = 8  # sampled along each axis,
 _PER_SLICE = 8  # with so many elements of each
 _MOST_AXES = 5
 _RIVALS = 4  # candidates that fit, among which the nearest is taken
+_LEAST_VALUES = 16
+_NEARLY_ALL = 0.9
+_FAR_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,24 @@ class Layouts:
     def find(self, stored: Stored) -> Match | None:
         found = self.nearest(stored)
         return Match(found.read, found.source.names) if found else None
+
+    def all_but_a_few(self, stored: Stored) -> Match | None:
+        """An original of all but a few values, which are too far off for any quantiser. They stay as they are."""
+        samples = self.samples(stored.shape)
+        if not samples.candidates or stored.size < _LEAST_VALUES:
+            return None
+        probe = stored.reshape(-1)[sampled(stored.shape)]
+        shares = probe.holds(samples.values, samples.leeways, samples.margins).mean((1, 2, 3))
+        one = samples.candidates[int(shares.argmax())]
+        values = one.read().reshape(stored.shape)
+        inside = stored.holds(values, one.source.leeway, one.source.margin)
+        if inside.all() or inside.mean() < _NEARLY_ALL or np.mean(stored.values[inside] != 0) < 0.5:
+            return None
+        others, wanted = stored[~inside].closed(), values[~inside]
+        pruned = not others.values.any() and np.abs(wanted).max() <= np.abs(values[inside]).min()
+        far = ~(np.abs(wanted - others.values) <= _FAR_STEPS * (others.high - others.low))
+        # It has no sources, since it isn't that weight.
+        return None if pruned or far.mean() < 0.5 else Match.of(np.where(inside, values, stored.values), ())
 
     def _is_used(self, source: Source) -> bool:
         return all(name in self._used for name in source.names)

@@ -158,6 +158,7 @@ class _Search:
         if not isinstance(tensor, Rounded) or np.ptp(stored.values[stored.values != 0]) == 0:
             yield self._scalars.find(stored, tensor.dtype)
         yield from map(_nameless, self._of_constants.computed(stored))
+        yield self._of_weights.whole.all_but_a_few(stored)
 
     def _scalar(self, tensor: Tensor, stored: Stored, plain: bool) -> Iterator[Match | None]:
         weight = self._of_weights.whole.find(stored)

@@ -216,7 +216,7 @@ class _Variations:
             if self._accepts(first if batch > 1 else two):
                 if batch > 1:
                     yield Case(BATCH, first, variation="batch", extreme=True)
-                if batch == 1 or np.array_equal(main.take(0, axis), main.take(-1, axis)):
+                if batch == 1 or self._accepts(two):  # the given items may all be of one level
                     yield Case("a batch of different items", two, variation="batch", extreme=True)
                 return
 

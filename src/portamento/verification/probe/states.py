@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from portamento.model import Arrays, Case, Runner
+from portamento.tensors import Array, Shape
 from portamento.tensors.dtypes import is_float
 from portamento.verification.probe.trying import accepts, outputs_on
 from portamento.verification.timing import is_mask, shorter
@@ -14,6 +15,10 @@ UNDER_WAY = "a state under way"
 
 _CACHED_FRAMES = 3
 _SPREAD = 0.5
+_MOST_CONTROLS = 3
+_CONTROL_VALUES = 16
+_LARGEST_CONTROL = 1000
+_FACTOR = 0.7
 
 
 def state_cases(inputs: Arrays, main: str, reference: Runner) -> Iterator[Case]:
@@ -25,6 +30,22 @@ def state_cases(inputs: Arrays, main: str, reference: Runner) -> Iterator[Case]:
             break
     if cut := _shorter_caches(inputs, others, reference):
         yield Case("shorter caches", cut, variation="state", extreme=True)
+    controls = [name for name, a in others.items() if _is_control(a, inputs[main].shape)]
+    for name in controls[:_MOST_CONTROLS]:
+        values = inputs[name]
+        other = np.asarray(values * _FACTOR if is_float(values.dtype) else np.maximum(values - 1, 0), values.dtype)
+        if accepts(reference, inputs | {name: other}):
+            yield Case(f"another {names.get(name, name)}", inputs | {name: other}, variation="state", extreme=True)
+
+
+def _is_control(values: Array, main: Shape) -> bool:
+    """A speed, a temperature or a speaker's number, and not a sample rate or each item's length."""
+    if values.ndim > 1 or not 0 < values.size <= _CONTROL_VALUES or not 0 < values.max() <= _LARGEST_CONTROL:
+        return False
+    if is_float(values.dtype):
+        return values.size == 1 or values.shape != main[:1] or values.max() != 1
+    may_be_lengths = values.shape == main[:1] and any(length // 2 < values.max() <= length for length in main[1:])
+    return values.dtype.kind in "iu" and values.min() >= 0 and not may_be_lengths
 
 
 def _fillings(at_rest: Arrays) -> Iterator[Arrays]:
