@@ -110,7 +110,7 @@ def exported(tmp_path_factory):
 
 def test_a_long_recording_is_covered_by_windows(small_limits, exported):
     verdict = portamento.verify(exported / "model", exported / "graph", audio=exported / "long.wav", vary="none")
-    windows = [f"long.wav, {start} to {start + 15} s" for start in (0, 15, 30)]
+    windows = ["long.wav, 0 to 30 s", "long.wav, 30 to 45 s"]
     assert verdict and verdict.coverage.windowed == ["long.wav"]
     assert verdict.coverage.outputs_only == windows == verdict.cases[1:]
 

@@ -11,7 +11,7 @@ from portamento.verification.timing import is_constant, main_input
 from portamento.verification.verdict import Coverage, Skipped
 
 _NONE_MADE = {
-    "length": "the reference takes no other length",
+    "length": "no other length was found that the reference takes",
     "batch": "the reference takes no other batch",
     "level": "the main input is not a signal",
     "state": "no input is a state at rest",

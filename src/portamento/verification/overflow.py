@@ -25,8 +25,9 @@ def check_overflow(comparison: Comparison, port: Runner, in_float16: Overrides, 
     # Audio past full scale is a fair test of a formula, and not of a range.
     quiet = [run for run in others if run.case.variation == "level" and run.case.name != LOUD]
     padded = [run for run in others if run.case.items]
+    large = [run for run in others if run.case.outputs_only and not (run.case.derived or run.case.items)]
     narrow_layers: set[str] = set()
-    for run in (first, *quiet, *padded):
+    for run in (first, *large, *quiet, *padded):
         try:
             narrow = record(port, run.case.inputs, comparison.spool, {}, in_float16, run.layers)
         except CannotRun as error:

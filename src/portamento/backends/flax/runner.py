@@ -19,6 +19,7 @@ from portamento.backends.flax.intercept import intercepted
 from portamento.backends.modules import Harness, Hooks, ModuleRunner, in_precision
 from portamento.backends.patches import sources_of
 from portamento.backends.state import Snapshot
+from portamento.backends.structure import library_of
 from portamento.errors import PortamentoError
 from portamento.model import Arrays, Overrides
 from portamento.tensors import Array
@@ -182,7 +183,8 @@ class JaxRunner(ModuleRunner):
                 scope.enter_context(jax.default_device(self._device))
             # A clone shares the plain lists, dicts and arrays that its modules hold.
             snapshot = Snapshot(scope, lambda value: value if isinstance(value, jax.Array) else None)
-            snapshot.keep_modules([self.model, *self.modules(self.model).values()])
+            if library_of(type(self.model)) != "portamento":  # our own networks keep nothing of a run
+                snapshot.keep_modules([self.model, *self.modules(self.model).values()])
             snapshot.keep(self.harness.constants)
             model = nnx.clone(self.model)
             self._put_weights(model, overrides)

@@ -19,6 +19,7 @@ _MOST_AXES = 5
 _RIVALS = 4  # candidates that fit, among which the nearest is taken
 _LEAST_VALUES = 16
 _NEARLY_ALL = 0.9
+_MOST_SAMPLES = 0.75  # a wrong row may be an eighth of them
 _FAR_STEPS = 3
 
 
@@ -127,6 +128,8 @@ class Layouts:
             return None
         probe = stored.reshape(-1)[sampled(stored.shape)]
         shares = probe.holds(samples.values, samples.leeways, samples.margins).mean((1, 2, 3))
+        if shares.max() < _MOST_SAMPLES:
+            return None
         one = samples.candidates[int(shares.argmax())]
         values = one.read().reshape(stored.shape)
         inside = stored.holds(values, one.source.leeway, one.source.margin)

@@ -127,11 +127,19 @@ class _Variations:
         # A power of two of the length is for models that need a multiple of their stride.
         halved = self._length >> (self._length // wanted).bit_length()
         for length in (length for length in (wanted, halved) if _LEAST_EXCERPT // 2 <= length < self._length // 2):
-            excerpt = self._timing.resize(self._base, length)
+            excerpt = self._timing.resize(self._from_before_the_peak(self._timing, length // 2), length)
             declined = any(runner.declines(excerpt) for runner in both)
             if not declined and not is_constant(excerpt[self._main]) and self._accepts(excerpt):
                 return excerpt
         return None
+
+    def _from_before_the_peak(self, timing: Timing, steps: int) -> Arrays:
+        """The start may be silence, on which no variation shows anything."""
+        main = self._base[self._main]
+        peak = np.unravel_index(np.abs(numeric(main)).argmax(), main.shape)[timing.axes[self._main]]
+        start = int(np.clip(peak - steps, 0, self._length - 2 * steps - 1))
+        signals = {name: axis for name, axis in timing.axes.items() if is_float(self._base[name].dtype)}
+        return self._base | {name: np.roll(self._base[name], -start, axis) for name, axis in signals.items()}
 
     def _all_cases(self) -> list[Case]:
         cases = self._as_given()
