@@ -245,3 +245,13 @@ def test_our_own_products(tmp_path, scheme):
         assert apart(source.runner().run({"x": x})["y"], tapped(runner, {"x": x})[0]["fc"]) < NOISE
     if scheme == INT8_FRAMES:
         assert not fits(matrix.read(), opened(with_constant(path, "fc.smoothed.by", np.flip)).weights()["fc.matrix"])
+
+
+def test_a_zero_whose_step_happens_to_be_one_still_stands_for_its_original():
+    from portamento.backends.onnx.grids import Codes, rounded, rows_scaled
+    from portamento.verification.originals import rounds_to
+
+    codes = Codes(np.array([[0], [100], [-30]], np.int8), np.array([0.125], np.float32), np.zeros(1, np.int8))
+    weight = rows_scaled(rounded((3, 1), 8, True, lambda: codes), np.array([8, 1, 1]))
+    assert rounds_to(np.array([[0.3], [12.5], [-3.75]], np.float32), weight)
+    assert not rounds_to(np.array([[0.6], [12.5], [-3.75]], np.float32), weight)

@@ -311,7 +311,9 @@ def test_one_wrong_element_is_enough():
     w = model()
     faulty = w["q.weight"].copy()
     faulty[17, 5] += 0.01
-    assert search([faulty], w)[0].lost == ("constant_0",)
+    found = search([faulty], w)[0]
+    assert not found.sources["constant_0"]
+    assert np.argwhere(found.exact["constant_0"].read() != w["q.weight"]).tolist() == [[17, 5]]
 
 
 def test_values_past_the_end_of_a_grid_are_reported():

@@ -109,11 +109,19 @@ class Rounded(Computed):
     """Values that were stored in few bits, and so stand for others that are near them."""
 
     def __init__(
-        self, shape: Shape, dtype: DType, compute: Callable[[], Array], scheme: str, bounds: Callable[[], Bounds]
+        self,
+        shape: Shape,
+        dtype: DType,
+        compute: Callable[[], Array],
+        scheme: str,
+        bounds: Callable[[], Bounds],
+        knows_its_groups: bool = False,
     ) -> None:
         super().__init__(shape, dtype, compute)
         self.scheme = scheme
         self.bounds = bounds
+        self.knows_its_groups = knows_its_groups
+        """Where all the values that share a step are zero, its bounds are zero too, whatever that step is."""
 
 
 class Folded(Computed):

@@ -57,7 +57,7 @@ def rounded(
         low, high = _bounds(read(), bits, signed)
         return arrange(low), arrange(high)
 
-    return Rounded(shape, FLOAT32, lambda: arrange(_reals(read())), f"int{bits}", bounds)
+    return Rounded(shape, FLOAT32, lambda: arrange(_reals(read())), f"int{bits}", bounds, knows_its_groups=True)
 
 
 def rows_scaled(weight: Rounded, factors: Array) -> Rounded:
@@ -69,7 +69,9 @@ def rows_scaled(weight: Rounded, factors: Array) -> Rounded:
             low, high = (np.where(column == 0, 0, end * column) for end in weight.bounds())
         return np.minimum(low, high), np.maximum(low, high)
 
-    return Rounded(weight.shape, FLOAT32, lambda: weight.read() * column, weight.scheme, bounds)
+    return Rounded(
+        weight.shape, FLOAT32, lambda: weight.read() * column, weight.scheme, bounds, weight.knows_its_groups
+    )
 
 
 def in_blocks(codes: Codes, axis: int, block: int) -> Codes:

@@ -1,7 +1,8 @@
 """int8 for any graph that is built from `Layers`: calibrate, measure each product, and choose."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from portamento.backends.onnx.sessions import open_session
 from portamento.formats.scratch import Scratch
 from portamento.measure.sensitivity import Choice, Damage, Scheme, choose, damage_measure
 from portamento.model import Arrays, Task
+from portamento.tensors import Array
 
 SCHEMES = (Scheme(INT8, 0.3), Scheme(INT8_FRAMES, 0.42), Scheme(FLOAT, 1.0))
 CPU_NOTES = {
@@ -53,25 +55,27 @@ class _Switched:
         assert len(switches) == len(self._products)
         self._stride = math.ceil(len(switches) / _SEGMENTS)
         self._segments = Segments(layers.graph, switches[:: self._stride])
+        self._feeds = feeds
+        self._entries: dict[int, dict[int, Arrays]] = {}
+        """For some of the feeds, what the exact run enters some of the segments with."""
+
+    def keep_exact_runs(self, feeds: Sequence[int]) -> None:
         most_bytes = _KEPT_BYTES // (_SEGMENTS * len(feeds))
-        self._entries: list[dict[int, Arrays]] = []
-        """For each feed, what the exact run enters some of the segments with."""
         for feed in feeds:
-            entries = {0: feed}
-            for segment, values in enumerate(self._segments.steps(feed | self._schemes({})), 1):
-                if sum(array.nbytes for array in values.values()) <= most_bytes:
-                    entries[segment] = values
-            self._entries.append(entries)
+            steps = enumerate(self._segments.steps(self._feeds[feed] | self._schemes({})), 1)
+            self._entries[feed] = {
+                segment: values for segment, values in steps if sum(a.nbytes for a in values.values()) <= most_bytes
+            }
 
     def _schemes(self, levels: Mapping[str, int]) -> Arrays:
         return {"schemes": np.array([levels.get(name, len(SCHEMES) - 1) for name in self._products])}
 
-    def run(self, levels: Mapping[str, int]) -> Iterator[Arrays]:
+    def run(self, levels: Mapping[str, int], feed: int) -> Arrays:
         # The first segment is what comes before any product.
         first_changed = 1 + min(map(self._products.index, levels)) // self._stride
-        for entries in self._entries:
-            start = max(segment for segment in entries if segment <= first_changed)
-            yield self._segments.run(entries[start] | self._schemes(levels), start)
+        entries = self._entries.get(feed, {}) | {0: self._feeds[feed]}
+        start = max(segment for segment in entries if segment <= first_changed)
+        return self._segments.run(entries[start] | self._schemes(levels), start)
 
 
 def quantise(
@@ -82,12 +86,26 @@ def quantise(
     main, heard = _listen(layers, feeds)
     loudness = {name: np.mean([run[f"loudness/{name}"] for run in heard], axis=0) for name in layers.products}
     work = {name: float(sum(run[f"work/{name}"] for run in heard)) for name in layers.products}
-    measure, limit = damage_measure([run[main] for run in heard], task, budget)
+    exact = [run[main] for run in heard]
+    measure, limit = damage_measure(exact, task, budget)
     precision = Precision(loudness=loudness, levels=63 if cpu == "any" else 127, switched=True)
     switched = _Switched(build(precision), feeds)
 
+    @cache
+    def outputs(levels: tuple[tuple[str, int], ...], feed: int) -> Array:
+        return switched.run(dict(levels), feed)[main]
+
+    # Layers are ranked on the half of the audio that int8 harms most. A whole choice is measured on all of it.
+    fastest = tuple((name, 0) for name in work)
+    harm = [damage_measure([one], task, budget)[0]([outputs(fastest, n)]).smooth for n, one in enumerate(exact)]
+    hardest = sorted(range(len(feeds)), key=lambda feed: -harm[feed])[: math.ceil(len(feeds) / 2)]
+    measure_hardest = damage_measure([exact[feed] for feed in hardest], task, budget)[0]
+    switched.keep_exact_runs(hardest)
+
     def damage(levels: Mapping[str, int]) -> Damage:
-        return measure([outputs[main] for outputs in switched.run(levels)])
+        if len(levels) < len(work):
+            return measure_hardest([switched.run(levels, feed)[main] for feed in hardest])
+        return measure([outputs(tuple(levels.items()), feed) for feed in range(len(feeds))])
 
     choice = choose(work, SCHEMES, damage, limit)
     return Precision(choice.schemes, loudness, precision.levels), choice

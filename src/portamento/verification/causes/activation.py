@@ -8,9 +8,11 @@ import numpy as np
 
 from portamento.speech.ctc import log_softmax
 from portamento.tensors import Array
+from portamento.tensors.size import gap
 from portamento.verification.layout import layouts
 from portamento.verification.suspect import Finding, Suspect, View
 
+_ERROR_IN_THE_SAMPLE = 0.3
 _SAMPLE = 20_000
 
 
@@ -57,7 +59,9 @@ def other_activation(suspect: Suspect) -> Finding | None:
     for view in (view for view in suspect.views if view.reference.shape == view.port.shape and view.reference.ndim):
         chosen = np.random.default_rng(0).permutation(view.reference.size)[:_SAMPLE]
         reference, port = view.reference.reshape(-1)[chosen], view.port.reshape(-1)[chosen]
-        for argument in _arguments(suspect, view):
+        # A sample that has none of the error would fit any two functions that are alike.
+        erring = gap(reference, port).rms > _ERROR_IN_THE_SAMPLE * view.error.rms
+        for argument in _arguments(suspect, view) if erring else ():
             x = argument.reshape(-1)[chosen].astype(np.float64)
             results = {name: function(x) for name, function in FUNCTIONS.items()}
             pairs = list(permutations(results.items(), 2))

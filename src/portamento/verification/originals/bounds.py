@@ -158,7 +158,8 @@ def read_stored(tensor: Tensor) -> Stored:
     values = np.atleast_1d(tensor.read())
     if isinstance(tensor, Rounded):
         low, high = (np.ascontiguousarray(np.broadcast_to(end, values.shape), FLOAT32) for end in tensor.bounds())
-        stored = _without_idle_steps(Stored(values.astype(FLOAT32, copy=False), low, high))
+        stored = Stored(values.astype(FLOAT32, copy=False), low, high)
+        stored = stored if tensor.knows_its_groups else _without_idle_steps(stored)
         return stored.closed() if _has_only_ends(stored) else stored
     if is_narrow(values.dtype):
         return _looked_up(values)
