@@ -202,3 +202,16 @@ def test_each_sources_folder_is_accounted_for(tmp_path):
         save_file({"w": torch.ones(2)}, tmp_path / name / "model.safetensors")
     result = portamento.convert([tmp_path / "a", tmp_path / "b"], tmp_path / "mean.npz", "npz", average=True)
     assert set(fates(result, "file")) == {"1:a.md", "1:model.safetensors", "2:b.md", "2:model.safetensors"}
+
+
+def test_the_sources_card_does_not_replace_the_users(tmp_path):
+    source, port = wav2vec2(tmp_path / "source"), tmp_path / "port"
+    put(port, "README.md", text="mine")
+    for version in ("first", "second"):
+        put(source, *CARDS, text=version)
+        result = portamento.convert(source, port, "transformers", verify=False, force=True)
+        assert [(port / name).read_text() for name in CARDS] == ["mine", version]
+        assert [fates(result, "file")[name] for name in CARDS] == ["dropped", "kept"]
+    put(port, "LICENSE", text="edited")
+    portamento.convert(source, port, "transformers", verify=False, force=True)
+    assert (port / "LICENSE").read_text() == "edited"

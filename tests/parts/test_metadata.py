@@ -8,6 +8,7 @@ import torch
 from parts.folders import fates, wav2vec2
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from support import cli_json
 
 import portamento
 
@@ -77,3 +78,10 @@ def test_other_containers_metadata(tmp_path):
     torch.save({"state_dict": {"w": torch.ones(2)}, "epoch": 0, "config": {"rate": 8000}}, tmp_path / "c.pt")
     result = portamento.convert(tmp_path / "c.pt", tmp_path / "c", "torch")
     assert fates(result, "metadata") == {"epoch": "dropped", "config": "dropped"}
+
+
+def test_diff_names_metadata_that_differs(tmp_path):
+    a = saved(tmp_path / "a.safetensors", {"alpha": "64", "step": "5", "author": "me"})
+    found = cli_json("diff", a, saved(tmp_path / "b.safetensors", {"alpha": "1", "step": "5"}))
+    assert found["equal"] and found["notes"] == ["Metadata that differs: alpha.", "Metadata only in A: author."]
+    assert not cli_json("diff", a, a)["notes"]

@@ -270,3 +270,24 @@ def test_a_file_that_changed_is_read_anew(tmp_path):
     for seconds in (2, 1):
         soundfile.write(tmp_path / "a.wav", SPEECH[: seconds * RATE], RATE)
         assert duration(tmp_path / "a.wav") == seconds
+
+
+@pytest.mark.parametrize(("kind", "subtype"), [("CAF", "ALAC_16"), ("OGG", "VORBIS")])
+@pytest.mark.parametrize("count", [3000, 16_000, 50_001])
+def test_the_last_samples_are_not_trimmed_twice(saved, kind, subtype, count):
+    data = by_libsndfile(kind, subtype, samples=np.sin(np.arange(count) / 20) / 3)
+    np.testing.assert_allclose(read_audio(saved(data), RATE), soundfile.read(io.BytesIO(data))[0], atol=1e-4)
+
+
+def test_a_wav_with_all_its_samples_is_read_despite_its_writers_slips(saved):
+    data = encoded("wav")
+    length = len(data).to_bytes(4, "little")
+    for slip in (data[:4] + length + data[8:40] + length + data[44:], data + b"LIST\0\x20\0\0" + b"x" * 3000):
+        np.testing.assert_array_equal(read_audio(saved(slip), RATE), read_audio(saved(data), RATE))
+    with pytest.raises(BadAudio, match="cut short"):
+        read_audio(saved(data[:-44]), RATE)
+
+
+def test_a_folder_is_not_called_missing(tmp_path):
+    with pytest.raises(BadAudio, match="is a folder"):
+        read_audio(tmp_path, RATE)

@@ -258,3 +258,46 @@ def test_scripts_with_no_spaces_are_counted_by_character(text):
 
 def test_scripts_with_spaces_are_counted_by_word():
     assert words("नमस्ते दुनिया, 안녕 하세요! Sil\u00adben") == ["नमस्ते", "दुनिया", "안녕", "하세요", "silben"]
+
+
+@pytest.mark.parametrize("names", ["timestart,timeend", "STARTSECS,ENDSECS", "fromtime,totime"])
+def test_names_of_times_that_are_run_together(write, names):
+    assert heard(write("list.csv", f"path,{names},text\na.wav,1,2,hi")) == [("a.wav", (1, 2), "hi")]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        *(
+            dict(zip(names.split(), (1, 2), strict=True))
+            for names in ("st ed", "s e", "startpos endpos", "Anfang Ende")
+        ),
+        {"start1": 1},
+        {"startframe": 100},
+        {"range": "1.0-2.0"},
+        {"segment": [1, 2]},
+    ],
+)
+def test_less_usual_times_are_not_skipped(write, cells):
+    with pytest.raises(PortamentoError, match="looks like a time"):
+        read_manifest(write("list.jsonl", [{"path": "a.wav", "text": "hi"} | cells]))
+
+
+def test_lookalikes_of_times_are_let_be(write):
+    cells = {"age_range": "20-30", "segment": 3, "beginner": 1, "stopwords": 2, "started": "2024-01-02"}
+    assert heard(write("list.jsonl", [{"path": "a.wav", "text": "hi"} | cells])) == [("a.wav", WHOLE, "hi")]
+
+
+@pytest.mark.parametrize("channel", ["R", "1.0"])
+def test_other_spellings_of_a_channel(write, channel):
+    assert heard(write("list.csv", f"path,channel,text\na.wav,{channel},hi")) == [("a.wav", (0, None, 1), "hi")]
+
+
+def test_a_files_name_is_not_a_transcript(write):
+    with pytest.raises(PortamentoError, match="names of files"):
+        read_manifest(write("list.csv", "audio,transcript\na.wav,texts/a.txt"))
+
+
+def test_rows_inside_an_object_are_refused_by_its_key(write):
+    with pytest.raises(PortamentoError, match="its keys are data"):
+        read_manifest(write("list.json", [{"data": [{"path": "a.wav", "text": "hi"}]}]))

@@ -1,6 +1,8 @@
 import json
+import pprint
 
 import pytest
+import yaml
 
 from portamento import PortamentoError
 from portamento.speech.vocabularies import from_tokens, read_tokens
@@ -21,6 +23,10 @@ TOKENS = ["<pad>", "|", "é", "1", ","]
         '"Token","ID","Note"\n,,\n' + "\n".join(f'"{token}","{n}.0",fine' for n, token in enumerate(TOKENS)),
         "id,token\n" + "\n".join(f'{n},"{token}"' for n, token in enumerate(TOKENS)),
         "\n".join(f"{token};{n};;" for n, token in enumerate(TOKENS)),
+        yaml.safe_dump({token: n for n, token in enumerate(TOKENS)}, allow_unicode=True),
+        pprint.pformat({token: n for n, token in enumerate(TOKENS)}, width=1),
+        "# labels\n" + "\n".join(f"{token!r} => {n}" for n, token in enumerate(TOKENS)),
+        "\n".join(f"{token}={n}" for n, token in enumerate(TOKENS)),
     ],
 )
 def test_vocabularies_as_people_save_them(tmp_path, text):
@@ -40,3 +46,8 @@ def test_a_fairseq_dictionary_gets_its_special_symbols_and_its_blank(tmp_path):
     assert (vocabulary.blank, vocabulary.text([5, 4, 1, 5])) == (0, "E E")
     with pytest.raises(PortamentoError, match="6 labels, but the model's head has 7"):
         read_tokens(tmp_path / "dict.ltr.txt", 7)
+
+
+def test_a_colon_that_only_some_tokens_have_is_theirs(tmp_path):
+    (tmp_path / "labels").write_text("<blank> 0\na 1\na: 2\ne: 3\ni: 4\n")
+    assert read_tokens(tmp_path / "labels", 5) == ["<blank>", "a", "a:", "e:", "i:"]

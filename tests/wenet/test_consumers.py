@@ -163,6 +163,9 @@ def test_the_start_of_a_stream_is_mentioned_only_where_it_shows(tmp_path, short_
     assert shows == (positions == "rel_pos")
     assert any("start a stream" in note for note in notes) == shows
     assert any("start a stream" in one["reason"] for one in assumed) == shows
+    (tmp_path / "list.csv").write_text(f"{short_speech},a b")
+    scored = cli_json("evaluate", tmp_path / "port", "--manifest", tmp_path / "list.csv")
+    assert any("start a stream" in note for note in scored["notes"]) == shows
 
 
 def test_a_model_of_128_mel_bins_is_exported_with_the_flags_that_its_runtime_needs(tmp_path, quick):

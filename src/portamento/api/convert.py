@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from portamento.conversion.earlier import written_earlier
+from portamento.conversion.earlier import own_cards, written_earlier
 from portamento.conversion.gather import gather, open_source
 from portamento.conversion.planning import Request, plan_conversion
 from portamento.conversion.record import write_record
@@ -90,7 +90,9 @@ def convert(
     destination, plan = destination_of(to, gathered, load_options), gathered.plan
     if rules:
         plan = plan.then(rules.apply(plan.tensors, Path(str(recipe)).name, strict=True))
-    request = Request(options or {}, dtype, quantize, shard_size, chunk_size, left_chunks, budget, verify)
+    request = Request(
+        options or {}, dtype, quantize, shard_size, chunk_size, left_chunks, budget, verify, own_cards(output)
+    )
     planned = plan_conversion(gathered, plan, destination, request, load_options, probe)
     result = planned.result
     if result.quantisation and not result.quantisation.met:

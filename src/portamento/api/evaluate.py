@@ -19,6 +19,7 @@ from portamento.measure.corpus import Heard, digest, keeping, run_corpus, stamp
 from portamento.measure.executors import executor
 from portamento.measure.scores import Evaluation, score
 from portamento.model import LoadOptions
+from portamento.report.text import assumed
 from portamento.sources.artifacts import open_artifact
 from portamento.sources.source import Place
 from portamento.speech.audio import BadAudio, duration
@@ -63,7 +64,8 @@ def _hear(setup: _Setup, utterance: Utterance) -> Heard:
             began = time.perf_counter()
             text = listener.transcribe(utterance.audio, span)
             seconds = time.perf_counter() - began
-            return Heard(text, (span[1] or duration(utterance.audio)) - span[0], seconds)
+            audio_seconds = (span[1] or duration(utterance.audio)) - span[0]
+            return Heard(text, audio_seconds, seconds, assumed=assumed(listener.model.assumptions))
         except BadAudio as error:
             return Heard(error=" ".join((f"{error.problem}.", *error.advice)))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from portamento.conversion.record import read_record
-from portamento.errors import PortamentoError
+from portamento.errors import PortamentoError, some
 from portamento.families import recognise
 from portamento.formats.reading import open_checkpoint
 from portamento.model import Assumption, LoadOptions
@@ -147,6 +147,15 @@ def _renamed_like(left: Checkpoint, right: Checkpoint) -> Tensors:
     return renamed
 
 
+def _metadata_notes(a: Mapping[str, str], b: Mapping[str, str]) -> list[str]:
+    keys = {
+        "that differs": [key for key in a if key in b and a[key] != b[key]],
+        "only in A": [key for key in a if key not in b],
+        "only in B": [key for key in b if key not in a],
+    }
+    return [f"Metadata {how}: {some(sorted(found), 8)}." for how, found in keys.items() if found]
+
+
 def diff(a: Place, b: Place, *, take: str | None = None) -> Difference:
     """Compare two checkpoints' model weights by name, shape, dtype and value."""
     wholes = open_checkpoint(a), open_checkpoint(b)
@@ -162,6 +171,7 @@ def diff(a: Place, b: Place, *, take: str | None = None) -> Difference:
         for name, whole, kept in zip("AB", wholes, (left, right), strict=True)
         if len(kept) < len(whole)
     ]
+    notes += _metadata_notes(wholes[0].metadata, wholes[1].metadata)
     if "coreml" in (left.format, right.format):
         right = replace(right, tensors=_renamed_like(left, right))
     moved, changed = distances(left, right), []

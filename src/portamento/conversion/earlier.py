@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from portamento.conversion.parts.kinds import Kind, kind_of
 from portamento.conversion.record import NAME, describe_file, read_record
 from portamento.errors import PortamentoError
 from portamento.formats.folders import PACKAGE_DATA
 from portamento.formats.reading import read_file
+from portamento.formats.reads import only_looking
 from portamento.formats.text import read_settings
 
 # The records of version 0.1.0 list no files. These tables are what it wrote, and must not follow today's exporters.
@@ -100,3 +102,11 @@ def written_earlier(folder: Path) -> list[str]:
     if listed is None:
         return [name for name in _unlisted(folder, record["target"]) if _is_inside(folder, name)]
     return [name for name, was in listed.items() if _is_inside(folder, name) and describe_file(folder / name) == was]
+
+
+def own_cards(output: Path) -> list[Path]:
+    """The model cards and licences that the user put in this folder, or has edited. The source's don't replace them."""
+    with only_looking():
+        cards = [path for path in output.glob("*") if kind_of(path) is Kind.CARD and path.is_file()]
+        earlier = written_earlier(output) if cards else []
+    return [path for path in cards if path.name not in earlier]

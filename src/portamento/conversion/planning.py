@@ -1,9 +1,10 @@
 """The first half of `convert`: settle all that will be written, before any weight is read."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from portamento.conversion.gather import Gathered
@@ -37,6 +38,8 @@ class Request:
     left_chunks: int | None
     budget: float | None
     verify: bool
+    own_cards: Sequence[Path] = ()
+    """The user's, in the output's folder."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,8 @@ def plan_conversion(
         result.assumptions = list(model.assumptions)
     if bundle.caveat:
         result.notes.append(bundle.caveat.text)
-    result.parts = account_for_parts(source.checkpoints, model, target, bundle, plan.ledger, load_options)
+    result.parts = account_for_parts(
+        source.checkpoints, model, target, bundle, plan.ledger, load_options, request.own_cards
+    )
     result.notes += left_out_notes(result.parts)
     return Planned(bundle, model, reference, result)

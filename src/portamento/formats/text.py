@@ -75,6 +75,17 @@ def _text_loader() -> type:
     return TextLoader
 
 
+def _safe_loader() -> type:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        pass
+
+    # yaml.dump writes this tag for any tuple, such as an optimiser's betas. It names no code.
+    Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node))
+    return Loader
+
+
 def read_yaml(path: Path, as_text: bool = False) -> Any:
     """With `as_text` every value stays as it was typed, so that the layer 1.10 isn't the number 1.1.
 
@@ -83,7 +94,7 @@ def read_yaml(path: Path, as_text: bool = False) -> Any:
     import yaml
 
     try:
-        return _bounded(path, yaml.load(read_bytes(path), _text_loader() if as_text else yaml.SafeLoader))
+        return _bounded(path, yaml.load(read_bytes(path), _text_loader() if as_text else _safe_loader()))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f"line {mark.line + 1}: {problem}" if mark else first_line(error)

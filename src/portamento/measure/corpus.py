@@ -22,6 +22,8 @@ class Heard:
     """That the model took."""
     error: str = ""
     """Why the clip could not be read, if it couldn't."""
+    assumed: Sequence[str] = ()
+    """The model's assumptions, in words. Only the worker has loaded it."""
 
 
 def stamp(path: Path) -> list[object]:

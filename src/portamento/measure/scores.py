@@ -58,6 +58,8 @@ class Evaluation:
     unreadable: list[Unreadable]
     disagreements: list[Disagreement]
     resumed: int
+    notes: list[str]
+    """What was assumed in running each model."""
 
 
 def score(
@@ -96,4 +98,9 @@ def score(
         for n in np.argsort(-apart, kind="stable")[:_SHOWN]
         if apart[n]
     ]
-    return Evaluation(scores, len(kept), unreadable, worst, resumed)
+    notes = [
+        f"{name}: {line}"
+        for (name, _), run in zip(models, heard, strict=True)
+        for line in dict.fromkeys(line for one in run for line in one.assumed)
+    ]
+    return Evaluation(scores, len(kept), unreadable, worst, resumed, notes)

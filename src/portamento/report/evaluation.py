@@ -21,6 +21,7 @@ def print_evaluation(console: Console, found: Evaluation) -> None:
         if (d := one.difference)
     ]
     section(console, "Difference", differences)
+    section(console, "Assumed", found.notes)
     skipped = [f"{one.key}: {one.reason}" for one in found.unreadable]
     section(console, "Unreadable", [f"{count(len(skipped), 'clip')}, not scored:", *skipped] if skipped else [])
     for one in found.disagreements[:3]:

@@ -50,7 +50,11 @@ def _opened(path: Path) -> Iterator[list["Track"]]:
 
     from portamento.speech.media.decoder import tracks_of
 
-    if not os.path.isfile(path):  # noqa: PTH113, it never raises
+    if os.path.isdir(path):  # noqa: PTH112, it never raises
+        raise BadAudio(f"{path} is a folder, not an audio file", f"Give the files in it, as in {path / '*.wav'}.")
+    if not os.path.isfile(path):  # noqa: PTH113
+        if os.path.exists(path):  # noqa: PTH110
+            raise BadAudio(f"{path} is a pipe or a device, not an audio file", "Save the audio in a file first.")
         raise BadAudio(f"{path} is not an audio file: no such file exists", "Check the path.")
     try:
         yield tracks_of(path)

@@ -10,7 +10,7 @@ from typing import Any
 from portamento.errors import PortamentoError, some
 from portamento.formats.text import read_json, read_text
 from portamento.model import Vocabulary
-from portamento.speech.token_tables import ids_under_a_header, tidied
+from portamento.speech.token_tables import ids_in_a_mapping, ids_under_a_header, tidied
 
 FAIRSEQ_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 
@@ -62,7 +62,7 @@ def read_tokens(path: Path, size: int) -> list[str]:
     text = read_text(path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith(('{"', '["', "{\n", "{\r", "[\n", "[\r")):
         tokens = tokens_by_id(read_json(path), path)
-    elif ids := ids_under_a_header(text, path):
+    elif ids := ids_under_a_header(text, path) or ids_in_a_mapping(text):
         tokens = tokens_by_id(ids, path)
     else:
         tokens = _from_rows(tidied(text), size, path)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from portamento.conversion.parts.files import account_for_files
 from portamento.conversion.parts.metadata import account_for_metadata
@@ -25,9 +26,10 @@ def account_for_parts(
     bundle: Bundle,
     ledger: Sequence[Entry],
     load_options: LoadOptions,
+    own_cards: Sequence[Path] = (),
 ) -> list[SourcePart]:
     """Adds to `bundle` what any port of its kind carries: the model card, the licence, and safetensors' metadata."""
-    parts = account_for_files(sources, model, target, bundle, load_options)
+    parts = account_for_files(sources, model, target, bundle, load_options, own_cards)
     parts += account_for_metadata(sources, model, bundle, ledger)
     parts += account_for_settings(model, bundle) if model else []
     # A file's name need not be Unicode, and JSON must be.

@@ -26,7 +26,12 @@ _COPIED: Fate = ("kept", "")
 
 
 def account_for_files(
-    sources: Sequence[Checkpoint], model: Model | None, target: Target, bundle: Bundle, load_options: LoadOptions
+    sources: Sequence[Checkpoint],
+    model: Model | None,
+    target: Target,
+    bundle: Bundle,
+    load_options: LoadOptions,
+    own_cards: Sequence[Path],
 ) -> list[SourcePart]:
     """With several folders, each name starts with its source's number, as in the ledger."""
     folders: dict[Path, tuple[int, Checkpoint]] = {}
@@ -44,7 +49,7 @@ def account_for_files(
     for folder, (number, source) in folders.items():
         own = source.named_by_folder or _has_its_config(folder, fates if model else None, load_options)
         if own and takes_cards:
-            fates |= _carry_cards(folder, source, bundle, fates)
+            fates |= _carry_cards(folder, source, bundle, fates, own_cards)
         prefix = f"{number}:" if len(folders) > 1 else ""
         listed = _listed(folder, fates) if own else _beside_a_bare_file(folder, source.path, fates)
         parts += [SourcePart("file", prefix + name, *fate) for name, fate in _shortened(listed)]
@@ -81,7 +86,9 @@ def _children(folder: Path, most: int | None = None) -> list[Path]:
         return []
 
 
-def _carry_cards(folder: Path, source: Checkpoint, bundle: Bundle, fates: Mapping[Path, Fate]) -> dict[Path, Fate]:
+def _carry_cards(
+    folder: Path, source: Checkpoint, bundle: Bundle, fates: Mapping[Path, Fate], own_cards: Sequence[Path]
+) -> dict[Path, Fate]:
     # A port gets published, so a link is followed only within the folder, or to where the weights are.
     homes = (folder, source.path.resolve().parent)
     found: dict[Path, Fate] = {}
@@ -96,6 +103,8 @@ def _carry_cards(folder: Path, source: Checkpoint, bundle: Bundle, fates: Mappin
             found[path] = ("dropped", "too large for a text")
         elif path.name in bundle.copies or path.name in bundle.texts:
             found[path] = ("dropped", "the port has another file of that name")
+        elif any(card.name.lower() == path.name.lower() for card in own_cards):
+            found[path] = ("dropped", "the output's folder has your own, which stays")
         else:
             bundle.copies[path.name] = path
             found[path] = _COPIED

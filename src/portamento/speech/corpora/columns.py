@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from portamento.errors import PortamentoError
+from portamento.errors import PortamentoError, some
 from portamento.formats.tables import Rows, column_name, is_number
 from portamento.speech.corpora.times import times_of
 from portamento.speech.corpora.utterance import Utterance, locate_audio
@@ -30,6 +30,7 @@ _MAY_BE_NUMBERS = (UNNAMED, "sentence", "reference", "words")
 """Under these, a corpus may as well keep a length, a count or an index."""
 _NAMED = {*AUDIO, *TEXT, *_KEY, UNNAMED}
 _DEPTH = 2
+_TEXT_FILE = re.compile(r".*\.(txt|lab|trn|wrd|phn|stm|srt|vtt|json|xml|textgrid)", re.IGNORECASE)
 
 _name = lru_cache(1024)(column_name)
 
@@ -68,6 +69,11 @@ def _located(path: Path, audio: str, cells: dict[str, Any]) -> Path:
 def _utterance(path: Path, number: int, cells: dict[str, Any], text_column: str | None) -> Utterance:
     where = f"{path}, line {number},"
     audio = next((cells[name] for name in AUDIO if cells.get(name) not in (None, "")), None)
+    if cells and not any(name in cells for name in AUDIO):
+        raise PortamentoError(
+            f"{where} has no audio file: its keys are {some(cells, 6)}",
+            'Give each recording an object of its own, as in {"path": "a.wav", "text": "hello"}.',
+        )
     if not isinstance(audio, str) or not audio.strip():
         raise PortamentoError(f"{where} has no audio file", "Mend that line, or remove it.")
     if text_column is None:
@@ -96,5 +102,10 @@ def read_rows(path: Path, rows: Rows) -> list[Utterance]:
         raise PortamentoError(
             f"{path} has only numbers, such as {utterances[0].text}, where the transcripts should be",
             "Add a column of transcripts. If these are what is said, give the table the header: path,text",
+        )
+    if utterances and all(_TEXT_FILE.fullmatch(one.text.strip()) for one in utterances):
+        raise PortamentoError(
+            f"{path} has names of files, such as {utterances[0].text}, where the transcripts should be",
+            "Put the words themselves in that column.",
         )
     return utterances

@@ -25,16 +25,25 @@ _ROLE_OF = {word: role for role, words in _ROLES.items() for word in words}
 _UNIT_OF = {word: unit for unit, words in _UNITS.items() for word in words}
 _FILLERS = {"time", "timestamp", "ts", "t", "at", "in", "num", "n", "audio", "wav", "segment", "seg", "clip", "utt"}
 _FILLERS |= {"utterance"}
-_RUN_TOGETHER = re.compile(r"(t|seg)?(start|begin|end|stop|duration)(time|ms|sec|samples?)?")
+_RUN_TOGETHER = re.compile(
+    r"(t|time|seg|segment|audio|clip|utt)?(start|begin|end|stop|duration|dur|onset|offset|(?:from|to)(?=time))"
+    r"(time|timestamp)?(ms|msec|secs?|seconds|samples?|frames?|pos|position|point|idx|index|ed|ing|\d+)?"
+)
 
 _TIME_WORDS = {*_ROLE_OF, "time", "times", "timestamp", "timestamps", "timecode", "ts", "starts", "ends", "offsets"}
 _TIME_WORDS |= {*_UNITS["s"][1:], *_UNITS["ms"], "minutes", "span", "interval", "segments", "until", "t2"}
+_TIME_WORDS |= {"ed", "inpoint", "outpoint", "stopped", "finished"}
+_TIME_WORDS |= {"anfang", "beginn", "ende", "dauer", "début", "debut", "fin", "durée", "inicio", "início", "duración"}
+_TIME_WORDS |= {"начало", "конец", "开始", "结束", "开始时间", "结束时间", "时长", "開始", "終了", "시작", "종료"}
+_SPANS = ("segment", "seg", "clip", "range", "bounds", "boundaries", "region", "window")
+"""With two numbers under it, such a column marks a part."""
 _EVERYDAY = {"from", "to", "st", "et"}
 _OF_SOMETHING_ELSE = {"text", "transcript", "sentence", "token", "tokens", "char", "chars", "word", "words", "label"}
 
 _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?"
 _WITH_UNIT = re.compile(rf"({_NUMBER})\s*([a-z]*)")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:[.,]\d+)?)")
+_PAIR = re.compile(r"[\[(]?\d[\d.:]*\s*(-+>?|[–,;]|\s)\s*\d[\d.:]*[\])]?")
 _DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}\b(?![.,]\d)")
 _CHANNEL_COLUMNS = ("channel", "channel_selector")
 
@@ -72,10 +81,13 @@ def _sounds_like_a_time(name: str) -> bool:
     return bool(words & _TIME_WORDS) or name in ("t", "in", "out")
 
 
-def _looks_like_a_time(name: str, value: Any) -> bool:
-    if _sounds_like_a_time(name):
+def _looks_like_a_time(name: str, cells: Mapping[str, Any]) -> bool:
+    value = cells[name]
+    if name in _SPANS and _PAIR.fullmatch(str(value).strip()):
+        return True
+    if _sounds_like_a_time(name) or (name == "e" and ("s" in cells or "b" in cells)):
         shown = str(value).strip()
-        is_numeric = re.match(r"[\[({]|[-+.]?\d", shown) and re.search(r"\d", shown)
+        is_numeric = re.match(r"[\[({]|[-+.]?\d|PT\d", shown) and re.search(r"\d", shown)
         return bool(is_numeric) and not _DATE.match(shown)
     return isinstance(value, str) and bool(_CLOCK.fullmatch(value.strip()))
 
@@ -102,8 +114,9 @@ def _channels(cells: Mapping[str, Any]) -> tuple[int, ...]:
     """A number from 0, a list of them, or a telephone call's A or B. A channel's name says nothing of the file."""
     value = next((cells[name] for name in _CHANNEL_COLUMNS if name in cells), "")
     shown = [str(one).strip().lower() for one in (value if isinstance(value, list) else [value])]
-    sides = {"a": "0", "left": "0", "b": "1", "right": "1"}
-    numbers = [sides.get(one, one) for one in shown]
+    sides = {"a": "0", "left": "0", "l": "0", "b": "1", "right": "1", "r": "1"}
+    # pandas writes 1.0 in a column that has an empty cell.
+    numbers = [sides.get(one, one.removesuffix(".0")) for one in shown]
     return tuple(map(int, numbers)) if all(re.fullmatch(r"\d{1,3}", one) for one in numbers) else ()
 
 
@@ -118,7 +131,7 @@ def times_of(where: str, cells: Mapping[str, Any]) -> Times:
             role, unit = meaning
             role = "end" if has_onset and "offset" in name else role
             found[role][name] = read_time(where, name, value, unit)
-        elif _looks_like_a_time(name, value):
+        elif _looks_like_a_time(name, cells):
             raise PortamentoError(
                 f"{where} has {name}, which looks like a time ({str(value)[:40]}), and it isn't known what it means",
                 "If it marks the part to hear, call it start, end or duration. If not, remove it.",

@@ -9,6 +9,7 @@ from portamento.speech.media.parts import Part, between, cut_short, damaged_at, 
 
 _NAME = re.compile(rb"[ -~\xa9]{4}")
 _IFF = re.compile(rb"(RIFF|RIFX|RF64|BW64)....WAVE|FORM....AIF[FC]", re.DOTALL)
+_TAG_CHUNKS = (b"LIST", b"id3 ", b"ID3 ")
 
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _OGG_PAGE = struct.Struct("<4sxBqIIIB")
@@ -22,6 +23,11 @@ _SCAN_BYTES = 2**20
 def _is_placeholder(length: int) -> bool:
     """What FFmpeg, SoX and recorders put for the length when they write to a pipe."""
     return length == 0 or length >= 0xFFFF0000 or abs(length - 2**31) <= 2**16
+
+
+def _counts_the_header(length: int, whole: int, header: int, held: int) -> bool:
+    """Some writers put the file's length for the samples'. In a file that was cut, `whole` backs `length` up."""
+    return 0 < length - held <= header and whole + 8 < header + length
 
 
 def iff_parts(file: BinaryIO, size: int) -> list[Part]:
@@ -42,11 +48,14 @@ def iff_parts(file: BinaryIO, size: int) -> list[Part]:
             if peek(file, starts[-1] + 12, 4) == b"ds64":
                 length = int.from_bytes(peek(file, starts[-1] + 28, 8), "little")
             if not 0 < length <= size - offset - 8:
-                if _is_placeholder(length):
+                whole = int.from_bytes(peek(file, starts[-1] + 4, 4), order)
+                if _is_placeholder(length) or _counts_the_header(
+                    length, whole, offset + 8 - starts[-1], size - offset - 8
+                ):
                     break
                 raise cut_short()
         elif not _NAME.fullmatch(name) or offset + 8 + length > size:
-            if has_samples and only_trailer(file, offset, size, is_complete=True):
+            if has_samples and (name in _TAG_CHUNKS or only_trailer(file, offset, size, is_complete=True)):
                 break
             raise damaged_at(offset)
         offset += 8 + length

@@ -42,6 +42,8 @@ _STATED_LENGTH = {"flac": 0, "nistsphere": 0, "au": 0, "wv": 0, "tta": 0, "ape":
 """The formats whose header has the length, and by how many seconds it may be over."""
 _COUNTED = ("wav", "w64", "aiff", "caf", "au", "nistsphere", "flac")
 """With PCM or FLAC in them, these have the number of a sample for a timestamp."""
+_OVERTRIMMED = (("caf", "alac"), ("ogg", "vorbis"))
+"""FFmpeg cuts real samples off their end: ALAC's last frame is short already, and a lone Ogg page is miscounted."""
 _TRANSPORT_PACKET_BYTES = (188, 192, 204)
 _TAG_BYTES = 2048
 _DTYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
@@ -74,6 +76,13 @@ def _only_audio(container: InputContainer) -> av.AudioStream:
     if codec is None or not codec.sample_rate or codec.name.startswith("g726"):
         raise Unsound("has audio in a codec that can't be decoded")
     return streams[0]
+
+
+def _untrimmed(packet: av.Packet) -> av.Packet:
+    """A copy without the side data that has the decoder drop samples."""
+    copy = av.Packet(bytes(packet))
+    copy.stream, copy.pts, copy.time_base = packet.stream, packet.pts, packet.time_base
+    return copy
 
 
 def _samples(frame: av.AudioFrame) -> Array:
@@ -153,6 +162,8 @@ class Track:
                     continue
                 if self.is_counted and packet.pts is not None:
                     place = self._counted_place(packet, stream, place)
+                if is_last and packet.size and (self.kind, codec.name) in _OVERTRIMMED:
+                    packet = _untrimmed(packet)
                 for frame in self._frames_of(codec, packet, place):
                     now = due if frame.pts is None else float(frame.pts * packet.time_base)
                     if place is not None:
