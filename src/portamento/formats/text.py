@@ -79,10 +79,11 @@ def _safe_loader() -> type:
     import yaml
 
     class Loader(yaml.SafeLoader):
-        pass
+        def construct_tuple(self, node: Any) -> list[Any]:
+            return self.construct_sequence(node)
 
     # yaml.dump writes this tag for any tuple, such as an optimiser's betas. It names no code.
-    Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node))
+    Loader.add_constructor("tag:yaml.org,2002:python/tuple", Loader.construct_tuple)
     return Loader
 
 

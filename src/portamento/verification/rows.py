@@ -165,6 +165,6 @@ class Rows:
                     self.reordered.add(pair.reference)
         if not meeting.alone:
             for last, problem in self._lists.too_long(reference, port):
-                if pair := self.output_pairs.get(last):
-                    rows[pair] = unmeasured(pair, case, problem)
+                if output := self.output_pairs.get(last):
+                    rows[output] = unmeasured(output, case, problem)
         return rows
