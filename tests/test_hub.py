@@ -57,13 +57,13 @@ class Hub(BaseHTTPRequestHandler):
         if action == "resolve":
             if files[file] == b"broken":
                 return self.answer(400)
+            if files[file] == b"pushed meanwhile":
+                commit = digest(files[file])
             return self.answer(200, files[file], ETag=f'"{digest(files[file])}"', X_Repo_Commit=commit)
-        rows = [
-            {"type": "file", "path": name, "rfilename": name, "size": len(data), "oid": digest(data)}
-            for name, data in files.items()
-        ]
-        listing = rows if action == "tree" else {"id": name, "sha": commit, "siblings": rows}
-        return self.answer(200, json.dumps(listing).encode())
+        if action == "tree":  # as on a mirror that serves only what `from_pretrained` asks for
+            return self.answer(404)
+        rows = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+        return self.answer(200, json.dumps({"id": name, "sha": commit, "siblings": rows}).encode())
 
     do_HEAD = do_GET
 
@@ -197,6 +197,12 @@ def test_a_download_that_breaks_off_is_not_taken_for_the_model(fetch, root):
         assert "didn't give it" in fetch("owner/broken")
     finally:
         (root / "down").unlink()
+
+
+def test_files_of_two_commits_are_not_taken_for_one_model(fetch, root):
+    shutil.copytree(STORED / "transformers", root / "moving/main")
+    (root / "moving/main/preprocessor_config.json").write_text("pushed meanwhile")
+    assert "changed on the Hub" in fetch("owner/moving")
 
 
 @pytest.mark.parametrize(

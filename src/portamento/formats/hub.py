@@ -1,6 +1,5 @@
 """Models named by a Hugging Face id: ORG/NAME[/SUBFOLDER][@REVISION]."""
 
-import glob
 import os
 import re
 from dataclasses import dataclass
@@ -95,8 +94,6 @@ def _fetch(address: _Address) -> Path:
 
 
 def _download(address: _Address, everything: dict[str, int]) -> Path:
-    import huggingface_hub as hub
-
     folder, named = address.inner, ""
     if address.inner in everything:
         folder, _, named = address.inner.rpartition("/")
@@ -110,19 +107,26 @@ def _download(address: _Address, everything: dict[str, int]) -> Path:
             f"Its folders are {some(folders, 8)}." if folders else "It has no folders: give its name alone.",
         )
     selection = select(sizes, named, address.spelled(folder), address.at)
-    taken: set[str] = set()
+    snapshots: dict[str, Path] = {}
     # The weights come last: with no connection, a cache that has them is then known to have the rest.
     for paths in (selection.companions, selection.weights):
-        wanted = {prefix + path for path in paths} - taken
+        wanted = {prefix + path for path in paths} - snapshots.keys()
         while wanted:
-            taken |= wanted
-            # All of them each time, so that they are of one commit even if the branch has moved.
-            patterns = sorted(map(glob.escape, taken))
-            snapshot = Path(
-                hub.snapshot_download(address.repository, revision=address.revision, allow_patterns=patterns)
-            )
-            wanted = {name for path in wanted for name in named_by(snapshot, path, everything)} - taken
+            snapshots |= {path: _download_file(address, path) for path in sorted(wanted)}
+            snapshot, *others = set(snapshots.values())
+            if others:
+                raise PortamentoError(f"{address} changed on the Hub while it was downloaded", "Run the command again.")
+            wanted = {name for path in wanted for name in named_by(snapshot, path, everything)} - snapshots.keys()
     return snapshot / folder / selection.opened
+
+
+def _download_file(address: _Address, path: str) -> Path:
+    """Gives the folder of the commit that it came from."""
+    import huggingface_hub as hub
+
+    # Not snapshot_download: it lists the repository again, in a way that some mirrors don't serve.
+    file = Path(hub.hf_hub_download(address.repository, path, revision=address.revision))
+    return file.parents[path.count("/")]
 
 
 def _cached(address: _Address) -> Path | None:
