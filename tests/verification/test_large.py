@@ -34,6 +34,7 @@ def small_limits(monkeypatch):
         "probe.arrays.LARGE_BYTES": 2**19,
         "probe.extent.EXCERPT_BYTES": 2**17,
         "estimates.COSTLY_BYTES": 0,
+        "landmarks.LANDMARK_BYTES": 2**19,
         "sections.SECTION_BYTES": 2**19,
         "spool.MEMORY_BYTES": 2**17,
     }
@@ -68,6 +69,21 @@ def test_a_fault_in_one_frame_and_channel_past_the_excerpt_is_located(small_limi
         return y
 
     found = portamento.verify(chain(), changed(chain(), layer, one_value), (X,), vary=vary).first_divergence
+    assert (found.layer, found.case) == (str(layer), "inputs")
+
+
+@pytest.mark.parametrize("layer", [0, 5])
+def test_a_fault_in_one_frame_is_located_though_later_layers_damp_it(small_limits, layer):
+    def one_value(y):
+        y[:, 1700:1701, 3] += 1e-2
+        return y
+
+    reference = chain()
+    reference[-1].weight.data *= 1e-4
+    reference[-1].bias.data += 1
+    port = changed(reference, layer, one_value)
+    assert (reference(X) - port(X)).abs().max() < 2e-6
+    found = portamento.verify(reference, port, (X,), vary="none").first_divergence
     assert (found.layer, found.case) == (str(layer), "inputs")
 
 

@@ -32,6 +32,7 @@ class Hooks:
         self.moves = bool(overrides.nudge) or overrides.jitter is not None
         self.active = tap is not None or bool(overrides.feed) or self.moves
         self.muted = False
+        self._only = None if overrides.only is None else {name.partition("#")[0] for name in overrides.only}
 
     def before(self, layer: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         if self.muted:
@@ -53,7 +54,8 @@ class Hooks:
 
     def after(self, layer: str, result: Any) -> Any:
         """What the model goes on with."""
-        if self.muted or not (self._tap or self.moves):
+        wanted = self._tap and (self._only is None or layer in self._only)
+        if self.muted or not (wanted or self.moves):
             return result
         with self._runner.unseen():
             first = self._runner.first_float(result)

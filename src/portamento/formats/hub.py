@@ -107,26 +107,33 @@ def _download(address: _Address, everything: dict[str, int]) -> Path:
             f"Its folders are {some(folders, 8)}." if folders else "It has no folders: give its name alone.",
         )
     selection = select(sizes, named, address.spelled(folder), address.at)
-    snapshots: dict[str, Path] = {}
+    snapshot: Path | None = None
+    taken: set[str] = set()
     # The weights come last: with no connection, a cache that has them is then known to have the rest.
     for paths in (selection.companions, selection.weights):
-        wanted = {prefix + path for path in paths} - snapshots.keys()
-        while wanted:
-            snapshots |= {path: _download_file(address, path) for path in sorted(wanted)}
-            snapshot, *others = set(snapshots.values())
-            if others:
-                raise PortamentoError(f"{address} changed on the Hub while it was downloaded", "Run the command again.")
-            wanted = {name for path in wanted for name in named_by(snapshot, path, everything)} - snapshots.keys()
+        pending = [prefix + path for path in paths]
+        while pending:
+            path = pending.pop()
+            if path not in taken:
+                taken.add(path)
+                snapshot = _download_file(address, path, snapshot)
+                pending += named_by(snapshot, path, everything)
+    assert snapshot is not None
     return snapshot / folder / selection.opened
 
 
-def _download_file(address: _Address, path: str) -> Path:
-    """Gives the folder of the commit that it came from."""
+def _download_file(address: _Address, path: str, snapshot: Path | None) -> Path:
+    """Gives the cache's folder for its commit. `snapshot` is that of the files before it."""
     import huggingface_hub as hub
 
+    if snapshot and (snapshot / path).is_file():
+        return snapshot
     # Not snapshot_download: it lists the repository again, in a way that some mirrors don't serve.
     file = Path(hub.hf_hub_download(address.repository, path, revision=address.revision))
-    return file.parents[path.count("/")]
+    found = file.parents[path.count("/")]
+    if snapshot and found != snapshot:
+        raise PortamentoError(f"{address} changed on the Hub while it was downloaded", "Run the command again.")
+    return found
 
 
 def _cached(address: _Address) -> Path | None:

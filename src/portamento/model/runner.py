@@ -67,6 +67,8 @@ class Overrides:
     """Leave training mode."""
     until: str | None = None
     """The run may stop once this layer has been tapped."""
+    only: frozenset[str] | None = None
+    """The tap wants no other layers, so the run may leave them out."""
     nudge: Mapping[str, float] = field(default_factory=dict)
     """Layers whose output gets noise of this root mean square, to see what depends on them."""
     jitter: int | None = None

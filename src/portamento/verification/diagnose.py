@@ -5,7 +5,7 @@ import numpy as np
 from portamento import progress
 from portamento.model import Divergence
 from portamento.tensors import Array
-from portamento.verification.causes import CAUSES, CAUSES_ON_A_VARIATION
+from portamento.verification.causes import CAUSES, CAUSES_ON_A_VARIATION, CAUSES_PAST_AN_EXCERPT
 from portamento.verification.causes.returned import wrongly_returned
 from portamento.verification.causes.varied import variation_cause, way_out
 from portamento.verification.layers import Comparison, Failure
@@ -33,7 +33,11 @@ def diagnose(comparison: Comparison, failure: Failure) -> tuple[Divergence, Pict
     elif row.port_name in failure.port.values and not failure.port.error and not case.earlier:
         with progress.task("Looking for the cause"), np.errstate(all="ignore"):
             suspect = Suspect(comparison, failure)
-            causes = CAUSES_ON_A_VARIATION if varied else CAUSES
+            causes = CAUSES
+            if varied:
+                causes = CAUSES_ON_A_VARIATION
+            elif failure.after_passes and case.outputs_only:
+                causes = CAUSES_PAST_AN_EXCERPT
             found: Finding | None = (
                 None if finding and not varied else next(filter(None, (cause(suspect) for cause in causes)), None)
             )

@@ -10,6 +10,7 @@ from portamento.model import CannotRun, Case
 from portamento.tensors.size import Size
 from portamento.verification.estimates import Estimates
 from portamento.verification.judging import judge, rounding_noise, unmeasured
+from portamento.verification.landmarks import SUSPICIOUS, choose_landmarks, run_with_landmarks, suspicion
 from portamento.verification.pairing import Pair
 from portamento.verification.recording import NO_LAYERS, is_output, listen, outputs_of
 from portamento.verification.rows import Rows
@@ -96,7 +97,7 @@ class Comparison(Rows):
         compared = not (declined or case.reference_only)
         port = None
         if compared and self._estimates and self._estimates.suit(case) and case.name not in self._padded_items:
-            port = run_case(self.port, case, self.spool, reference.layers)
+            port = self._run_port(reference)
             if rows := self._rows_within_an_estimate(reference, port):
                 self.reference_runs[case.name] = reference
                 return self._conclude(*self._with_sections(reference, port, rows))
@@ -106,7 +107,7 @@ class Comparison(Rows):
         if declined:
             return self._skip(case, f"the port can't be, as {declined}")
         if compared:
-            self._hold_port_to(reference, port or run_case(self.port, case, self.spool, reference.layers))
+            self._hold_port_to(reference, port or self._run_port(reference))
         return None
 
     def _run_reference(self, case: Case) -> Run:
@@ -114,7 +115,27 @@ class Comparison(Rows):
         layers = NO_LAYERS if case.outputs_only and self.port_runs else None
         if declined := refusal(self.reference, case):
             return Run(case, error=declined, layers=layers)
+        if landmarks := self._landmarks(case):
+            return run_with_landmarks(self.reference, case, self.spool, [pair.reference for pair in landmarks])
         return replace(run_case(self.reference, case, self.spool, layers), layers=layers)
+
+    def _run_port(self, reference: Run) -> Run:
+        if landmarks := self._landmarks(reference.case):
+            return run_with_landmarks(self.port, reference.case, self.spool, [pair.port for pair in landmarks])
+        return run_case(self.port, reference.case, self.spool, reference.layers)
+
+    def _landmarks(self, case: Case) -> list[Pair]:
+        """For a large case that the user gave. Rounding that is left in would hide all that they could show."""
+        given = case.outputs_only and not (case.derived or case.items or case.reference_only)
+        traced = isinstance(self.reference, Replay) or isinstance(self.port, Replay)
+        if not (given and self.port_runs) or traced or any(self.leftovers):
+            return []
+        return choose_landmarks(self._agreed_pairs(), self._first_runs()[0], case)
+
+    def _agreed_pairs(self) -> list[Pair]:
+        """The layers that have agreed so far, and did not have to heal."""
+        agreed = self.worst.keys() - self.healing.witnesses.keys()
+        return [pair for pair in self.layer_pairs if pair.reference in agreed]
 
     def _why_no_reference(self, run: Run) -> str:
         """Empty if the port can be held to this run."""
@@ -163,8 +184,9 @@ class Comparison(Rows):
         """So far beyond the estimate of the noise that measuring it would change nothing."""
         if port.error or not reference.noise or reference.case.derived:
             return False
-        wrong = (row for row in self._agreed_before(self._judged(self._meet(reference, port))) if not row.passed)
-        return next((row.times_noise > _PLAINLY_WRONG for row in wrong), False)
+        rows = self._agreed_before(self._judged(self._meet(reference, port)))
+        wrong = [row.times_noise for row in rows if not row.passed]
+        return bool(wrong) and wrong[0] > SUSPICIOUS and max(wrong) > _PLAINLY_WRONG
 
     def _hold_port_to(self, reference: Run, port: Run) -> None:
         case = reference.case
@@ -185,14 +207,20 @@ class Comparison(Rows):
         return self._conclude(*self._with_sections(reference, port, rows))
 
     def _with_sections(self, reference: Run, port: Run, rows: list[Compared]) -> tuple[Run, Run, list[Compared]]:
-        """Where layers were not kept, they are searched if an output is wrong, or if the outputs could hide a fault."""
+        """Where layers were not kept, they are searched if there is a sign of a fault, or if one could be hidden."""
         if reference.layers is None or reference.error:
             return reference, port, rows
+        case, small = reference.case, self._first_runs()[0]
+        suspected = suspicion(self._landmarks(case), reference, port, small.noise)
+        reference.landmarks, port.landmarks = {}, {}
         if all(row.passed for row in rows):
-            if reference.case.derived or reference.case.items or shows_each_frame(reference, self._first_runs()[0]):
+            if case.derived or case.items or (shows_each_frame(reference, small) and not suspected):
                 return reference, port, rows
-            self.searched.add(reference.case.name)
-        return self._first_wrong_section(reference, port) or (reference, port, rows)
+            self.searched.add(case.name)
+        pairs = self._agreed_pairs()
+        start = pairs.index(suspected.after) + 1 if suspected and suspected.after else 0
+        found = (self._first_wrong_section(reference, port, part) for part in (pairs[start:], pairs[:start]))
+        return next(filter(None, found), (reference, port, rows))
 
     def _layers_reached(self, port: Run) -> set[str]:
         reached: set[str] = set()
@@ -200,10 +228,10 @@ class Comparison(Rows):
             listen(self.port, port.case.inputs, lambda name, _: reached.add(name), port.overrides)
         return reached
 
-    def _first_wrong_section(self, reference: Run, port: Run) -> tuple[Run, Run, list[Compared]] | None:
+    def _first_wrong_section(
+        self, reference: Run, port: Run, pairs: list[Pair]
+    ) -> tuple[Run, Run, list[Compared]] | None:
         small_reference, small_port = self._first_runs()
-        agreed = self.worst.keys() - self.healing.witnesses.keys()
-        pairs = [pair for pair in self.layer_pairs if pair.reference in agreed]
         for section in sections(pairs, small_reference, reference):
             names, port_names = [pair.reference for pair in section], [pair.port for pair in section]
             wanted = with_layers(self.reference, reference, names, small_reference, self.spool)

@@ -3,25 +3,22 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from portamento.model import Arrays, CannotRun, Case, Overrides, Runner
 from portamento.model.randomness import one_ulp_away
 from portamento.tensors import Array, Tensors
-from portamento.tensors.dtypes import FLOAT32, FLOAT64, is_float, ulp
+from portamento.tensors.dtypes import FLOAT64, is_float
 from portamento.tensors.size import Size, gap, masked, numeric
 from portamento.verification.recording import GRADIENT, LOSS, Layers, as_real, is_output, listen
+from portamento.verification.weight_noise import rounded_otherwise
 
 Noise = dict[str, Size]
 
 _FEW_VALUES = 32  # so few can all come out lucky in one run
 _RUNS_FOR_FEW_VALUES = 4
 _RUNS_WITHOUT_FLOAT64 = 2
-_LEAST_POSITIONS = 32  # below this, an angle's rounding is within the floor of any tolerance
-
-_blurred_tables: WeakKeyDictionary[Runner, Arrays] = WeakKeyDictionary()
 
 
 def apart(values: Array, again: Array) -> Size:
@@ -65,9 +62,9 @@ def layer_noise(runner: Runner, case: Case, values: Tensors, as_run: Overrides, 
 
     with suppress(CannotRun):
         rerun(case.inputs, Overrides(dtype=FLOAT64))
-    if tables := _tables(runner):
+    if weights := rounded_otherwise(runner):
         with suppress(CannotRun):
-            rerun(case.inputs, Overrides(weights=tables))
+            rerun(case.inputs, Overrides(weights=weights))
     reached = {name: tensor for name, tensor in values.items() if not (as_run.until and is_output(name))}
     floats = {name: tensor for name, tensor in reached.items() if is_float(tensor.dtype)}
     # On a constant input every frame rounds alike, in both precisions, and that hides how unstable a norm is.
@@ -111,35 +108,3 @@ def _shake(rerun: Callable[[Arrays, Overrides], None], inputs: Arrays, runs: int
         moved = {name: one_ulp_away(array, random) if array.size > 4 else array for name, array in inputs.items()}
         with suppress(CannotRun):
             rerun(moved, Overrides(jitter=seed if jitter else None))
-
-
-def _tables(runner: Runner) -> Arrays:
-    """The model's stored sinusoids, each moved by as much as its float32 angles may have been off.
-
-    A float64 run only widens such a table, so it can't show that noise.
-    """
-    if runner not in _blurred_tables:
-        candidates = {
-            name: tensor
-            for name, tensor in runner.weights().items()
-            if tensor.dtype == FLOAT32 and len(tensor.shape) > 1 and max(tensor.shape) >= _LEAST_POSITIONS
-        }
-        blurred = {name: _blurred(tensor.read()) for name, tensor in candidates.items() if tensor.size}
-        _blurred_tables[runner] = {name: table for name, table in blurred.items() if table is not None}
-    return _blurred_tables[runner]
-
-
-def _blurred(table: Array) -> Array | None:
-    """None unless it is sines or cosines: within ±1, with only 0 and 1 at one position, and more at the others."""
-    if not 0.999 < table.max() <= 1 or table.min() < -1 or table.min() > -0.9:
-        return None
-    for axis in np.argsort(table.shape)[::-1]:
-        rows = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1)
-        origins = np.flatnonzero(((rows == 0) | (rows == 1)).all(axis=1))
-        if len(origins) == 1 and len(rows) >= _LEAST_POSITIONS:
-            shape = [-1 if other == axis else 1 for other in range(table.ndim)]
-            positions = np.abs(np.arange(len(rows)) - origins[0]).reshape(shape)
-            # The fastest channels turn by about a radian a step, and most by far less.
-            blur = positions * (ulp(FLOAT32) / 8) * np.random.default_rng(0).standard_normal(table.shape)
-            return np.asarray(table + blur, FLOAT32)
-    return None

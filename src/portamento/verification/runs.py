@@ -15,6 +15,8 @@ from portamento.verification.recording import OUTPUT, Layers, is_output, outputs
 from portamento.verification.spool import Spool
 from portamento.verification.timing import valid_part
 
+NO_TENSOR = "it returned no tensor"
+
 
 @dataclass
 class Run:
@@ -33,6 +35,8 @@ class Run:
     """Those that were listened to."""
     until: str | None = None
     """The layer at which it stopped. Its outputs are then those of another run."""
+    landmarks: Tensors = field(default_factory=dict)
+    """A few layers of a case that is too large to keep them all."""
 
     @property
     def overrides(self) -> Overrides:
@@ -103,7 +107,7 @@ def run_case(runner: Runner, case: Case, spool: Spool, layers: Layers = None) ->
         record(runner, case.inputs, spool, run.values, run.overrides, layers)
     except CannotRun as error:
         return Run(case, run.values, error=str(error))
-    return run if outputs_of(run.values) else Run(case, error="it returned no tensor")
+    return run if outputs_of(run.values) else Run(case, error=NO_TENSOR)
 
 
 def forget_layers(runner: Runner, run: Run, spool: Spool) -> None:

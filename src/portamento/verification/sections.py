@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from portamento.model import CannotRun, Runner
+from portamento.model import CannotRun, Case, Runner
 from portamento.tensors.dtypes import is_float
 from portamento.verification.pairing import Pair
 from portamento.verification.recording import outputs_of, record
@@ -21,14 +21,18 @@ def shows_each_frame(large: Run, small: Run) -> bool:
     return any(name not in small.values or large.values[name].size > small.values[name].size for name in floats)
 
 
+def growth(small: Case, large: Case) -> float:
+    """How many times larger its layers will be."""
+    sizes = [max(values.size for values in case.inputs.values()) for case in (small, large)]
+    return sizes[1] / sizes[0]
+
+
 def sections(pairs: Sequence[Pair], small: Run, large: Run) -> Iterator[list[Pair]]:
     """Consecutive pairs. The reference's run on a `small` case says how large their values will be."""
-    sizes = [max(values.size for values in run.case.inputs.values()) for run in (small, large)]
-    growth = sizes[1] / sizes[0]
     section: list[Pair] = []
     nbytes = 0.0
     for pair in pairs:
-        own = small.values[pair.reference].nbytes * growth
+        own = small.values[pair.reference].nbytes * growth(small.case, large.case)
         if section and nbytes + own > SECTION_BYTES:
             yield section
             section, nbytes = [], 0.0

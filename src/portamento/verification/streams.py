@@ -102,6 +102,7 @@ def _within(overrides: Overrides, prefix: str) -> Overrides:
         feed={without_chunk(name): values for name, values in overrides.feed.items() if name.startswith(prefix)},
         nudge={without_chunk(name): size for name, size in overrides.nudge.items() if name.startswith(prefix)},
         watch=frozenset(without_chunk(name) for name in overrides.watch if name.startswith(prefix)),
+        only=None,
         until=without_chunk(overrides.until) if overrides.until and overrides.until.startswith(prefix) else None,
     )
 

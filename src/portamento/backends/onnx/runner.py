@@ -22,6 +22,7 @@ from portamento.backends.onnx.stretches import Walk
 from portamento.backends.onnx.twin import twin_of
 from portamento.errors import PortamentoError, some
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
+from portamento.model.residency import return_freed_memory
 from portamento.tensors import Array, Checkpoint, Held, Shape, Tensors
 from portamento.tensors.dtypes import FLOAT32, is_float
 from portamento.tensors.size import gap
@@ -163,6 +164,8 @@ class OnnxRunner(Runner):
         whole = self.graph.as_stored and not (altered or self._plan.random or self._plan.noisy_loops)
         outputs = self._walk(tap, overrides).run(bound) if tap or overrides.careful or not whole else {}
         if whole and overrides.until not in self.layers:
+            if overrides.only is not None:  # a large input, whose values would otherwise stay beside the session's own
+                return_freed_memory()
             optimised = dict(zip(self._plan.outputs, self.whole.run(bound), strict=True))
             outputs = self._explained(optimised, outputs, bound) if overrides.careful else optimised
         return {key: values for name, value in outputs.items() for key, values in _flat(name, value)}
@@ -185,7 +188,8 @@ class OnnxRunner(Runner):
         return type(self)(self._checkpoint, self._device, self._threads, self._by_role, graph=graph)
 
     def _walk(self, tap: Tap | None, overrides: Overrides) -> Walk:
-        return Walk(self._plan, self._spans, partial(self._constant, overrides), tap, overrides)
+        spans = [span for span in self._spans if overrides.only is None or span.name in overrides.only]
+        return Walk(self._plan, spans, partial(self._constant, overrides), tap, overrides)
 
     def _constant(self, overrides: Overrides, name: str) -> Array:
         tensor = self.graph.tensors[name]

@@ -51,3 +51,6 @@ CAUSES_ON_A_VARIATION: tuple[Callable[[Suspect], Finding | None], ...] = (
     activation.other_activation,
     operator.another_operator,
 )
+
+# For a port that was right on an excerpt. Each experiment is now a long run, so only rows of a table are tried too.
+CAUSES_PAST_AN_EXCERPT = (*CAUSES_ON_A_VARIATION, replaced.wrong_values, scale.scale_or_offset, shift.shift_in_time)

@@ -62,7 +62,9 @@ class _Sizes:
     @property
     def excerpt(self) -> int:
         assert self.extent is not None
-        return max(lengths_that_fit(self.extent, self._brief.size)[1], self._brief.size)
+        fits = lengths_that_fit(self.extent, self._brief.size)[1]
+        # At the variations' own length, one measurement of the noise serves a later call too.
+        return fits if fits > 2 * self._brief.size else self._brief.size
 
 
 def from_clips(
