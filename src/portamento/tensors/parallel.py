@@ -43,12 +43,21 @@ def for_each(
             advance(tensor.nbytes)
             return result
 
-        pool = ThreadPoolExecutor(min(cores(), _MOST_THREADS))
-        try:
-            futures = {name: pool.submit(run, name) for name in tensors}
-            for future in as_completed(futures.values()):
-                future.result()
-            return {name: future.result() for name, future in futures.items()}
-        finally:
-            stopping.set()
-            pool.shutdown(cancel_futures=True)
+        waiting = iter(list(tensors))
+        results: dict[str, Result] = {}
+
+        # A future for each tensor would wake this thread as often, which costs a tenth of a cast's time.
+        def run_until_none_is_left() -> None:
+            for name in waiting:
+                if stopping.is_set():
+                    return
+                results[name] = run(name)
+
+        threads = min(cores(), _MOST_THREADS)
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                for future in as_completed([pool.submit(run_until_none_is_left) for _ in range(threads)]):
+                    future.result()
+            finally:
+                stopping.set()
+        return {name: results[name] for name in tensors}
