@@ -27,7 +27,7 @@ def make(path: str) -> None:
 
 
 def load_and_run(*places: str) -> None:
-    """The peer: each model loaded in the usual way and run once on each probe, with nothing compared."""
+    """The peer: each model loaded in the usual way and run once on the bundled speech, with nothing compared."""
     import torch
 
     from portamento.speech.audio import bundled_clip

@@ -98,6 +98,7 @@ def test_a_verdict_has_its_json_keys_as_attributes():
     keys = "passed levels first_divergence layers gradients assumptions reference port cost cases padding transcripts"
     assert {*keys.split(), "unpaired", "notes", "coverage"} <= set(data) and all(hasattr(verdict, key) for key in data)
     coverage = "shortest_input longest_input variations skipped outputs_left_out weights_unreached"
+    coverage += " outputs_only windowed"
     assert set(coverage.split()) <= set(data["coverage"])
     assert data["levels"] == {key: getattr(verdict.levels, key) for key in ("weights", "outputs", "task")}
     for key, inner in {

@@ -36,6 +36,7 @@ def test_a_folded_gain_passes_only_because_the_weights_rounding_is_measured(monk
     reference = HighPass().eval()
     assert portamento.verify(reference, folded(reference), (WAVE,), vary="none")
     monkeypatch.setattr("portamento.verification.weight_noise._REFOLDED_BYTES", 0)
+    monkeypatch.setattr("portamento.verification.rows.measure_further", lambda *_: False)
     assert not portamento.verify(reference, folded(reference), (WAVE,), vary="none")
 
 

@@ -17,9 +17,8 @@ from portamento.verification.rows import Rows
 from portamento.verification.runs import Replay, Run, forget_layers, measure_noise, refusal, run_case
 from portamento.verification.sections import sections, shows_each_frame, with_layers
 from portamento.verification.stability import instability, with_floor
+from portamento.verification.tolerance import PLAINLY_WRONG
 from portamento.verification.verdict import Compared, Skipped, Unpaired
-
-_PLAINLY_WRONG = 1000  # times an estimate of the noise, which is 100 times the tolerance
 
 
 @dataclass
@@ -186,7 +185,7 @@ class Comparison(Rows):
             return False
         rows = self._agreed_before(self._judged(self._meet(reference, port)))
         wrong = [row.times_noise for row in rows if not row.passed]
-        return bool(wrong) and wrong[0] > SUSPICIOUS and max(wrong) > _PLAINLY_WRONG
+        return bool(wrong) and wrong[0] > SUSPICIOUS and max(wrong) > PLAINLY_WRONG
 
     def _hold_port_to(self, reference: Run, port: Run) -> None:
         case = reference.case

@@ -12,13 +12,14 @@ from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import FLOAT64, is_float
 from portamento.tensors.size import Size, gap, masked, numeric
 from portamento.verification.recording import GRADIENT, LOSS, Layers, as_real, is_output, listen
-from portamento.verification.weight_noise import rounded_otherwise
+from portamento.verification.weight_noise import refolded_anew, rounded_otherwise
 
 Noise = dict[str, Size]
 
 _FEW_VALUES = 32  # so few can all come out lucky in one run
 _RUNS_FOR_FEW_VALUES = 4
 _RUNS_WITHOUT_FLOAT64 = 2
+_FURTHER_RUNS = 6
 
 
 def apart(values: Array, again: Array) -> Size:
@@ -77,6 +78,23 @@ def layer_noise(runner: Runner, case: Case, values: Tensors, as_run: Overrides, 
     else:
         runs = 0
     _shake(rerun, case.inputs, runs, jitter)
+    return movement.noise
+
+
+def further_noise(runner: Runner, inputs: Arrays, values: Tensors, as_run: Overrides, layers: Layers) -> Noise:
+    """From more float32 runs, each with other last bits in the weights, or else in the inputs.
+
+    Where one frame amplifies rounding, a layer's noise is a single random number, and two runs can both come out small.
+    """
+    movement = Movement(values)
+    try:
+        for seed in range(1, _FURTHER_RUNS + 1):
+            if weights := refolded_anew(runner, seed):
+                listen(runner, inputs, movement, replace(as_run, weights=weights), layers)
+    except CannotRun:
+        weights = {}
+    if not weights:
+        _shake(lambda moved, _: listen(runner, moved, movement, as_run, layers), inputs, _FURTHER_RUNS, jitter=False)
     return movement.noise
 
 

@@ -1,5 +1,6 @@
 """From both models' runs on one case to a row for each pair of layers, held to its tolerance."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -15,9 +16,9 @@ from portamento.verification.noise import Noise
 from portamento.verification.outputs import ABSENT, Lists, pair_outputs
 from portamento.verification.pairing import Pair, pair_layers
 from portamento.verification.recording import OUTPUT, is_output, main_output, record
-from portamento.verification.runs import Replay, Run
+from portamento.verification.runs import Replay, Run, measure_further
 from portamento.verification.spool import Spool
-from portamento.verification.tolerance import LOOSEST_OUTPUT
+from portamento.verification.tolerance import LOOSEST_OUTPUT, PLAINLY_WRONG
 from portamento.verification.verdict import Compared
 
 MISSING = "the port didn't return it"
@@ -121,6 +122,9 @@ class Rows:
 
     def _rows(self, meeting: Meeting) -> list[Compared]:
         rows = self.healing.faults_kept(self._judged(meeting), meeting.reference, meeting.port)
+        first_miss = next((row.times_noise for row in rows if not row.passed), math.inf)
+        if first_miss <= PLAINLY_WRONG and measure_further(self.reference, meeting.reference):
+            return self._rows(meeting)
         wrong = [row for row in rows if not row.passed]
         if wrong and (precise := self._with_a_precise_port(meeting, max(row.relative for row in wrong))):
             if _NOISIER not in self.notes:

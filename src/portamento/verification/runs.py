@@ -10,7 +10,7 @@ from portamento.model import PLAIN, Arrays, CannotRun, Case, Layer, Overrides, R
 from portamento.tensors import Array, Computed, Tensors
 from portamento.tensors.dtypes import is_float
 from portamento.tensors.size import Size, gap, size_of
-from portamento.verification.noise import Noise, gradient_noise, layer_noise
+from portamento.verification.noise import Noise, further_noise, gradient_noise, layer_noise
 from portamento.verification.recording import OUTPUT, Layers, is_output, outputs_of, record, record_gradients
 from portamento.verification.spool import Spool
 from portamento.verification.timing import valid_part
@@ -37,6 +37,7 @@ class Run:
     """The layer at which it stopped. Its outputs are then those of another run."""
     landmarks: Tensors = field(default_factory=dict)
     """A few layers of a case that is too large to keep them all."""
+    measured_further: bool = False
 
     @property
     def overrides(self) -> Overrides:
@@ -124,8 +125,10 @@ def forget_layers(runner: Runner, run: Run, spool: Spool) -> None:
 
 
 def run_with_noise(runner: Runner, case: Case, spool: Spool, earlier: Mapping[str, Run]) -> Run:
+    """For a trace, whose noise can't be measured further when a port needs it."""
     run = run_case(runner, case, spool)
     measure_noise(runner, run, earlier)
+    measure_further(runner, run)
     return run
 
 
@@ -142,6 +145,16 @@ def measure_noise(runner: Runner, run: Run, earlier: Mapping[str, Run]) -> None:
         run.noise = dict(same.noise)
     else:
         run.noise = run.noise | layer_noise(runner, run.case, run.values, run.overrides, run.layers)
+
+
+def measure_further(runner: Runner, run: Run) -> bool:
+    """Add more runs to a reference's noise. False if there are none to add."""
+    if run.error or run.measured_further or isinstance(runner, Replay):
+        return False
+    further = further_noise(runner, run.case.inputs, run.values, run.overrides, run.layers)
+    run.noise = run.noise | {name: moved | run.noise.get(name, Size()) for name, moved in further.items()}
+    run.measured_further = True
+    return True
 
 
 def _same_result(run: Run, other: Run) -> bool:

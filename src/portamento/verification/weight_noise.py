@@ -17,21 +17,29 @@ _known: WeakKeyDictionary[Runner, Arrays] = WeakKeyDictionary()
 def rounded_otherwise(runner: Runner) -> Arrays:
     """Some of a model's weights, as another right implementation might have them."""
     if runner not in _known:
-        matrices = {
-            name: tensor
-            for name, tensor in runner.weights().items()
-            if tensor.dtype == FLOAT32 and len(tensor.shape) > 1 and tensor.size and not isinstance(tensor, Rounded)
-        }
-        _known[runner] = _refolded(matrices) | _tables(matrices)
+        matrices = _matrices(runner)
+        _known[runner] = _refolded(matrices, seed=0) | _tables(matrices)
     return _known[runner]
 
 
-def _refolded(matrices: Tensors) -> Arrays:
+def refolded_anew(runner: Runner, seed: int) -> Arrays:
+    return _refolded(_matrices(runner), seed)
+
+
+def _matrices(runner: Runner) -> Tensors:
+    return {
+        name: tensor
+        for name, tensor in runner.weights().items()
+        if tensor.dtype == FLOAT32 and len(tensor.shape) > 1 and tensor.size and not isinstance(tensor, Rounded)
+    }
+
+
+def _refolded(matrices: Tensors, seed: int) -> Arrays:
     """Each with a gain folded in and taken out again, which moves some of its values by one ulp.
 
     The smallest are taken. A short filter that cancels most of a waveform is where that outweighs all other rounding.
     """
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     refolded: Arrays = {}
     nbytes = 0
     for name, tensor in sorted(matrices.items(), key=lambda item: item[1].size):
