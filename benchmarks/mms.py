@@ -26,13 +26,24 @@ def make(path: str) -> None:
     torch.save({name: t + 0.1 * torch.randn_like(t) if t.ndim == 1 else t for name, t in state.items()}, path)
 
 
-def load_and_run(*places: str) -> None:
-    """The peer: each model loaded in the usual way and run once on the bundled speech, with nothing compared."""
+def save_probes(source: str, path: str) -> None:
+    """The inputs that verifying runs both models on."""
+    import numpy as np
+
+    from portamento.model import LoadOptions
+    from portamento.sources.artifacts import open_artifact
+    from portamento.verification.probe import Probe
+
+    cases = Probe().cases(open_artifact(source, LoadOptions()).load(None))
+    np.savez(path, *(inputs["audio"] for case in cases for inputs in (*case.earlier, case.inputs)))
+
+
+def load_and_run(saved_probes: str, *places: str) -> None:
+    """The peer: each model loaded in the usual way and run once on each probe, with nothing compared."""
+    import numpy as np
     import torch
 
-    from portamento.speech.audio import bundled_clip
-
-    probes = [{"audio": bundled_clip(16_000).samples[None]}]
+    probes = [{"audio": audio} for audio in np.load(saved_probes).values()]
     for place in map(Path, places):
         if (place / "flax_model.msgpack").exists():
             from portamento import load_model
@@ -60,8 +71,10 @@ def step(source: Path, output: Path, target: str) -> None:
         return portamento("convert", source, output, "--to", target, *flags)
 
     print(f"{source.name} to {target}")
+    probes = output.with_name("probes.npz")
+    call(save_probes, source, probes)
     ways = {"--no-verify": lambda: convert("--no-verify"), "verified": convert}
-    found = alternate(ways | {"load both and run them": lambda: call(load_and_run, source, output)}, 3)
+    found = alternate(ways | {"load both and run them": lambda: call(load_and_run, probes, source, output)}, 3)
     goal("peak MiB without verification", found["--no-verify"].peak_mib, at_most=400)
     checking = found["verified"].wall - found["--no-verify"].wall
     goal("verification over loading and running", checking / found["load both and run them"].wall, at_most=3)

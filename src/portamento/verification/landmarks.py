@@ -18,12 +18,10 @@ from portamento.verification.recording import NO_LAYERS, is_output, record
 from portamento.verification.runs import NO_TENSOR, Run
 from portamento.verification.sections import growth
 from portamento.verification.spool import Spool
-from portamento.verification.tolerance import MULTIPLE
+from portamento.verification.tolerance import MULTIPLE, SUSPICIOUS
 
 LANDMARK_BYTES = 48 * 2**20
 """Of one model, about."""
-SUSPICIOUS = 100
-"""Times a shorter case's noise. A longer case may pass that tolerance by chance, but not by this much."""
 
 
 def choose_landmarks(pairs: Sequence[Pair], small: Run, large: Case) -> list[Pair]:

@@ -10,15 +10,17 @@ from portamento.model import CannotRun, Case
 from portamento.tensors.size import Size
 from portamento.verification.estimates import Estimates
 from portamento.verification.judging import judge, rounding_noise, unmeasured
-from portamento.verification.landmarks import SUSPICIOUS, choose_landmarks, run_with_landmarks, suspicion
+from portamento.verification.landmarks import choose_landmarks, run_with_landmarks, suspicion
 from portamento.verification.pairing import Pair
 from portamento.verification.recording import NO_LAYERS, is_output, listen, outputs_of
 from portamento.verification.rows import Rows
 from portamento.verification.runs import Replay, Run, forget_layers, measure_noise, refusal, run_case
 from portamento.verification.sections import sections, shows_each_frame, with_layers
 from portamento.verification.stability import instability, with_floor
-from portamento.verification.tolerance import PLAINLY_WRONG
+from portamento.verification.tolerance import SUSPICIOUS
 from portamento.verification.verdict import Compared, Skipped, Unpaired
+
+_PLAINLY_WRONG = 1000  # times an estimate of the noise, which is 100 times the tolerance
 
 
 @dataclass
@@ -185,7 +187,7 @@ class Comparison(Rows):
             return False
         rows = self._agreed_before(self._judged(self._meet(reference, port)))
         wrong = [row.times_noise for row in rows if not row.passed]
-        return bool(wrong) and wrong[0] > SUSPICIOUS and max(wrong) > PLAINLY_WRONG
+        return bool(wrong) and wrong[0] > SUSPICIOUS and max(wrong) > _PLAINLY_WRONG
 
     def _hold_port_to(self, reference: Run, port: Run) -> None:
         case = reference.case
@@ -212,13 +214,17 @@ class Comparison(Rows):
         case, small = reference.case, self._first_runs()[0]
         suspected = suspicion(self._landmarks(case), reference, port, small.noise)
         reference.landmarks, port.landmarks = {}, {}
-        if all(row.passed for row in rows):
-            if case.derived or case.items or (shows_each_frame(reference, small) and not suspected):
-                return reference, port, rows
-            self.searched.add(case.name)
+        passed = all(row.passed for row in rows)
+        vouched_for = passed and shows_each_frame(reference, small)
+        if (passed and (case.derived or case.items)) or (vouched_for and not suspected):
+            return reference, port, rows
         pairs = self._agreed_pairs()
         start = pairs.index(suspected.after) + 1 if suspected and suspected.after else 0
-        found = (self._first_wrong_section(reference, port, part) for part in (pairs[start:], pairs[:start]))
+        # If only a landmark spoke against the port, it is cleared once it and the layers after it agree.
+        earlier = [] if vouched_for else pairs[:start]
+        if passed and len(earlier) == start:
+            self.searched.add(case.name)
+        found = (self._first_wrong_section(reference, port, part) for part in (pairs[start:], earlier))
         return next(filter(None, found), (reference, port, rows))
 
     def _layers_reached(self, port: Run) -> set[str]:

@@ -18,7 +18,7 @@ from portamento.verification.pairing import Pair, pair_layers
 from portamento.verification.recording import OUTPUT, is_output, main_output, record
 from portamento.verification.runs import Replay, Run, measure_further
 from portamento.verification.spool import Spool
-from portamento.verification.tolerance import LOOSEST_OUTPUT, PLAINLY_WRONG
+from portamento.verification.tolerance import LOOSEST_OUTPUT, SUSPICIOUS
 from portamento.verification.verdict import Compared
 
 MISSING = "the port didn't return it"
@@ -123,7 +123,7 @@ class Rows:
     def _rows(self, meeting: Meeting) -> list[Compared]:
         rows = self.healing.faults_kept(self._judged(meeting), meeting.reference, meeting.port)
         first_miss = next((row.times_noise for row in rows if not row.passed), math.inf)
-        if first_miss <= PLAINLY_WRONG and measure_further(self.reference, meeting.reference):
+        if first_miss <= SUSPICIOUS and measure_further(self.reference, meeting.reference):
             return self._rows(meeting)
         wrong = [row for row in rows if not row.passed]
         if wrong and (precise := self._with_a_precise_port(meeting, max(row.relative for row in wrong))):

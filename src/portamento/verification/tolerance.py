@@ -11,8 +11,8 @@ from portamento.tensors.size import Size, masked, numeric, size_of
 
 MULTIPLE = 10
 """A layer may differ by this many times the reference's own noise."""
-PLAINLY_WRONG = 1000
-"""Times the noise. No better measurement of the noise would let such a layer pass."""
+SUSPICIOUS = 100
+"""Times a rough measure of the noise. A right layer may pass that tolerance by chance, but not by this much."""
 FLOOR_ULPS = 2
 LOOSEST_OUTPUT = 0.01
 """However noisy the reference is, an output may not differ by more than this share of its size."""
