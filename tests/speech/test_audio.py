@@ -291,3 +291,22 @@ def test_a_wav_with_all_its_samples_is_read_despite_its_writers_slips(saved):
 def test_a_folder_is_not_called_missing(tmp_path):
     with pytest.raises(BadAudio, match="is a folder"):
         read_audio(tmp_path, RATE)
+
+
+def test_a_caf_may_end_anywhere_only_if_it_was_piped(saved):
+    assert duration(saved(by_ffmpeg("caf", "pcm_s16le", piped=True))) == SECONDS
+    with pytest.raises(BadAudio, match="cut short"):
+        read_audio(saved(by_ffmpeg("caf", "pcm_s16le")[:-1000]), RATE)
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("tta", "tta"), ("voc", "pcm_s16le")])
+def test_joined_files_of_rare_formats(saved, kind, codec):
+    assert len(read_audio(saved(2 * by_ffmpeg(kind, codec)), RATE)) == 2 * SECONDS * RATE
+
+
+def test_zeros_or_another_file_at_the_end_are_not_passed_over(saved):
+    video = by_ffmpeg("mpeg", "mp2")
+    with pytest.raises(BadAudio, match="ends in zeros"):
+        read_audio(saved(video[: len(video) // 2].ljust(len(video), b"\0")), RATE)
+    with pytest.raises(BadAudio, match="more data than"):
+        read_audio(saved(encoded("sphere") + encoded("flac")), RATE)

@@ -301,3 +301,66 @@ def test_a_files_name_is_not_a_transcript(write):
 def test_rows_inside_an_object_are_refused_by_its_key(write):
     with pytest.raises(PortamentoError, match="its keys are data"):
         read_manifest(write("list.json", [{"data": [{"path": "a.wav", "text": "hi"}]}]))
+
+
+@pytest.mark.parametrize("names", ["tbeg,tend", "btime,etime", "t_min,t_max", "tMin,tMax", "t_0,t_1"])
+def test_short_names_of_times(write, names):
+    assert heard(write("list.csv", f"path,{names},text\na.wav,1,2,hi")) == [("a.wav", (1, 2), "hi")]
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["t_in,t_out", "clip_in,clip_out", "In Point,Out Point", "first_sample,last_sample", "speechstart,speechend"],
+)
+def test_the_edges_of_a_part_are_not_skipped(write, names):
+    with pytest.raises(PortamentoError, match="looks like a time"):
+        read_manifest(write("list.csv", f"path,{names},text\na.wav,1,2,hi"))
+
+
+def test_times_in_a_cell_of_json(write):
+    table = 'path\ttext\tsegment\na.wav\thi\t{"start": 1, "end": 2, "checked": true}'
+    assert heard(write("list.tsv", table)) == [("a.wav", (1, 2), "hi")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a.wav,hi\npath,text\nz.wav,ho\n", "line 1, is a row above the header"),
+        ("path,text,\na.wav,well, hello\n", "3 cells under 2 columns"),
+        ('{"u": {"wav": "a.wav", "words": "hi"}, "u": {"wav": "a.wav", "words": "ho"}}', "the key 'u' twice"),
+        ("path,text\n/old/one/a.wav,hi\n/old/two/a.wav,ho\n", "both would be"),
+    ],
+)
+def test_no_row_or_word_is_lost(write, content, message):
+    with pytest.raises(PortamentoError, match=message):
+        read_manifest(write("list.txt", content))
+
+
+def test_a_moved_corpus_keeps_its_folders(write, tmp_path):
+    other = write("two/a.wav", "")
+    listing = write("list.csv", "path,text\n/old/a.wav,hi\n/old/a.wav,hi\nC:\\old\\two\\a.wav,ho\n")
+    assert [one.audio for one in read_manifest(listing)] == [tmp_path / "a.wav", tmp_path / "a.wav", other]
+
+
+def test_an_empty_transcript_gives_way_to_a_filled_one(write):
+    listing = write("list.csv", "path,text,transcript,words\na.wav,,hi,1\na.wav,,,0\n")
+    assert [text for *_, text in heard(listing)] == ["hi", ""]
+
+
+@pytest.mark.parametrize("seconds", [3, 3.6])
+def test_nemos_duration_cuts_even_a_little(write, seconds):
+    listing = write("list.json", [{"audio_filepath": "a.wav", "duration": seconds, "text": "hi"}])
+    assert heard(listing) == [("a.wav", (0, seconds), "hi")]
+
+
+def test_a_gzipped_split_or_chapter_is_read_with_the_others(write, tmp_path):
+    write("one/metadata.jsonl.gz", [{"file_name": "b.wav", "text": "hi"}])
+    write("three/1-3.trans.txt.gz", "1-3-0 ho\n")
+    for name in ("1-2.trans.txt", "1-2.trans.txt.gz"):
+        write(f"two/{name}", "1-2-0 so\n")
+    assert [text for *_, text in heard(tmp_path)] == ["hi", "ho", "so"]
+
+
+def test_single_quotes_are_punctuation_and_apostrophes_are_not():
+    assert words("he said 'don't go,' and ‘yes’") == ["he", "said", "don't", "go", "and", "yes"]
+    assert words("the dogs' bowls, get 'em") == ["the", "dogs'", "bowls", "get", "'em"]

@@ -51,3 +51,18 @@ def test_a_fairseq_dictionary_gets_its_special_symbols_and_its_blank(tmp_path):
 def test_a_colon_that_only_some_tokens_have_is_theirs(tmp_path):
     (tmp_path / "labels").write_text("<blank> 0\na 1\na: 2\ne: 3\ni: 4\n")
     assert read_tokens(tmp_path / "labels", 5) == ["<blank>", "a", "a:", "e:", "i:"]
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [
+        ("# one label a line\n \na\nb\n_\n", [" ", "a", "b", "_"]),
+        ("<blk> 0\r\n  1\r\na 2\r\nb 3\r\n", ["<blk>", " ", "a", "b"]),
+        ("_\n \na\nb\nc\n", ["_", "a", "b", "c"]),
+        ('<blank>\n","\n""""\na\n', ["<blank>", ",", '"', "a"]),
+        ("'a' => 1\n'b' => 2\n'c' => 3\n'_' => 0\n================\n'starting_index' => 0\n", ["_", "a", "b", "c"]),
+    ],
+)
+def test_spaces_quotes_remarks_and_footers(tmp_path, text, tokens):
+    (tmp_path / "labels").write_bytes(text.encode())
+    assert read_tokens(tmp_path / "labels", 4) == tokens

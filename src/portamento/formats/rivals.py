@@ -18,6 +18,16 @@ _PREFERRED = {
 }
 """For a file of ours, those that override it. Weights that come earlier in USUAL_NAMES do too."""
 
+_UNITS = ("units.txt", "lang_char.txt", "vocab.txt", "tokens.txt", "words.txt")
+_LABELS = {
+    "config.json": ("vocab.json",),
+    "train.yaml": _UNITS,
+    "config.yaml": _UNITS,
+    "model.onnx": ("vocab.json", "units.txt"),
+    "encoder.onnx": ("units.txt",),
+}
+"""For a file of ours, where its labels are looked for."""
+
 
 def _settings(path: Path) -> Collection[str]:
     try:
@@ -54,4 +64,16 @@ def refuse_rivals(output: Path, new: Path, outgoing: Collection[str]) -> None:
             f"{output} holds {some(rivals, 8)}, which would be loaded instead of the port's "
             f"{some(dict.fromkeys(rivals.values()))}",
             "--force removes only what Portamento wrote. Move or delete that yourself, or choose another folder.",
+        )
+
+
+def refuse_stray_labels(output: Path, incoming: Collection[str], outgoing: Collection[str]) -> None:
+    """A port that has no labels would take those of whichever model was in the folder before."""
+    if any(name in incoming for name in ("vocab.json", "tokenizer.json", *_UNITS)):
+        return
+    sought = dict.fromkeys(labels for name in incoming for labels in _LABELS.get(name, ()))
+    if strays := [name for name in sought if (output / name).is_file() and name not in outgoing]:
+        raise PortamentoError(
+            f"{output} holds {some(strays)}, which would be loaded as the labels of this port, and it has none",
+            "Move that file out of the folder. If its labels are this model's, then give it with --vocab.",
         )

@@ -14,7 +14,7 @@ from portamento.formats.folders import USUAL_NAMES, files_under
 from portamento.formats.guard import check_output
 from portamento.formats.partial import Partial
 from portamento.formats.reads import only_looking
-from portamento.formats.rivals import refuse_rivals
+from portamento.formats.rivals import refuse_rivals, refuse_stray_labels
 from portamento.formats.signals import uninterrupted
 
 __all__ = ["Stage", "check_output", "staged", "write_text"]
@@ -50,6 +50,7 @@ class Stage:
             self._refuse_obstacles(name)
         with only_looking():
             refuse_rivals(self._output, self.path, outgoing)
+        refuse_stray_labels(self._output, incoming, outgoing)
         return outgoing
 
     def _refuse_obstacles(self, name: str) -> None:

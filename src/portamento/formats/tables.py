@@ -82,6 +82,16 @@ def _header_place(rows: _Cells, columns: Sequence[Sequence[str]]) -> int | None:
     return min(places, key=lambda place: rows[place][1][0].startswith("#"), default=None)
 
 
+def _refuse_rows_above(path: Path, above: _Cells, key_column: int, is_key: _IsKey) -> None:
+    """Sorting a file leaves its header among the rows."""
+    for number, cells in above:
+        filled = sum(map(bool, cells))
+        if filled > 1 and not cells[0].startswith("# ") and is_key("".join(cells[key_column : key_column + 1])):
+            raise PortamentoError(
+                f"{path}, line {number}, is a row above the header", "Move the header up, or remove that line."
+            )
+
+
 def table_rows(
     path: Path, text: str, columns: Sequence[Sequence[str]], is_key: _IsKey, separators: str = "\t;,|"
 ) -> Rows | None:
@@ -96,10 +106,13 @@ def table_rows(
         if (place := _header_place(rows, columns)) is None:
             continue
         number, cells = rows[place]
-        header = [column_name(cell) or f"column_{index}" for index, cell in enumerate(cells, 1)]
+        # Under a separator that ends the header is the rest of a text with that separator in it.
+        named = max(index for index, cell in enumerate(cells, 1) if cell)
+        header = [column_name(cell) or f"column_{index}" for index, cell in enumerate(cells[:named], 1)]
         if twice := [name for name, count in Counter(header).items() if count > 1]:
             raise PortamentoError(f"{path}, line {number}, has two columns named {twice[0]}", "Rename or remove one.")
         key_column = next(header.index(name) for name in columns[0] if name in header)
+        _refuse_rows_above(path, rows[:place], key_column, is_key)
         below = [row for row in rows[place + 1 :] if row[1] != cells and not _is_remark(row[1], key_column, is_key)]
         return _under(path, header, below, is_key, separators)
     for rows in readings:

@@ -85,6 +85,8 @@ class Model:
     """The tensors that a setting was worked into, and which setting. A port must get these, not the file's."""
     files: tuple[Path, ...] = ()
     """What its settings and labels were read from, besides the checkpoint."""
+    named_files: tuple[Path, ...] = ()
+    """Those that its config points to, which we may have no need to read."""
     stated: tuple[Stated, ...] = ()
 
     @property

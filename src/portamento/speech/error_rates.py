@@ -22,12 +22,14 @@ _UNSPACED_SCRIPTS = {
 _UNSPACED = re.compile(f"([{''.join(_UNSPACED_SCRIPTS.values())}])")
 _UNSEEN = re.compile("[\u00ad\u2060\ufeff\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 """Soft hyphens, word joiners and variation selectors, which stand inside a word."""
+_IN_SINGLE_QUOTES = re.compile(r"(?<!\w)['‘](\S.*?)'(?!\w)")
 _RESAMPLES = 2000
 
 
 def words(text: str) -> list[str]:
     """Without case or punctuation. In scripts that have no spaces, each character is a word."""
     text = unicodedata.normalize("NFKC", _UNSEEN.sub("", text)).casefold().replace("’", "'")
+    text = _IN_SINGLE_QUOTES.sub(r"\1", text)  # an apostrophe by itself is part of its word
     kept = "".join(" " if unicodedata.category(char)[0] in "PC" and char != "'" else char for char in text)
     return [word for word in _UNSPACED.sub(r" \1 ", kept).split() if word.strip("'")]
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from portamento.errors import PortamentoError, some
 from portamento.formats.tables import column_name, table_rows
@@ -16,7 +16,7 @@ from portamento.speech.corpora.utterance import AUDIO_FILE, VARIABLE, Utterance
 
 __all__ = ["Utterance", "files_of", "read_manifest"]
 
-_IN_A_FOLDER = ("wav.scp", "metadata.csv", "metadata.jsonl", "metadata.parquet")
+_IN_A_FOLDER = ("wav.scp", "metadata.csv", "metadata.jsonl", "metadata.parquet", "metadata.csv.gz", "metadata.jsonl.gz")
 
 
 def _from_json(path: Path, text: str) -> list[Utterance]:
@@ -44,7 +44,7 @@ def _from_file(path: Path) -> list[Utterance]:
         )
     if suffix == ".scp":
         return read_kaldi(path)
-    if path.name.endswith(librispeech.ENDING):
+    if librispeech.is_chapter(path.name):
         return librispeech.read_chapter(path)
     text = read_listing(path)
     lines = numbered_lines(text)
@@ -79,8 +79,8 @@ def _manifests_in(folder: Path) -> list[Path]:
         own = [name for name in _IN_A_FOLDER if name in names][:1]
         if own == ["wav.scp"] and Path(place) != folder:  # Kaldi's splits and dumps repeat each other
             raise PortamentoError(f"{folder} has no manifest of its own", f"Give one data folder, such as {place}.")
-        own = own or sorted(name for name in names if name.endswith(librispeech.ENDING) and name[0] != ".")
-        found += [Path(place, name) for name in own]
+        own = own or sorted(name for name in names if librispeech.is_chapter(name) and name[0] != ".")
+        found += [Path(place, name) for name in own if not (name.endswith(".gz") and name[:-3] in own)]
         below[:] = [] if own else sorted(name for name in below if not name.startswith("."))
     if not found:
         raise PortamentoError(
@@ -98,10 +98,23 @@ def _manifests(path: Path) -> list[Path]:
     return [path.with_suffix(".tsv") if path.suffix in fairseq.LABELS else path]
 
 
+def _refuse_confused_files(path: Path, utterances: Iterable[Utterance]) -> None:
+    """A path from another machine is found by its ending, which two of them may share."""
+    first: dict[Path, str] = {}
+    for one in utterances:
+        stated = PureWindowsPath(one.audio_as_stated)
+        if stated.anchor and PureWindowsPath(other := first.setdefault(one.audio, one.audio_as_stated)) != stated:
+            raise PortamentoError(
+                f"{path} lists {other} and {one.audio_as_stated}, and here both would be {one.audio}",
+                "Give each recording's path on this machine.",
+            )
+
+
 def read_manifest(path: Path) -> list[Utterance]:
     utterances = [utterance for manifest in _manifests(path) for utterance in _from_file(manifest)]
     if not utterances:
         raise PortamentoError(f"{path} lists no recordings", "Add a row for each.")
+    _refuse_confused_files(path, utterances)
     unfilled = [VARIABLE.search(str(utterance.audio)) for utterance in utterances]
     if (variable := unfilled[0]) and all(unfilled) and not utterances[0].audio.is_file():
         name = variable[1] or variable[2]

@@ -12,6 +12,7 @@ from portamento.formats.text import split_lines
 
 _IDS = ("id", "index", "token_id")
 _TOKENS = ("token", "label", "symbol", "unit", "piece", "char")
+_SPEECHBRAINS_FOOTER = "\n================"
 _ENTRY = re.compile(r"(\{(?=[\"'].+[\"']))?(?P<token>.+?) *(:|=>|->|=)[ \t]*(?P<id>\d+)[,}]?")
 
 
@@ -35,7 +36,7 @@ def _unquoted(token: str) -> str:
 
 def ids_in_a_mapping(text: str) -> dict[str, str]:
     """Each token's id, if the rows are like YAML's `a: 2`, `a = 2` or `'a' => 2`. Otherwise nothing."""
-    lines = [line.strip(" \t") for line in split_lines(text)]
+    lines = [line.strip(" \t") for line in split_lines(text.partition(_SPEECHBRAINS_FOOTER)[0])]
     lines = [line for line in lines if line not in ("", "{", "}", "---")]
     # Every row must have the mark, or it is part of a token, as in the long vowel `a:`.
     found = [_ENTRY.fullmatch(line) for line in dropwhile(lambda line: not re.search(r"\d[,}]?$", line), lines)]

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,14 @@ _BLANKS = ("<blank>", "<blk>", "<ctc_blank>", "[blank]", "<pad>", "[pad]")
 _SCORED = re.compile(r"(?P<token>[^\t]+)\t(0|-\d+(\.\d+)?(e-?\d+)?)")
 _ID_FIRST = re.compile(r"\d+[ \t]*[ \t,;](?P<token>[^\s,;]+|[,;])")
 _QUOTED = re.compile(r"""(["'])(?P<token>.+)\1,?""")
+_CSV_CELL = re.compile(r'"(?=.*[,;"].*")(?P<token>([^"]|"")+)"')
+_REMARK = re.compile(r"# +[^\W\d].*")
+_SPACE_ROW = re.compile(r"^ (?=([ \t]\d+)?\r?$)", re.MULTILINE)
+_FOR_A_SPACE = "\0"  # which no text file has
+
+
+def names_a_blank(tokens: Sequence[str]) -> bool:
+    return any(token.lower() in _BLANKS for token in tokens)
 
 
 def from_tokens(tokens: Sequence[str]) -> Vocabulary:
@@ -65,7 +74,7 @@ def read_tokens(path: Path, size: int) -> list[str]:
     elif ids := ids_under_a_header(text, path) or ids_in_a_mapping(text):
         tokens = tokens_by_id(ids, path)
     else:
-        tokens = _from_rows(tidied(text), size, path)
+        tokens = _from_rows_with_a_space(text, size, path) or _from_rows(tidied(text), size, path)
     if len(tokens) != size:
         raise PortamentoError(
             f"{path} gives {len(tokens)} labels, but the model's head has {size} outputs",
@@ -74,6 +83,16 @@ def read_tokens(path: Path, size: int) -> list[str]:
     if twice := [token for token, count in Counter(tokens).items() if count > 1]:
         raise PortamentoError(f"{path} lists {some(twice)} more than once", "Give each label its own name.")
     return tokens
+
+
+def _from_rows_with_a_space(text: str, size: int, path: Path) -> list[str]:
+    """A row of one space is a token, if the count needs it. Otherwise nothing."""
+    marked, count = _SPACE_ROW.subn(_FOR_A_SPACE, text)
+    if count == 1 and not re.search(r"^ +\S", marked, re.MULTILINE):
+        with suppress(PortamentoError):
+            if len(tokens := _from_rows(tidied(marked), size, path)) == size:
+                return [token.replace(_FOR_A_SPACE, " ") for token in tokens]
+    return []
 
 
 def _from_rows(text: str, size: int, path: Path) -> list[str]:
@@ -111,14 +130,15 @@ def _from_list(lines: list[str], path: Path) -> list[str]:
         ids = [line.removesuffix(token)[:-1].strip() for line, token in zip(lines[-len(tokens) :], tokens, strict=True)]
         return tokens_by_id(dict(zip(tokens, ids, strict=True)), path) if len(set(tokens)) == len(tokens) else tokens
     if tokens := _mostly(_QUOTED, lines):
-        return tokens
+        return ['"' if token == '""' else token for token in tokens]
+    lines = [line for line in lines if not _REMARK.fullmatch(line)]
     several = [line for line in lines if len(line) > 1 and re.search(r"[\s,;]", line)]
     if len(several) * 2 > len(lines):
         raise PortamentoError(
             f"{path} has rows such as {several[0][:60]!r}, which are neither a token nor a token and its number",
             "Give one token a line, or each token and then its id.",
         )
-    return lines
+    return [cell["token"].replace('""', '"') if (cell := _CSV_CELL.fullmatch(line)) else line for line in lines]
 
 
 def _row(line: str) -> tuple[str, int] | None:

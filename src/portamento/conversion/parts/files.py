@@ -23,6 +23,7 @@ _OF_A_PROGRAM = ("Manifest.json", "coremldata.bin", "metadata.json", "analytics"
 _WEIGHTS: Fate = ("changed", "the ledger has its tensors")
 _READ: Fate = ("changed", "written again in the target's own form")
 _COPIED: Fate = ("kept", "")
+_UNUSED: Fate = ("dropped", Kind.SETTINGS.value)
 
 
 def account_for_files(
@@ -39,6 +40,7 @@ def account_for_files(
         folders.setdefault(_folder_of(source), (number, source))
     fates: dict[Path, Fate] = {}
     if model:
+        fates |= {_absolute(path): _UNUSED for path in model.named_files}
         fates |= {_absolute(path): _READ for path in model.files}
     fates |= {_absolute(path): _COPIED for path in bundle.copies.values()}
     for source in sources:
@@ -53,7 +55,19 @@ def account_for_files(
         prefix = f"{number}:" if len(folders) > 1 else ""
         listed = _listed(folder, fates) if own else _beside_a_bare_file(folder, source.path, fates)
         parts += [SourcePart("file", prefix + name, *fate) for name, fate in _shortened(listed)]
+    if model:
+        parts += _outside(model, list(folders), fates, load_options)
     return parts
+
+
+def _outside(
+    model: Model, folders: Sequence[Path], fates: Mapping[Path, Fate], load_options: LoadOptions
+) -> Iterator[SourcePart]:
+    """The files that a config points to elsewhere, as a recipe's does to its data folder."""
+    given = (load_options.config, load_options.vocab)
+    for path in dict.fromkeys(_absolute(one) for one in (*model.files, *model.named_files) if one not in given):
+        if not any(folder in path.parents for folder in folders):
+            yield SourcePart("file", Path(os.path.relpath(path, folders[0])).as_posix(), *fates[path])
 
 
 def _absolute(path: Path) -> Path:

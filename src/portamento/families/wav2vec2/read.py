@@ -30,7 +30,7 @@ from portamento.recipes.adapters import refuse_lora
 from portamento.recipes.conform import conform, unplaced
 from portamento.recipes.ledger import Plan
 from portamento.recipes.recipe import Unmatched
-from portamento.speech.vocabularies import from_tokens, read_tokens
+from portamento.speech.vocabularies import from_tokens, names_a_blank, read_tokens
 from portamento.tensors import Checkpoint, Computed, ops
 from portamento.tensors.dtypes import is_float
 
@@ -232,6 +232,14 @@ def _check_tensors(checkpoint: Checkpoint, plan: Plan, config: Config, naming: N
             raise unsupported(f"quantised weights ({spell(name)} is {tensor.dtype})")
 
 
+def _blank_among_given(vocabulary: Vocabulary, loss_blank: int, facts: Facts) -> int:
+    """Many configs have a pad_token_id that nobody set, so a label's name counts for more."""
+    if loss_blank == vocabulary.blank or not names_a_blank(vocabulary.tokens):
+        return loss_blank
+    reason = f"by the names of the labels in --vocab, though the config's pad_token_id is {loss_blank}"
+    return int(facts.settle("blank", vocabulary.blank, reason))
+
+
 def _vocabulary(
     config: Config, naming: Naming, stored: Stored, facts: Facts, load_options: LoadOptions
 ) -> Vocabulary | None:
@@ -244,6 +252,8 @@ def _vocabulary(
         stored.files.append(load_options.vocab)
         if naming.layout == "fairseq":
             vocabulary = replace(vocabulary, blank=0)
+        elif config.head == "ctc" and stored.loss_blank in range(config.labels):
+            vocabulary = replace(vocabulary, blank=_blank_among_given(vocabulary, stored.loss_blank, facts))
     elif vocabulary is None and naming.layout in _FILES and config.head == "ctc" and likely:
         vocabulary = from_tokens(likely[1])
         reason = f"the head has {config.labels} outputs"

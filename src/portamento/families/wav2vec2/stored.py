@@ -22,6 +22,8 @@ class Stored:
     spelled: dict[str, str] = field(default_factory=dict)
     """What the library calls each, for messages."""
     vocabulary: Vocabulary | None = None
+    loss_blank: Any = None
+    """The pad_token_id of transformers' config."""
     carried: dict[str, Any] = field(default_factory=dict)
     preprocessor: dict[str, Any] | None = None
     tokenizer: dict[str, Any] | None = None

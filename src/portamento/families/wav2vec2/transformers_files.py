@@ -116,6 +116,7 @@ def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stor
         stored,
         values=stored.values | beside.values,
         vocabulary=beside.vocabulary,
+        loss_blank=settings.get("pad_token_id"),
         preprocessor=beside.preprocessor,
         tokenizer=beside.tokenizer,
         tokenizer_folder=beside.tokenizer_folder,

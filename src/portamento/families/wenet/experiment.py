@@ -1,5 +1,6 @@
 """Find the files of an experiment folder, and tell its era from its YAML."""
 
+import filecmp
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -42,14 +43,26 @@ def find_settings(checkpoint: Checkpoint, load_options: LoadOptions) -> tuple[di
 
 
 def find_file(stated: Any, usual: Iterable[str], folders: Sequence[Path]) -> Path | None:
-    """A path in the YAML is from the machine that trained the model, so look for its ending here first."""
+    """A path in the YAML is from the machine that trained the model, so look for its ending here first.
+
+    A file of a `usual` name stands in only for one that is nowhere.
+    """
     parts = PureWindowsPath(stated).parts if isinstance(stated, str) else ()  # which splits on both kinds of slash
     tails = [Path(*parts[first:]) for first in range(len(parts)) if not PureWindowsPath(*parts[first:]).anchor]
-    places = [folder / name for name in (*tails, *map(Path, usual)) for folder in folders]
+    places = [folder / name for name in tails for folder in folders]
     if len(tails) == len(parts) > 1:  # it starts from the recipe's root
         places += [root / tails[0] for folder in folders for root in folder.absolute().parents[:_RECIPE_DEPTH]]
     places += [Path(stated)] if parts else []
+    places += [folder / name for name in usual for folder in folders]
     return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113, as a name may be too long
+
+
+def passed_over(used: Path | None, usual: str, folders: Sequence[Path]) -> tuple[str, ...]:
+    """A note, if the config led away from a file of the usual name. A download unpacked in a recipe has both."""
+    beside = find_file(None, (usual,), folders)
+    if used is None or beside is None or filecmp.cmp(used, beside, shallow=False):
+        return ()
+    return (f"{used} is used, since the config names it, and not {beside}, which differs.",)
 
 
 def era_of(settings: dict[str, Any], checkpoint: Checkpoint, layout: str) -> Era:

@@ -10,7 +10,7 @@ import numpy as np
 from portamento.errors import PortamentoError
 from portamento.families.wenet.cmvn import Statistics, read_cmvn
 from portamento.families.wenet.config import CMVN
-from portamento.families.wenet.experiment import find_file
+from portamento.families.wenet.experiment import find_file, passed_over
 from portamento.families.wenet.options import PaddleCmvn, part
 from portamento.tensors import Tensors
 
@@ -49,7 +49,7 @@ def _in_the_network(stated: Any, stored: Statistics | None, mels: int, folders: 
         return Normalising()
     statistics = read_cmvn(path, mels)
     if not stored:
-        return Normalising(statistics, (path,))
+        return Normalising(statistics, (path,), passed_over(path, "global_cmvn", folders))
     note = f"{path.name} disagrees with the CMVN in the checkpoint, which is the one that counts."
     return Normalising(None, (path,), () if _agree(statistics, stored) else (note,))
 

@@ -10,13 +10,14 @@ from portamento.errors import PortamentoError
 from portamento.families.family import builtin_recipe
 from portamento.families.wenet import espnet, options
 from portamento.families.wenet.config import CMVN, Config, MaskRule, Stack
-from portamento.families.wenet.experiment import RECORDED, era_of, find_settings
+from portamento.families.wenet.experiment import RECORDED, era_of, find_settings, passed_over
 from portamento.families.wenet.front_end import front_end_notes, front_end_of, stated_mels
 from portamento.families.wenet.keys import unknown_notes
 from portamento.families.wenet.normalising import find_normalising
 from portamento.families.wenet.options import part, section, unsupported
 from portamento.families.wenet.preprocess import Preprocess, read_preprocess
 from portamento.families.wenet.tokenizer import UNSPELLED, read_tokenizer, read_units, vocabulary_of
+from portamento.formats.reads import note_read
 from portamento.model import LoadOptions, Model
 from portamento.model.facts import Facts, typed
 from portamento.recipes.conform import conform, unplaced
@@ -213,6 +214,8 @@ def read(checkpoint: Checkpoint, layout: str, load_options: LoadOptions) -> Mode
     tokens, units = read_units(settings, tokenizer, config.units, load_options) if spelled else ((), None)
     vocabulary = vocabulary_of(tokens, config.blank, tokenizer.connect_symbol) if tokens else None
     files = (path, preprocess.path if preprocess else None, *normalising.files, units)
+    named_files = tuple(filter(None, (*tokenizer.files.values(), tokenizer.units)))
+    note_read(named_files)
     config = replace(
         config,
         cmvn=config.cmvn or normalising.statistics is not None,
@@ -221,6 +224,8 @@ def read(checkpoint: Checkpoint, layout: str, load_options: LoadOptions) -> Mode
     )
 
     notes = [*facts.overridden, *normalising.notes, *front_end_notes(settings, preprocess, front_end)]
+    if units == tokenizer.units:
+        notes += passed_over(units, "units.txt", folders)
     if not spelled:
         notes.append(
             f"Portamento can't write the text of WeNet's {tokenizer.kind} tokenizer, so it gives no transcripts."
@@ -236,4 +241,5 @@ def read(checkpoint: Checkpoint, layout: str, load_options: LoadOptions) -> Mode
         tuple(facts.assumptions),
         tuple(notes),
         files=tuple(dict.fromkeys(filter(None, files))),
+        named_files=named_files,
     )

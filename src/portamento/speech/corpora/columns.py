@@ -1,6 +1,7 @@
 """Manifests with a row of named cells for each utterance: WeNet's, NeMo's, SpeechBrain's, Hugging Face's, tables."""
 
 import ast
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -35,13 +36,22 @@ _TEXT_FILE = re.compile(r".*\.(txt|lab|trn|wrd|phn|stm|srt|vtt|json|xml|textgrid
 _name = lru_cache(1024)(column_name)
 
 
+def _as_object(cell: str) -> Any:
+    """A cell of a table may hold JSON, or a dict as pandas writes it."""
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        if cell.startswith("{'"):
+            return ast.literal_eval(cell)
+        if cell.startswith('{"'):
+            return json.loads(cell)
+    return cell
+
+
 def _flattened(row: Mapping[str, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """`{"audio": {"path": ...}}` is `audio_path`."""
     for given, value in row.items():
         name = prefix + _name(given)
-        if name in AUDIO and isinstance(value, str) and value.startswith("{'"):  # a dict, as pandas writes it to CSV
-            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-                value = ast.literal_eval(value)
+        if name not in (*TEXT, UNNAMED) and isinstance(value, str):
+            value = _as_object(value)
         if isinstance(value, dict) and depth < _DEPTH and name not in TEXT:
             yield from _flattened(value, f"{name}_", depth + 1)
         else:
@@ -88,14 +98,23 @@ def _utterance(path: Path, number: int, cells: dict[str, Any], text_column: str 
         audio, others["start"], others["end"] = cut.groups()
     times = replace(times_of(where, others), duration_cuts="audio_filepath" in cells)
     key = next((cells[name] for name in _KEY if cells.get(name) not in (None, "")), PureWindowsPath(audio).stem)
-    return Utterance(str(key).strip(), _located(path, audio, cells), text, times, (path,))
+    return Utterance(str(key).strip(), _located(path, audio, cells), text, times, (path,), audio)
+
+
+def _text_column(cells: Mapping[str, Any]) -> str | None:
+    """An empty transcript is silence, unless the words are in another column, as in tables that were joined."""
+    present = [name for name in (*TEXT, UNNAMED) if cells.get(name) is not None]
+    if present and cells[present[0]] == "":
+        texts = (name for name in present if isinstance(cells[name], str))
+        return next((name for name in texts if cells[name] and not is_number(cells[name])), present[0])
+    return next(iter(present), None)
 
 
 def read_rows(path: Path, rows: Rows) -> list[Utterance]:
     utterances, text_columns = [], set()
     for number, row in rows:
         cells = _cells(row)
-        text_column = next((name for name in (*TEXT, UNNAMED) if cells.get(name) is not None), None)
+        text_column = _text_column(cells)
         text_columns.add(text_column)
         utterances.append(_utterance(path, number, cells, text_column))
     if utterances and text_columns <= set(_MAY_BE_NUMBERS) and all(is_number(one.text) for one in utterances):

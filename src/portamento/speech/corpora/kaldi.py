@@ -55,7 +55,8 @@ def read_kaldi(path: Path) -> list[Utterance]:
         raise PortamentoError(
             f"{listing} and text don't list the same keys: see {some(sorted(odd))}", "List each in both."
         )
+    stated = {recording: audio for recording, (_, audio) in recordings.items()}
     return [
-        Utterance(key, locate_audio(path, recordings[recording][1]), texts[key][1], times, files)
+        Utterance(key, locate_audio(path, stated[recording]), texts[key][1], times, files, stated[recording])
         for key, (recording, times) in parts.items()
     ]

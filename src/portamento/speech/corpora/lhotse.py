@@ -69,7 +69,8 @@ def _utterance(
     if len(wanted) < len(source["channels"]):
         cells["channel"] = list(map(source["channels"].index, wanted))
     audio = locate_audio(files[-1], source["source"])
-    return Utterance(str(supervision["id"]), audio, supervision["text"], times_of(where, cells), files)
+    times = times_of(where, cells)
+    return Utterance(str(supervision["id"]), audio, supervision["text"], times, files, source["source"])
 
 
 def _unpadded(where: str, cut: _Entry) -> _Entry:

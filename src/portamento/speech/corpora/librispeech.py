@@ -9,6 +9,10 @@ from portamento.speech.corpora.utterance import AUDIO_FILE, Utterance
 ENDING = ".trans.txt"
 
 
+def is_chapter(name: str) -> bool:
+    return name.removesuffix(".gz").endswith(ENDING)
+
+
 def read_chapter(path: Path) -> list[Utterance]:
     # People convert the audio, and may keep the FLAC beside it.
     files = sorted(
@@ -16,7 +20,7 @@ def read_chapter(path: Path) -> list[Utterance]:
         key=lambda file: (file.suffix == ".flac", file),
     )
     audio, texts = {file.stem: file for file in files}, keyed_lines(path)
-    chapter = path.name.removesuffix(ENDING) + "-"
+    chapter = path.name.removesuffix(".gz").removesuffix(ENDING) + "-"
     if unlisted := sorted(key for key in audio if key.startswith(chapter) and key not in texts):
         raise PortamentoError(f"{path} has no transcript for {some(unlisted)}", "Add the line, or remove the audio.")
     return [

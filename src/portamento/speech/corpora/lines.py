@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +28,19 @@ def _entries(found: Any) -> list[Any]:
     return [found]
 
 
+def _object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise PortamentoError(f"{path} has the key {key!r} twice in one object", "Rename or remove one.")
+    return found
+
+
 def json_rows(path: Path, text: str) -> Rows:
     """An object a line, or objects and lists of them laid out in any way."""
     text = "\n".join("" if line.lstrip().startswith(("#", "//", "```")) else line for line in split_lines(text))
-    decoder, between = json.JSONDecoder(strict=False), re.compile(r"[\s,]*")
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=partial(_object, path))
+    between = re.compile(r"[\s,]*")
     place, counted, number = 0, 0, 1
     while (gap := between.match(text, place)) and gap.end() < len(text):
         number += text.count("\n", counted, gap.end())

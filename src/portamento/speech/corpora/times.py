@@ -11,7 +11,10 @@ from portamento.errors import PortamentoError
 from portamento.speech.corpora.utterance import Time, Times, Unit
 
 _ROLES = {
-    "start": ("start", "begin", "beg", "beginning", "from", "offset", "onset", "tmin", "xmin", "t0", "st", "stime"),
+    "start": (
+        *("start", "begin", "beg", "beginning", "from", "offset", "onset"),
+        *("tmin", "xmin", "t0", "st", "stime", "btime"),
+    ),
     "end": ("end", "stop", "to", "finish", "tmax", "xmax", "t1", "et", "etime"),
     "duration": ("duration", "dur", "length", "len"),
 }
@@ -26,7 +29,8 @@ _UNIT_OF = {word: unit for unit, words in _UNITS.items() for word in words}
 _FILLERS = {"time", "timestamp", "ts", "t", "at", "in", "num", "n", "audio", "wav", "segment", "seg", "clip", "utt"}
 _FILLERS |= {"utterance"}
 _RUN_TOGETHER = re.compile(
-    r"(t|time|seg|segment|audio|clip|utt)?(start|begin|end|stop|duration|dur|onset|offset|(?:from|to)(?=time))"
+    r"(t|time|seg|segment|audio|clip|utt|speech|voice|vad|event|chunk|span|region)?"
+    r"(start|begin|beg|end|stop|duration|dur|onset|offset|(?:from|to)(?=time))"
     r"(time|timestamp)?(ms|msec|secs?|seconds|samples?|frames?|pos|position|point|idx|index|ed|ing|\d+)?"
 )
 
@@ -37,6 +41,7 @@ _TIME_WORDS |= {"anfang", "beginn", "ende", "dauer", "début", "debut", "fin", "
 _TIME_WORDS |= {"начало", "конец", "开始", "结束", "开始时间", "结束时间", "时长", "開始", "終了", "시작", "종료"}
 _SPANS = ("segment", "seg", "clip", "range", "bounds", "boundaries", "region", "window")
 """With two numbers under it, such a column marks a part."""
+_EDGES = {"in", "out", "first", "last"}
 _EVERYDAY = {"from", "to", "st", "et"}
 _OF_SOMETHING_ELSE = {"text", "transcript", "sentence", "token", "tokens", "char", "chars", "word", "words", "label"}
 
@@ -49,6 +54,8 @@ _CHANNEL_COLUMNS = ("channel", "channel_selector")
 
 
 def _words(name: str) -> list[str]:
+    if (joined := name.replace("_", "")) in (*_ROLE_OF, "inpoint", "outpoint", "t2"):  # as in t_min
+        return [joined]
     words: list[str] = []
     for word in name.split("_"):
         together = _RUN_TOGETHER.fullmatch(word)
@@ -78,7 +85,8 @@ def _sounds_like_a_time(name: str) -> bool:
     words = (set(leading) - _EVERYDAY) | {last}  # cut_to may be a time, and signal_to_noise is not
     if "per" in words or (words & _OF_SOMETHING_ELSE and words & {"len", "length"}):
         return False
-    return bool(words & _TIME_WORDS) or name in ("t", "in", "out")
+    is_an_edge = bool(words & _EDGES) and words <= {*_EDGES, *_FILLERS, *_UNIT_OF}  # clip_in, first_sample
+    return bool(words & _TIME_WORDS) or is_an_edge or name == "t"
 
 
 def _looks_like_a_time(name: str, cells: Mapping[str, Any]) -> bool:

@@ -55,6 +55,7 @@ class Utterance:
     times: Times = Times()
     listed_in: tuple[Path, ...] = ()
     """The text files that it was read from."""
+    audio_as_stated: str = ""
 
     @property
     def span(self) -> Span:
@@ -101,6 +102,8 @@ def _end_of_whole(audio: Path, times: Times) -> float | None:
     """None if the duration is the file's own, in any usual unit."""
     seconds, rate = duration(audio), stored_rate(audio)
     for stated in times.durations:
+        if times.duration_cuts and stated.unit in (None, "s") and stated.value < seconds - _ROUNDING_SECONDS:
+            return stated.value
         units: tuple[Unit, ...] = ("s", "ms", "samples", "frames") if stated.unit is None else (stated.unit,)
         if stated.unit == "frames":  # fairseq's word for samples too
             units = ("frames", "samples")
@@ -128,5 +131,6 @@ def locate_audio(manifest: Path, stated: str) -> Path:
     elif stated.startswith("~/"):
         places.append(given.expanduser())
     elif PureWindowsPath(stated).anchor:  # written on another machine
-        places.append(manifest.parent / PureWindowsPath(stated).name)
+        parts = PureWindowsPath(stated).parts
+        places += [manifest.parent.joinpath(*parts[first:]) for first in range(1, len(parts))]
     return next(filter(os.path.isfile, places), places[0]).absolute()

@@ -3,6 +3,7 @@
 import re
 import struct
 import zlib
+from pathlib import Path
 from typing import BinaryIO, Literal
 
 from portamento.speech.media.parts import Part, between, cut_short, damaged_at, only_trailer, past_tags, peek
@@ -186,6 +187,18 @@ def flv_parts(file: BinaryIO, size: int) -> list[Part]:
             raise damaged_at(offset)
         offset += length + 4
     return between(starts, size)
+
+
+def is_piped_caf(path: Path, part: Part) -> bool:
+    """Its data chunk then has the length -1."""
+    offset = part.start + 8
+    with path.open("rb") as file:
+        while len(head := peek(file, offset, 12)) == 12:
+            length = int.from_bytes(head[4:], signed=True)
+            if head.startswith(b"data") or not 0 <= length < part.end:
+                return length == -1
+            offset += 12 + length
+    return False
 
 
 def parts_by_opening(opening: bytes, file: BinaryIO, size: int) -> list[Part]:

@@ -33,8 +33,10 @@ _OPENINGS = {
     "w64": rb"riff\x2e\x91\xcf\x11\xa5\xd6",
     "asf": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
     "au": rb"\.snd\x00\x00[\x00-\x04]......\x00\x00\x00",
+    "tta": rb"TTA1[\x01\x02]\x00",
+    "voc": rb"Creative Voice File\x1a",
 }
-_OTHERS = "amr,ape,avr,epaf,iff,ircam,mpeg,mpegts,pvf,shn,sox,tta,voc,wv,wve"
+_OTHERS = "amr,ape,avr,epaf,iff,ircam,mpeg,mpegts,pvf,shn,sox,wv,wve"
 _FORMATS = ",".join([*_WALKED, *_OPENINGS, _OTHERS])
 """No playlists, which would open other files and addresses, and nothing headerless, whose rate would be a guess."""
 
@@ -46,6 +48,7 @@ _OVERTRIMMED = (("caf", "alac"), ("ogg", "vorbis"))
 """FFmpeg cuts real samples off their end: ALAC's last frame is short already, and a lone Ogg page is miscounted."""
 _TRANSPORT_PACKET_BYTES = (188, 192, 204)
 _TAG_BYTES = 2048
+_UNWRITTEN_BYTES = 4096  # more than a sector of padding
 _DTYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 _LEAD_SECONDS = 2
@@ -156,7 +159,7 @@ class Track:
             due = None  # the time at which the next frame should start
             marked = 0  # the second that got the last landmark
             for number, (packet, is_last) in enumerate(self._packets(container, stream)):
-                if packet.is_corrupt and self.kind not in _WALKED:
+                if packet.is_corrupt and self.kind not in _WALKED and not (is_last and self._is_piped()):
                     raise self._broken(place)
                 if packet.stream.type != "audio":
                     continue
@@ -194,6 +197,10 @@ class Track:
             following = next(packets, None)
             yield packet, following is None or not following.size
             packet = following
+
+    def _is_piped(self) -> bool:
+        """FFmpeg reads a piped CAF's samples in packets of one size, and calls the short last one corrupt."""
+        return self.kind == "caf" and self.is_counted and containers.is_piped_caf(self.path, self.part)
 
     def _counted_place(self, packet: av.Packet, stream: av.AudioStream, expected: int | None) -> int:
         place = (packet.pts or 0) - (stream.start_time or 0)
@@ -254,6 +261,8 @@ class Track:
                 stated -= float(max(stream.start_time or 0, 0) * stream.time_base)
             if found < round((stated - _STATED_LENGTH[self.kind]) * self.rate):
                 raise Unsound(f"is cut short: it holds {found / self.rate:.2f} s of the {stated:.2f} that it states")
+            if self.kind == "nistsphere" and found > stated * self.rate + _TAG_BYTES:
+                raise Unsound(f"has more data than the {stated:.2f} s that it states")
 
     def _broken(self, place: int | None) -> Unsound:
         return Unsound(f"is damaged or cut short after {(place or 0) / self.rate:.2f} s")
@@ -277,6 +286,8 @@ def _tracks_of(path: Path, size: int, version: object) -> list[Track]:
             parts = _WALKED[kind](file, size)
         elif kind == "mpegts" and all(size % packet for packet in _TRANSPORT_PACKET_BYTES):
             raise cut_short()
+        elif kind == "mpeg" and not any(peek(file, max(size - _UNWRITTEN_BYTES, 0), _UNWRITTEN_BYTES)):
+            raise Unsound("ends in zeros, as an unfinished download does")
         elif kind in _OPENINGS:
             parts = containers.parts_by_opening(_OPENINGS[kind], file, size)
         else:
