@@ -1,5 +1,6 @@
 """The errors that Portamento raises on purpose."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -36,10 +37,29 @@ class OutOfDisk(PortamentoError, OSError):
     """Trouble of ours, too."""
 
 
+# No framework raises MemoryError. These are the words of torch, oneDNN, onnxruntime, JAX, Paddle and the loader.
+_NO_MEMORY = re.compile(
+    r"can(no|')t allocate memory|could not create a primitive(?! desc)|failed to allocate|bad_alloc|out of memory"
+    r"|resource_?exhausted|failed to map segment",
+    re.IGNORECASE,
+)
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Whoever met it first may have caught it, and raised an error of their own."""
+    for cause in filter(None, (error, error.__cause__, error.__context__)):
+        if isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause)):
+            raise MemoryError(first_line(cause)) from error
+
+
 @contextmanager
 def within_memory() -> Iterator[None]:
     try:
-        yield
+        try:
+            yield
+        except ImportError as error:
+            raise_if_out_of_memory(error)
+            raise
     except OutOfMemory:
         raise
     except MemoryError as error:

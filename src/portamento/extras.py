@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from types import ModuleType
 
-from portamento.errors import MissingExtra, first_line
+from portamento.errors import MissingExtra, first_line, raise_if_out_of_memory
 
 EXTRA_OF = {
     "torch": "torch",
@@ -27,6 +27,7 @@ def require(package: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(package)
     except (ImportError, OSError) as error:
+        raise_if_out_of_memory(error)
         raise MissingExtra(
             f"{purpose} needs {package}, which can't be imported ({first_line(error)})",
             f"Install it with: pip install 'portamento[{EXTRA_OF[package]}]'",
@@ -37,7 +38,8 @@ def optional(package: str) -> ModuleType | None:
     """The package, or None. torchaudio raises OSError or RuntimeError when built for another torch."""
     try:
         return importlib.import_module(package)
-    except (ImportError, OSError, RuntimeError):
+    except (ImportError, OSError, RuntimeError) as error:
+        raise_if_out_of_memory(error)
         return None
 
 

@@ -1,6 +1,7 @@
 """What is done for large models, tried on small ones by lowering the limits: no verdict may change."""
 
 import copy
+import errno
 import gc
 import resource
 import shutil
@@ -12,6 +13,7 @@ import pytest
 import soundfile
 import tiny
 import torch
+import transformers
 from support import cli, refusal
 from torch import nn
 
@@ -234,3 +236,95 @@ def test_a_late_fault_is_not_hidden_by_a_label(small_limits):
     port = copy.deepcopy(reference)
     port[0][4].register_forward_hook(lambda _, inputs, y: one_frame(y))
     assert portamento.verify(reference, port, (X,), vary="none").first_divergence.layer == "0.4"
+
+
+class Labels(nn.Module):
+    def __init__(self, chunk=FRAMES * 2):
+        super().__init__()
+        self.body, self.chunk = chain(), chunk
+
+    def forward(self, x, lengths=None):
+        labels = torch.cat([self.body(part).argmax(-1) for part in x.split(self.chunk, 1)], 1)
+        return labels if lengths is None else labels * (torch.arange(x.shape[1]) < lengths[:, None])
+
+
+def off_in_one_frame(y, frame):
+    y[:, frame : frame + 1, 3] += 1e-3
+    return y
+
+
+def test_a_late_chunk_is_compared_though_the_excerpt_ends_before_it(small_limits):
+    reference, port = Labels(chunk=300).eval(), Labels(chunk=300).eval()
+    assert portamento.verify(reference, port, (X,))
+    port.body[4].register_forward_hook(lambda _, inputs, y: off_in_one_frame(y, 7) if y.shape[1] == 200 else y)
+    assert portamento.verify(reference, port, (X,), vary="none").first_divergence.layer == "body.4#7"
+
+
+def test_the_items_of_a_given_padded_batch_are_searched(small_limits):
+    reference, port = Labels().eval(), Labels().eval()
+    inputs = torch.cat([X, X.flip(1)]), torch.tensor([FRAMES, 1800])
+    assert portamento.verify(reference, port, inputs, vary="batch")
+    port.body[4].register_forward_hook(lambda _, inputs, y: off_in_one_frame(y, 1700))
+    assert portamento.verify(reference, port, inputs, vary="batch").first_divergence.layer == "body.4"
+
+
+def test_coverage_names_the_case_of_which_a_trace_has_only_outputs(tmp_path):
+    portamento.trace(chain(), tmp_path / "trace.safetensors", inputs=(X[:, :100],))
+    assert portamento.verify(tmp_path / "trace.safetensors", chain()).coverage.outputs_only == ["a much longer input"]
+
+
+def test_a_noisier_port_passes_when_its_layers_are_searched(small_limits):
+    class OnePass(nn.LayerNorm):
+        def forward(self, x):
+            mean = x.mean(-1, keepdim=True)
+            return (x - mean) / ((x * x).mean(-1, keepdim=True) - mean * mean + self.eps).sqrt()
+
+    class Pooled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x + 40).mean(1)
+
+    reference, port = (Pooled(norm(16), chain()).eval() for norm in (nn.LayerNorm, OnePass))
+    verdict = portamento.verify(reference, port, (X,), vary="none")
+    assert verdict and any("float64" in note for note in verdict.notes) and not verdict.coverage.outputs_only
+
+
+def test_without_length_no_variation_has_the_excerpts(small_limits):
+    reference = changed(chain(), 4, lambda y: y - y.mean(1))
+    port = changed(chain(), 4, lambda y: y - y.sum(1) / FRAMES)
+    verdict = portamento.verify(reference, port, (X,), vary="level,repeat")
+    assert verdict and verdict.coverage.variations == ["level", "repeat"]
+
+
+def test_a_noisy_first_recording_excuses_no_fault_in_the_next(small_limits, tmp_path):
+    reference = tiny.transformers_model()
+    reference.save_pretrained(tmp_path / "model")
+    transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained(tmp_path / "model")
+    hiss = np.random.default_rng(0).normal(0, 1e-4, 16_000)
+    soundfile.write(tmp_path / "room.wav", 0.3 + hiss, 16_000, "FLOAT")
+    soundfile.write(tmp_path / "speech.wav", bundled_clip(16_000).samples[:16_000], 16_000, "FLOAT")
+    audio = [tmp_path / "room.wav", tmp_path / "speech.wav"]
+    port = copy.deepcopy(reference)
+    assert portamento.verify(tmp_path / "model", port, audio=audio, vary="none")
+    port.wav2vec2.feature_projection.projection.register_forward_hook(lambda _, inputs, y: y * 1.0001)
+    assert portamento.verify(tmp_path / "model", port, audio=audio, vary="none").first_divergence.case == "speech.wav"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [RuntimeError("could not create a primitive"), ImportError("x.so: failed to map segment from shared object")],
+)
+def test_other_words_for_running_out_of_memory(error):
+    def fail(y):
+        raise error
+
+    with pytest.raises(OutOfMemory):
+        portamento.verify(chain(), changed(chain(), 3, fail), (X[:, :20],))
+
+
+def test_a_trace_names_the_temporary_folder_that_is_full(small_limits, tmp_path, monkeypatch):
+    def no_room(path, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", no_room)
+    with pytest.raises(OutOfDisk, match="the temporary folder"):
+        portamento.trace(chain(), tmp_path / "trace.safetensors", inputs=(X,))

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from portamento.errors import PortamentoError, some
+from portamento.errors import OutOfDisk, PortamentoError, some
 from portamento.formats.folders import companions_of
 from portamento.formats.partial import Partial, clear_abandoned, stamp
 from portamento.formats.reads import files_read, note_read, noting_reads, only_looking
@@ -77,6 +77,8 @@ def guarded() -> Iterator[None]:
 def writing_to(output: Path) -> Iterator[None]:
     try:
         yield
+    except OutOfDisk:
+        raise  # it names its own place
     except OSError as error:
         raise PortamentoError(
             f"{output} could not be written: {error.strerror or error}",

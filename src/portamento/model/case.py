@@ -29,11 +29,15 @@ class Case:
     """Of its main input along time, in samples, frames or tokens. 0 if no axis is known to be time."""
     outputs_only: bool = False
     """Its layers are too large to keep, so they are looked at only if an output is wrong."""
-    excerpt: bool = False
-    """It is a part of the next case, whose layers it stands in for."""
+    excerpt_of: str = ""
+    """The case that it is a part of, and whose layers it stands in for."""
     window_of: str = ""
     """The recording that it is one window of."""
 
     @property
     def derived(self) -> bool:
         return self.variation is not None
+
+    @property
+    def excerpt(self) -> bool:
+        return bool(self.excerpt_of)

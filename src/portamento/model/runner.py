@@ -1,13 +1,12 @@
 """The one interface through which any framework's model is run and looked into."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from portamento.errors import PortamentoError, first_line
+from portamento.errors import PortamentoError, first_line, raise_if_out_of_memory
 from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import DType
 
@@ -20,12 +19,6 @@ class CannotRun(Exception):
     """The runner can't do this: an input that the model refuses, or overrides that it has no means for."""
 
 
-# No framework raises MemoryError. These are torch's, onnxruntime's, JAX's and Paddle's words for it.
-_NO_MEMORY = re.compile(
-    r"can't allocate memory|failed to allocate|bad_alloc|out of memory|resource_?exhausted", re.IGNORECASE
-)
-
-
 @contextmanager
 def model_errors() -> Iterator[None]:
     """Around a model's own code, which may raise anything. Trouble of ours says nothing about the model."""
@@ -34,10 +27,7 @@ def model_errors() -> Iterator[None]:
     except (PortamentoError, CannotRun, OSError, MemoryError):
         raise
     except Exception as error:
-        # The model may have caught it, and raised an error of its own.
-        for cause in filter(None, (error, error.__cause__, error.__context__)):
-            if isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause)):
-                raise MemoryError(first_line(cause)) from error
+        raise_if_out_of_memory(error)
         raise CannotRun(first_line(error)) from error
 
 

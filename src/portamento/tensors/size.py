@@ -26,6 +26,9 @@ class Size:
     def __or__(self, other: "Size") -> "Size":
         return Size(max(self.peak, other.peak), max(self.rms, other.rms))
 
+    def __and__(self, other: "Size") -> "Size":
+        return Size(min(self.peak, other.peak), min(self.rms, other.rms))
+
     def __mul__(self, factor: float) -> "Size":
         return Size(self.peak * factor, self.rms * factor)
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from portamento.errors import PortamentoError
 from portamento.model import VARIATIONS, Variation
 from portamento.verification.layers import Comparison
-from portamento.verification.recording import NO_LAYERS
-from portamento.verification.runs import Replay
+from portamento.verification.recording import NO_LAYERS, is_output
+from portamento.verification.runs import Replay, Run
 from portamento.verification.timing import is_constant, main_input
 from portamento.verification.verdict import Coverage, Skipped
 
@@ -42,8 +42,15 @@ def coverage_of(comparisons: Sequence[Comparison], vary: Collection[Variation], 
 
 
 def _outputs_only(comparison: Comparison) -> list[str]:
-    unheard = (name for name, run in comparison.port_runs.items() if run.layers == NO_LAYERS)
-    return [name for name in unheard if name not in comparison.searched]
+    def unheard(run: Run) -> bool:
+        stored_without_layers = comparison.layer_pairs and run.values and all(map(is_output, run.values))  # in a trace
+        return run.layers == NO_LAYERS or bool(stored_without_layers)
+
+    return [
+        name
+        for name, port in comparison.port_runs.items()
+        if (unheard(port) or unheard(comparison.reference_runs[name])) and name not in comparison.searched
+    ]
 
 
 def _why_not(variation: Variation, main: Comparison, vary: Collection[Variation]) -> str:

@@ -50,10 +50,13 @@ class Comparison(Rows):
         super().__post_init__()
         self._estimates: Estimates | None = None
         self._padded_items: set[str] = set()
+        self._given: set[str] = set()
+        """The cases that hold the user's own inputs. For a padded batch those are its items."""
 
     def run(self, cases: list[Case]) -> "Comparison":
         """Stops at the first case that fails."""
         self._padded_items = {name for case in cases if case.items and self._port_takes(case) for name in case.items}
+        self._given = {name for case in cases if not case.derived for name in case.items or (case.name,)}
         with progress.task("Running both models", len(cases)) as advance:
             for case in cases:
                 self._make_room()
@@ -127,7 +130,7 @@ class Comparison(Rows):
 
     def _landmarks(self, case: Case) -> list[Pair]:
         """For a large case that the user gave. Rounding that is left in would hide all that they could show."""
-        given = case.outputs_only and not (case.derived or case.items or case.reference_only)
+        given = case.outputs_only and case.name in self._given and not case.reference_only
         traced = isinstance(self.reference, Replay) or isinstance(self.port, Replay)
         if not (given and self.port_runs) or traced or any(self.leftovers):
             return []
@@ -216,7 +219,7 @@ class Comparison(Rows):
         reference.landmarks, port.landmarks = {}, {}
         passed = all(row.passed for row in rows)
         vouched_for = passed and shows_each_frame(reference, small)
-        if (passed and (case.derived or case.items)) or (vouched_for and not suspected):
+        if (passed and case.name not in self._given) or (vouched_for and not suspected):
             return reference, port, rows
         pairs = self._agreed_pairs()
         start = pairs.index(suspected.after) + 1 if suspected and suspected.after else 0

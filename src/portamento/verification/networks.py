@@ -140,20 +140,26 @@ class Models:
                 _leftover(one, runner, [network(copy, part) for copy in copies])
                 for one, runner, copies in zip(sides, runners, dithers, strict=True)
             )
-            cases = self._cases(part, sides, unbounded in (reference, port))
+            only_ordinary = unbounded in (reference, port)
+            cases = self._cases(part, self.cases, sides, only_ordinary)
             given_pairs = pairs if part == MAIN else {}
             begin = partial(Comparison, runners[REFERENCE], runners[PORT], spool, given_pairs, (reference, port))
             comparison = begin().run(cases)
             if misled_by_the_excerpt(comparison, cases):
+                if "length" not in self._probe.vary:  # the other variations have the excerpt's length too
+                    whole = self._probe.cases(self.reference, self.port, whole=True)
+                    cases = self._cases(part, whole, sides, only_ordinary)
                 comparison = begin().run([case for case in cases if not case.excerpt])
             networks[part] = comparison
             if comparison.failure:
                 break
         return replace(found, networks=networks)
 
-    def _cases(self, part: str, sides: tuple[Unrounded, Unrounded], only_ordinary: bool) -> list[Case]:
+    def _cases(
+        self, part: str, main: list[Case], sides: tuple[Unrounded, Unrounded], only_ordinary: bool
+    ) -> list[Case]:
         whole_clips: Callable[[], list[Case]] = cache(partial(self._probe.cases, self.reference))
-        cases = self.cases if part == MAIN else self.port.parts[part].cases(whole_clips)
+        cases = main if part == MAIN else self.port.parts[part].cases(whole_clips)
         if only_ordinary:
             return [case for case in cases if not case.extreme]
         # Fixed ranges clip what is beyond them, on purpose.

@@ -15,7 +15,7 @@ from portamento.verification.judging import judge, rounding_noise, unmeasured
 from portamento.verification.noise import Noise
 from portamento.verification.outputs import ABSENT, Lists, pair_outputs
 from portamento.verification.pairing import Pair, pair_layers
-from portamento.verification.recording import OUTPUT, is_output, main_output, record
+from portamento.verification.recording import OUTPUT, is_output, main_output, outputs_of, record
 from portamento.verification.runs import Replay, Run, measure_further
 from portamento.verification.spool import Spool
 from portamento.verification.tolerance import LOOSEST_OUTPUT, SUSPICIOUS
@@ -26,6 +26,11 @@ _NOISIER = "The port's own float32 rounding is above the reference's, so its lay
 
 LeftoverRounding = Callable[[Run], Noise]
 """How far the rounding that could not be taken out of a model moves each value of a run."""
+
+
+def _misses(rows: list[Compared], run: Run) -> list[Compared]:
+    """A run that stopped early has the outputs of another, which were judged there."""
+    return [row for row in rows if not row.passed and not (run.until and is_output(row.name))]
 
 
 @dataclass
@@ -125,7 +130,7 @@ class Rows:
         first_miss = next((row.times_noise for row in rows if not row.passed), math.inf)
         if first_miss <= SUSPICIOUS and measure_further(self.reference, meeting.reference):
             return self._rows(meeting)
-        wrong = [row for row in rows if not row.passed]
+        wrong = _misses(rows, meeting.port)
         if wrong and (precise := self._with_a_precise_port(meeting, max(row.relative for row in wrong))):
             if _NOISIER not in self.notes:
                 self.notes.append(_NOISIER)
@@ -135,20 +140,23 @@ class Rows:
     def _with_a_precise_port(self, meeting: Meeting, worst: float) -> list[Compared] | None:
         """The rows, if the port agrees once its own arithmetic is precise: it was then only the noisier of the two."""
         port = meeting.port
-        if isinstance(self.port, Replay) or any(self.leftovers) or port.until:
+        if isinstance(self.port, Replay) or any(self.leftovers):
             return None
         if worst > (LOOSEST_OUTPUT if self.port.approximates else NEARLY):
             return None
         overrides = (
             replace(port.overrides, careful=True) if self.port.approximates else replace(port.overrides, dtype=FLOAT64)
         )
-        precise = Run(port.case, layers=port.layers)
+        precise = Run(port.case, layers=port.layers, until=port.until)
         try:
             record(self.port, port.case.inputs, self.spool, precise.values, overrides, port.layers)
         except CannotRun:
-            return None
+            if port.until not in precise.values:
+                return None
+        if port.until:
+            precise.values |= {name: port.values[name] for name in outputs_of(port.values)}
         rows = self.healing.faults_kept(self._judged(replace(meeting, port=precise)), meeting.reference, precise)
-        return rows if all(row.passed for row in rows) else None
+        return None if _misses(rows, precise) else rows
 
     def _judged(self, meeting: Meeting) -> dict[Pair, Compared]:
         reference, port = meeting.reference, meeting.port

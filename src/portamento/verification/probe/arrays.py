@@ -28,6 +28,7 @@ from portamento.verification.timing import (
 )
 
 GIVEN, PADDED, BATCH, SIGNAL = "inputs", "padded batch", "another batch size", "an added signal"
+LONGER = "longer"
 
 _LEAST_EXCERPT = 64  # steps along time
 
@@ -118,6 +119,10 @@ class _Variations:
         ]
         names = {case.name for case in large}
         others = [case for case in variations if case.name not in names and not names & set(case.items)]
+        if part._extent and part._extent.calls < self._extent.calls:
+            # Layers are paired on the first case, and an excerpt lacks the later calls of a loop over chunks.
+            require_room_for(self._extent.nbytes)
+            return [*(replace(case, outputs_only=case.name == LONGER) for case in large), *others]
         return [as_excerpt(first, self._name), *large, *others]
 
     def _excerpt(self, extent: Extent, both: Sequence[Runner]) -> Arrays | None:
@@ -181,7 +186,7 @@ class _Variations:
     def _longer(self) -> Iterator[Case]:
         long = self._length * 3 // 2
         if self._timing and self._accepts(longer := self._timing.resize(self._base, long)):
-            yield Case("longer", longer, variation="length", length=long)
+            yield Case(LONGER, longer, variation="length", length=long)
 
     def _long(self) -> Iterator[Case]:
         if not self._timing or not self._short:

@@ -19,14 +19,18 @@ class Extent:
     frames: int
     """The most that attention may have been run over."""
     nbytes: int
+    calls: int
+    """Of layers."""
 
 
 def extent_of(runner: Runner, inputs: Arrays, batch: int = 1) -> Extent | None:
     """None if the model can't be run on them."""
     values, frames, nbytes = 1, 1, 1
+    calls = 0
 
     def count(name: str, output: Array) -> None:
-        nonlocal values, frames, nbytes
+        nonlocal values, frames, nbytes, calls
+        calls += 1
         values += output.size
         nbytes += output.nbytes
         # Attention, whose cost grows with the square of the frames, always has linear layers around it.
@@ -37,7 +41,7 @@ def extent_of(runner: Runner, inputs: Arrays, batch: int = 1) -> Extent | None:
         listen(runner, inputs, count)
     except CannotRun:
         return None
-    return Extent(values, frames, nbytes)
+    return Extent(values, frames, nbytes, calls)
 
 
 def lengths_that_fit(extent: Extent, length: int) -> tuple[int, int]:
@@ -46,4 +50,4 @@ def lengths_that_fit(extent: Extent, length: int) -> tuple[int, int]:
 
 
 def as_excerpt(case: Case, of: str) -> Case:
-    return replace(case, name=f"{of}, an excerpt", variation="length", text=None, excerpt=True)
+    return replace(case, name=f"{of}, an excerpt", variation="length", text=None, excerpt_of=of)
