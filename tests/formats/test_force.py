@@ -289,7 +289,9 @@ def test_a_signal_cleans_up(name, disposition, call, status):
     assert sorted(os.listdir()) == ["in", "out"] and (Path("out").read_bytes() == b"older") == bool(status)
 
 
-def test_an_interruption_after_the_port_is_in_place_says_so(monkeypatch):
+def test_an_interruption_after_the_port_is_in_place_says_so(monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     monkeypatch.setattr(converting, "write_report", lambda *_: signal.raise_signal(signal.SIGINT))
     assert cli(*convert("out", "npz"), status=130).stderr == "interrupted: out was written\n"
 
