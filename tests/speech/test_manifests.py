@@ -126,6 +126,10 @@ def test_spans_in_json(write, row, span):
         ('path,text\na.wav,"hi\na.wav,ho\na.wav,so"\n', "line 2, has a quote that takes in the rows below"),
         ("path,text\n$corpus/b.wav,hi", "corpus=FOLDER"),
         ("p\0a\0t\0h\0", "not UTF-8"),
+        ("a.wav,hi\npath,text\nz.wav,ho\n", "line 1, is a row above the header"),
+        ("path,text,\na.wav,well, hello\n", "3 cells under 2 columns"),
+        ('{"u": {"wav": "a.wav", "words": "hi"}, "u": {"wav": "a.wav", "words": "ho"}}', "the key 'u' twice"),
+        ("path,text\n/old/one/a.wav,hi\n/old/two/a.wav,ho\n", "both would be"),
     ],
 )
 def test_what_is_ambiguous_is_refused_by_name(write, content, message):
@@ -260,8 +264,20 @@ def test_scripts_with_spaces_are_counted_by_word():
     assert words("नमस्ते दुनिया, 안녕 하세요! Sil\u00adben") == ["नमस्ते", "दुनिया", "안녕", "하세요", "silben"]
 
 
-@pytest.mark.parametrize("names", ["timestart,timeend", "STARTSECS,ENDSECS", "fromtime,totime"])
-def test_names_of_times_that_are_run_together(write, names):
+@pytest.mark.parametrize(
+    "names",
+    [
+        "timestart,timeend",
+        "STARTSECS,ENDSECS",
+        "fromtime,totime",
+        "tbeg,tend",
+        "btime,etime",
+        "t_min,t_max",
+        "tMin,tMax",
+        "t_0,t_1",
+    ],
+)
+def test_names_of_times_that_are_short_or_run_together(write, names):
     assert heard(write("list.csv", f"path,{names},text\na.wav,1,2,hi")) == [("a.wav", (1, 2), "hi")]
 
 
@@ -303,11 +319,6 @@ def test_rows_inside_an_object_are_refused_by_its_key(write):
         read_manifest(write("list.json", [{"data": [{"path": "a.wav", "text": "hi"}]}]))
 
 
-@pytest.mark.parametrize("names", ["tbeg,tend", "btime,etime", "t_min,t_max", "tMin,tMax", "t_0,t_1"])
-def test_short_names_of_times(write, names):
-    assert heard(write("list.csv", f"path,{names},text\na.wav,1,2,hi")) == [("a.wav", (1, 2), "hi")]
-
-
 @pytest.mark.parametrize(
     "names",
     ["t_in,t_out", "clip_in,clip_out", "In Point,Out Point", "first_sample,last_sample", "speechstart,speechend"],
@@ -320,20 +331,6 @@ def test_the_edges_of_a_part_are_not_skipped(write, names):
 def test_times_in_a_cell_of_json(write):
     table = 'path\ttext\tsegment\na.wav\thi\t{"start": 1, "end": 2, "checked": true}'
     assert heard(write("list.tsv", table)) == [("a.wav", (1, 2), "hi")]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("a.wav,hi\npath,text\nz.wav,ho\n", "line 1, is a row above the header"),
-        ("path,text,\na.wav,well, hello\n", "3 cells under 2 columns"),
-        ('{"u": {"wav": "a.wav", "words": "hi"}, "u": {"wav": "a.wav", "words": "ho"}}', "the key 'u' twice"),
-        ("path,text\n/old/one/a.wav,hi\n/old/two/a.wav,ho\n", "both would be"),
-    ],
-)
-def test_no_row_or_word_is_lost(write, content, message):
-    with pytest.raises(PortamentoError, match=message):
-        read_manifest(write("list.txt", content))
 
 
 def test_a_moved_corpus_keeps_its_folders(write, tmp_path):

@@ -29,6 +29,8 @@ USUAL_NAMES = (
     "model.onnx",
     "encoder.onnx",
 )
+UNITS_NAMES = ("units.txt", "lang_char.txt", "vocab.txt", "tokens.txt", "words.txt")
+"""Where the labels of a WeNet or PaddleSpeech model usually are, the likeliest first."""
 COMPILED_MARKS = ("model.mil", "coremldata.bin", "model.espresso.net")
 PACKAGE_DATA = "Data/com.apple.CoreML"
 LANGUAGE_MODEL = "language_model"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from portamento.errors import PortamentoError, some
-from portamento.formats.folders import COMPILED_MARKS, PACKAGE_DATA, USUAL_NAMES, files_under
+from portamento.formats.folders import COMPILED_MARKS, PACKAGE_DATA, UNITS_NAMES, USUAL_NAMES, files_under
 from portamento.formats.text import read_settings
 
 _PREFERRED = {
@@ -18,11 +18,10 @@ _PREFERRED = {
 }
 """For a file of ours, those that override it. Weights that come earlier in USUAL_NAMES do too."""
 
-_UNITS = ("units.txt", "lang_char.txt", "vocab.txt", "tokens.txt", "words.txt")
 _LABELS = {
     "config.json": ("vocab.json",),
-    "train.yaml": _UNITS,
-    "config.yaml": _UNITS,
+    "train.yaml": UNITS_NAMES,
+    "config.yaml": UNITS_NAMES,
     "model.onnx": ("vocab.json", "units.txt"),
     "encoder.onnx": ("units.txt",),
 }
@@ -69,7 +68,7 @@ def refuse_rivals(output: Path, new: Path, outgoing: Collection[str]) -> None:
 
 def refuse_stray_labels(output: Path, incoming: Collection[str], outgoing: Collection[str]) -> None:
     """A port that has no labels would take those of whichever model was in the folder before."""
-    if any(name in incoming for name in ("vocab.json", "tokenizer.json", *_UNITS)):
+    if any(name in incoming for name in ("vocab.json", "tokenizer.json", *UNITS_NAMES)):
         return
     sought = dict.fromkeys(labels for name in incoming for labels in _LABELS.get(name, ()))
     if strays := [name for name in sought if (output / name).is_file() and name not in outgoing]:

@@ -13,7 +13,7 @@ from portamento.verification.judging import judge, rounding_noise, unmeasured
 from portamento.verification.landmarks import choose_landmarks, run_with_landmarks, suspicion
 from portamento.verification.pairing import Pair
 from portamento.verification.recording import NO_LAYERS, is_output, listen, outputs_of
-from portamento.verification.rows import Rows
+from portamento.verification.rows import Rows, misses
 from portamento.verification.runs import Replay, Run, forget_layers, measure_noise, refusal, run_case
 from portamento.verification.sections import sections, shows_each_frame, with_layers
 from portamento.verification.stability import instability, with_floor
@@ -180,7 +180,7 @@ class Comparison(Rows):
             reference.noise = noise
             reference.noise = with_floor(reference, self._first_runs()[0]).noise
             rows = self._agreed_before(self._judged(meeting))
-            if all(row.passed for row in rows if not (reference.until and is_output(row.name))):
+            if not misses(rows, reference):
                 return rows
         return []
 

@@ -28,7 +28,7 @@ LeftoverRounding = Callable[[Run], Noise]
 """How far the rounding that could not be taken out of a model moves each value of a run."""
 
 
-def _misses(rows: list[Compared], run: Run) -> list[Compared]:
+def misses(rows: list[Compared], run: Run) -> list[Compared]:
     """A run that stopped early has the outputs of another, which were judged there."""
     return [row for row in rows if not row.passed and not (run.until and is_output(row.name))]
 
@@ -130,7 +130,7 @@ class Rows:
         first_miss = next((row.times_noise for row in rows if not row.passed), math.inf)
         if first_miss <= SUSPICIOUS and measure_further(self.reference, meeting.reference):
             return self._rows(meeting)
-        wrong = _misses(rows, meeting.port)
+        wrong = misses(rows, meeting.port)
         if wrong and (precise := self._with_a_precise_port(meeting, max(row.relative for row in wrong))):
             if _NOISIER not in self.notes:
                 self.notes.append(_NOISIER)
@@ -156,7 +156,7 @@ class Rows:
         if port.until:
             precise.values |= {name: port.values[name] for name in outputs_of(port.values)}
         rows = self.healing.faults_kept(self._judged(replace(meeting, port=precise)), meeting.reference, precise)
-        return None if _misses(rows, precise) else rows
+        return None if misses(rows, precise) else rows
 
     def _judged(self, meeting: Meeting) -> dict[Pair, Compared]:
         reference, port = meeting.reference, meeting.port

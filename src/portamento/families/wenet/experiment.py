@@ -60,7 +60,7 @@ def find_file(stated: Any, usual: Iterable[str], folders: Sequence[Path]) -> Pat
 def passed_over(used: Path | None, usual: str, folders: Sequence[Path]) -> tuple[str, ...]:
     """A note, if the config led away from a file of the usual name. A download unpacked in a recipe has both."""
     beside = find_file(None, (usual,), folders)
-    if used is None or beside is None or filecmp.cmp(used, beside, shallow=False):
+    if used is None or beside is None or used == beside or filecmp.cmp(used, beside, shallow=False):
         return ()
     return (f"{used} is used, since the config names it, and not {beside}, which differs.",)
 

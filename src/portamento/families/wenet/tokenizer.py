@@ -10,6 +10,7 @@ from portamento.errors import PortamentoError, some
 from portamento.families.wenet.config import Tokenizer
 from portamento.families.wenet.experiment import RECORDED, find_file
 from portamento.families.wenet.options import part, unsupported
+from portamento.formats.folders import UNITS_NAMES
 from portamento.formats.text import read_text
 from portamento.model import LoadOptions, Setting, Vocabulary
 from portamento.model.facts import typed
@@ -29,7 +30,6 @@ UNSPELLED = ("whisper", "paraformer")
 
 _CLASSES = ("char", *PIECES_KEYS, *UNSPELLED)
 _UNIT_TYPES = {"char": "char", "word": "char", "spm": "bpe"}
-_UNITS = ("units.txt", "lang_char.txt", "vocab.txt", "tokens.txt", "words.txt")
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def read_tokenizer(settings: dict[str, Any], layout: str, folders: Sequence[Path
         connect_symbol=connect_symbol if kind == "char" else "",  # WeNet hands it to no other class
         settings=values,
         files=files,
-        units=find_file(settings.get("vocab_filepath") or values.get("symbol_table_path"), _UNITS, folders),
+        units=find_file(settings.get("vocab_filepath") or values.get("symbol_table_path"), UNITS_NAMES, folders),
     )
 
 
