@@ -21,7 +21,7 @@ FUNCTIONS = {  # positional arguments in order, then those given by name
         "recipe average options dtype quantize shard_size chunk_size left_chunks verify force inputs budget report "
         "require " + PROBE,
     ),
-    "verify": ("reference port inputs", f"budget pairs report require {PROBE}"),
+    "verify": ("reference port inputs", f"budget pairs report require state fix force {PROBE}"),
     "assert_same": ("reference port inputs", ""),
     "trace": ("model output inputs", f"force {PROBE}"),
     "match": ("a b output inputs", "force take"),
@@ -35,7 +35,7 @@ COMMANDS = {
     "convert": "--to --recipe --average --option --dtype --shard-size --quantize --chunk-size --left-chunks "
     f"--no-verify --force --budget --report --require {PROBE_FLAGS}",
     "diff": "--take",
-    "verify": f"--pairs --budget --report --require {PROBE_FLAGS}",
+    "verify": f"--pairs --budget --report --require --state --fix --force {PROBE_FLAGS}",
     "trace": f"-o --output --force {PROBE_FLAGS}",
     "match": "-o --output --force --take",
     "transcribe": DECODE_FLAGS,

@@ -7,6 +7,7 @@ from typing import Any
 
 from portamento.formats.guard import claim, guarded
 from portamento.formats.staging import check_output, staged
+from portamento.mending import Mending
 from portamento.model import Assumption
 from portamento.report.files import check_report, read_pairs, write_report
 from portamento.report.verdict import as_text, headline
@@ -31,10 +32,13 @@ def verify(
     gradients: bool = False,
     device: str | Sequence[str] | None = None,
     vary: str | Sequence[str] | None = None,
+    state: Mapping[str, str] | None = None,
     require: str | Sequence[str] | None = None,
     budget: float | None = None,
     pairs: Place | Mapping[str, str | None] | None = None,
     report: Place | None = None,
+    fix: Place | None = None,
+    force: bool = False,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -51,10 +55,12 @@ def verify(
         gradients: Compare losses and gradients too.
         device: `cpu` or `cuda`, for both models or for each.
         vary: Which of `length`, `batch`, `level`, `state` and `repeat` are tried, or `none`. All by default.
+        state: For a port that takes a stream a step at a time: the output that is fed back into each state input.
         require: Levels that have to be run and passed: `weights`, `outputs`, `task`.
         budget: What a lossy port may cost, as a fraction.
         pairs: The port's layer or output for each of the reference's. None leaves one out.
         report: Where to write the verdict as an HTML page. It replaces only an earlier report.
+        fix: Where to write the port with its weights and stored settings mended. `force` replaces what is there.
         take: The prefix of the model's tensors. `config`, `vocab` and `settings` state what its files don't.
 
     Example:
@@ -64,11 +70,15 @@ def verify(
     check_report(report)
     load_options = load_options_of(take, config, vocab, settings)
     probe = probe_of(audio, text, inputs, device, gradients, manifest, vary)
+    probe.state = dict(state or {})
     options = Options(read_pairs(pairs), budget, levels_of(require))
     reference = open_artifact(reference, load_options, probe)
     port = open_artifact(port, load_options.for_port(), probe)
     check_report(report, [*reference.files, *port.files])
+    mending = None if fix is None else Mending(Path(fix), force, reference, port, load_options.for_port())
     verdict = compare(reference, port, probe, options)
+    if mending:
+        mending.write(verdict, probe, options)
     write_report(report, verdict)
     return verdict
 

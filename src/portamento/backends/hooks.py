@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from portamento.backends.recorder import Recorder
 from portamento.backends.structure import replaced
 from portamento.model import Arrays, Overrides, Tap
 from portamento.model.randomness import nudged, one_ulp_away
@@ -21,15 +22,23 @@ class Reached(BaseException):
 
 
 class Hooks:
-    """One run's taps, feeds, nudges and jitter."""
+    """One run's taps, feeds, substitutes, nudges and jitter."""
 
-    def __init__(self, runner: "ModuleRunner", inputs: Arrays, tap: Tap | None, overrides: Overrides) -> None:
+    def __init__(
+        self,
+        runner: "ModuleRunner",
+        inputs: Arrays,
+        tap: Tap | None,
+        overrides: Overrides,
+        recorder: Recorder | None = None,
+    ) -> None:
+        self.recorder = recorder
         self._runner, self._inputs, self._tap, self._overrides = runner, inputs, tap, overrides
         self._entered: Counter[str] = Counter()
         self._heard: Counter[str] = Counter()
         self._random = None if overrides.jitter is None else np.random.default_rng(overrides.jitter)
         self._jittered: Array | None = None
-        self.moves = bool(overrides.nudge) or overrides.jitter is not None
+        self.moves = bool(overrides.nudge or overrides.substitute) or overrides.jitter is not None
         self.active = tap is not None or bool(overrides.feed) or self.moves
         self.muted = False
         self._only = None if overrides.only is None else {name.partition("#")[0] for name in overrides.only}
@@ -39,6 +48,9 @@ class Hooks:
             return args, kwargs
         self._entered[layer] += 1
         name = _nth(layer, self._entered[layer])
+        if self.recorder:
+            with self._runner.unseen():
+                self.recorder.enter(name, (args, kwargs))
         feed, watch = self._overrides.feed, self._overrides.watch
         if name not in feed and name not in watch:
             return args, kwargs
@@ -54,6 +66,13 @@ class Hooks:
 
     def after(self, layer: str, result: Any) -> Any:
         """What the model goes on with."""
+        result = self._delivered(layer, result)
+        if self.recorder and not self.muted:
+            with self._runner.unseen():
+                self.recorder.leave(result)
+        return result
+
+    def _delivered(self, layer: str, result: Any) -> Any:
         wanted = self._tap and (self._only is None or layer in self._only)
         if self.muted or not (wanted or self.moves):
             return result
@@ -79,8 +98,13 @@ class Hooks:
         return moved
 
     def _moved(self, name: str, values: Array) -> Array | None:
+        substitute = self._overrides.substitute.get(name)
+        if substitute:
+            values = np.asarray(substitute(values), values.dtype)
         if name in self._overrides.nudge:
             return nudged(values, self._overrides.nudge[name])
+        if substitute:
+            return values
         if self._random is None or not is_float(values.dtype):
             return None
         # A container or a dropout passes on what was just moved, and does no arithmetic of its own.

@@ -2,7 +2,7 @@
 
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -12,10 +12,12 @@ from portamento.backends.harness import Harness
 from portamento.backends.hooks import Hooks, Reached
 from portamento.backends.outputs import Outputs
 from portamento.backends.patches import other_noise, seeded_python
+from portamento.backends.recorder import Recorder
 from portamento.backends.structure import call_with, leaves, library_of, parameter_names
 from portamento.backends.tree import ModuleTree
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Tap
 from portamento.model.runner import model_errors
+from portamento.model.tape import Tape
 from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import DTYPES, FLOAT32, FLOAT64, DType, is_float
 
@@ -71,6 +73,10 @@ class ModuleRunner(ModuleTree):
         """Around our own work in the middle of a call, which is not to be intercepted."""
         return nullcontext()
 
+    def recording(self, recorder: Recorder) -> AbstractContextManager[Any]:
+        """Around one call: each of its operations goes through `recorder.call`."""
+        raise CannotRun(f"the operations of {self.description} can't be recorded")
+
     def sin(self, tensor: Any) -> Any:
         return tensor.sin()
 
@@ -85,7 +91,9 @@ class ModuleRunner(ModuleTree):
         """Have the hooks hear a tensor, and give the one that the model goes on with."""
         self._refuse_other_noise()
         moved = hooks.hear(layer, self.to_numpy(tensor))
-        return tensor if moved is None else self.holding(tensor, moved)
+        if moved is None:
+            return tensor
+        return self.holding(tensor, moved) if moved.shape == tuple(tensor.shape) else self.like(moved, tensor)
 
     def like(self, values: Array, tensor: Any) -> Any:
         return self.from_numpy(values.astype(self.dtype_of(tensor)))
@@ -117,6 +125,17 @@ class ModuleRunner(ModuleTree):
                 values = self._call(model, self._fed(inputs, dtype), overrides)
             return {name: one if isinstance(one, np.ndarray) else self.to_numpy(one) for name, one in values.items()}
         return {}
+
+    def tape(self, inputs: Arrays, agreed: Collection[str], overrides: Overrides = PLAIN) -> Tape:
+        dtype = overrides.dtype or self._input_dtype(inputs)
+        recorder = Recorder(self, agreed)
+        recording = self.recording(recorder)
+        hooks = Hooks(self, inputs, lambda name, values: None, overrides, recorder)
+        with suppress(Reached, CannotRun), self._prepared(hooks, overrides, dtype) as model, self.inference():
+            fed = self._fed(inputs, dtype)
+            recorder.tape.inputs = dict(zip(fed, recorder.read(fed), strict=True))
+            self._call(model, fed, overrides, within=recording)
+        return recorder.tape
 
     def gradients(self, inputs: Arrays, overrides: Overrides = PLAIN) -> tuple[Arrays, Arrays]:
         dtype = overrides.dtype or self._input_dtype(inputs)

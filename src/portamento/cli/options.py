@@ -37,6 +37,10 @@ Vary = Annotated[
     list[str] | None,
     _flag("--vary", "KIND,...", "Of length, batch, level, state and repeat; or none. All by default.", _CHECK),
 ]
+State = Annotated[
+    list[str] | None, _flag("--state", "INPUT=OUTPUT", "Feed this output back into this input, chunk by chunk.", _CHECK)
+]
+Fix = Annotated[Path | None, _flag("--fix", "OUTPUT", "Write the port with its faults mended.", _CHECK)]
 Require = Annotated[
     list[str] | None, _flag("--require", "LEVEL", "Fail unless weights, outputs or task was run and passed.", _CHECK)
 ]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from portamento.model.runner import PLAIN, Arrays, Overrides, Runner, Tap
+from portamento.model.tape import Tape
 from portamento.tensors import Held, Tensors
 
 
@@ -32,12 +33,19 @@ class Altered(Runner):
             overrides,
             dtype=overrides.dtype or always.dtype,
             weights={**always.weights, **overrides.weights},
+            settings={
+                layer: {**always.settings.get(layer, {}), **overrides.settings.get(layer, {})}
+                for layer in (*always.settings, *overrides.settings)
+            },
             evaluate=overrides.evaluate or always.evaluate,
             earlier=tuple(map(self._inputs, overrides.earlier)),
         )
 
     def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
         return self._inner.run(self._inputs(inputs), tap, self._with(overrides))
+
+    def tape(self, inputs: Arrays, agreed: Collection[str], overrides: Overrides = PLAIN) -> Tape:
+        return self._inner.tape(self._inputs(inputs), agreed, self._with(overrides))
 
     def gradients(self, inputs: Arrays, overrides: Overrides = PLAIN) -> tuple[Arrays, Arrays]:
         return self._inner.gradients(self._inputs(inputs), self._with(overrides))
@@ -58,4 +66,4 @@ class Altered(Runner):
         return self._inner.weights_of(layer)
 
     def settings(self, layer: str) -> dict[str, Any]:
-        return self._inner.settings(layer)
+        return self._inner.settings(layer) | dict(self._always.settings.get(layer, {}))

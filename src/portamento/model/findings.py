@@ -1,9 +1,27 @@
 """What a check can find. The field names are the JSON keys."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 Status = Literal["passed", "failed", "not_run"]
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    arguments: dict[str, Any] = field(hash=False)
+    """By name, or by position where they have none. A tensor is given by its shape."""
+    file: str
+    """For a graph, the node's name."""
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Operations:
+    """On each side, the first operation that the other side has no equal of."""
+
+    reference: Operation | None
+    port: Operation | None
 
 
 @dataclass(frozen=True)
@@ -14,6 +32,7 @@ class Divergence:
     evidence: tuple[str, ...] = ()
     port_layer: str = ""
     case: str = ""
+    operation: Operations | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from portamento.errors import PortamentoError, first_line, raise_if_out_of_memory
+from portamento.model.tape import Tape
 from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import DType
 
@@ -51,6 +52,8 @@ class Overrides:
     """Layer, attribute, value."""
     feed: Mapping[str, Array] = field(default_factory=dict)
     """Layers whose input is replaced."""
+    substitute: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
+    """Layers whose output is replaced, by what the function makes of it. That may have another shape."""
     watch: frozenset[str] = frozenset()
     """Layers whose input is tapped too, as `name<`."""
     evaluate: bool = False
@@ -75,8 +78,8 @@ class Overrides:
 
     @property
     def alters(self) -> bool:
-        edits = self.weights or self.settings or self.feed or self.nudge or self.evaluate or self.careful
-        return bool(edits) or self.dtype is not None or self.jitter is not None
+        edits = self.weights or self.settings or self.feed or self.substitute or self.nudge
+        return bool(edits) or self.evaluate or self.careful or self.dtype is not None or self.jitter is not None
 
 
 PLAIN = Overrides()
@@ -106,6 +109,13 @@ class Runner(ABC):
     @abstractmethod
     def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
         """The model's outputs, the main one first. Raises CannotRun if the model fails on these inputs."""
+
+    def tape(self, inputs: Arrays, agreed: Collection[str], overrides: Overrides = PLAIN) -> Tape:
+        """A run's operations, up to `overrides.until` or to where the model raises.
+
+        Each of the `agreed` layers is one sealed step. A step has to have written the last layer's output.
+        """
+        raise CannotRun(f"the operations of {self.description} can't be recorded")
 
     def declines(self, inputs: Arrays) -> str:
         """Why the model, by its own declaration, doesn't take inputs of these shapes. Empty if it does."""

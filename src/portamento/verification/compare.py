@@ -93,9 +93,10 @@ def _without_running(reference: Artifact, port: Artifact, accounted: Accounted |
 def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: Probe, options: Options) -> Verdict:
     main, wrong = attempt.main, attempt.wrong
     require_a_signal(main)
-    pictures = None
+    pictures, mends = None, {}
     if wrong and wrong.failure:
-        fault, pictures = diagnose(wrong, wrong.failure)
+        fault, pictures, mend = diagnose(wrong, wrong.failure)
+        mends = {fault: mend} if mend else {}
         layers = failed(fault)
     else:
         layers = NOT_RUN if attempt.still_rounded else PASSED
@@ -133,6 +134,7 @@ def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: 
     verdict.cost = costed.cost
     verdict.coverage = coverage_of(comparisons, probe.vary, weights.unreached)
     verdict._pictures = pictures
+    verdict._mends = mends
     return verdict
 
 
@@ -190,9 +192,11 @@ def _status(outcomes: list[Outcome]) -> Status:
 def _verdict(weights: Outcome, outputs: list[Outcome], task: list[Outcome]) -> Verdict:
     # A wrong layer says more than a wrong tensor, and a wrong tensor more than its cost.
     by_weight = [*outputs, weights, *task]
+    faults = [outcome.fault for outcome in by_weight if outcome.fault][:1]
     return Verdict(
         levels=Levels(weights.status, _status(outputs), _status(task)),
-        first_divergence=next((outcome.fault for outcome in by_weight if outcome.fault), None),
+        first_divergence=next(iter(faults), None),
+        divergences=faults,
         notes=[note for outcome in by_weight for note in outcome.notes],
     )
 

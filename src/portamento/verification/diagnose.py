@@ -3,7 +3,7 @@
 import numpy as np
 
 from portamento import progress
-from portamento.model import Divergence
+from portamento.model import Divergence, Overrides
 from portamento.tensors import Array
 from portamento.verification.causes import CAUSES, CAUSES_ON_A_VARIATION, CAUSES_PAST_AN_EXCERPT
 from portamento.verification.causes.returned import wrongly_returned
@@ -18,11 +18,12 @@ Pictures = tuple[Array, Array] | None
 _PICTURE = 1000  # rows and columns at most
 
 
-def diagnose(comparison: Comparison, failure: Failure) -> tuple[Divergence, Pictures]:
+def diagnose(comparison: Comparison, failure: Failure) -> tuple[Divergence, Pictures, Overrides | None]:
     row, case = failure.first, failure.reference.case
     measured = row.problem or f"off by {row.error:.2g}, {row.times_noise:.3g} times the reference's own noise"
     evidence = [f"{row.name} on {case.name}: {measured}."]
     name, port_name, pictures = row.name, row.port_name, None
+    mend = None
     varied = failure.after_passes and case.derived
     finding = wrongly_returned(failure)
     if finding is None and (varied or case.items):
@@ -42,6 +43,7 @@ def diagnose(comparison: Comparison, failure: Failure) -> tuple[Divergence, Pict
                 None if finding and not varied else next(filter(None, (cause(suspect) for cause in causes)), None)
             )
             finding = found or finding
+            mend = suspect.mended_by if found else None
             culprit = finding.at if finding and finding.at else suspect.culprit
             name, port_name = culprit.reference, culprit.port
             evidence += suspect.evidence + ([] if finding else _describe(suspect.views[-1]))
@@ -52,7 +54,7 @@ def diagnose(comparison: Comparison, failure: Failure) -> tuple[Divergence, Pict
     if finding:
         cause, fixes = finding.cause, [finding.fix, *fixes]
         evidence.append(finding.evidence)
-    return Divergence(name, cause, " ".join(fixes), tuple(evidence), port_name, case.name), pictures
+    return Divergence(name, cause, " ".join(fixes), tuple(evidence), port_name, case.name), pictures, mend
 
 
 def _first_wrong_element(failure: Failure) -> str:

@@ -73,6 +73,7 @@ class Suspect:
         self.at_entrance = False
         """The error was made by code that is in no layer, just before the victim."""
         self.evidence: list[str] = []
+        self.mended_by: Overrides | None = None
         self.views = [self._view(self.victim)]
         self._masked = masked(failure.reference.values[self.victim.reference].read())
         """Where the victim holds a mask's values, which the views have zeros for."""
@@ -187,7 +188,10 @@ class Suspect:
 
     def mends(self, overrides: Overrides = PLAIN, inputs: Arrays | None = None, loose: bool = False) -> bool:
         """Whether the port, so changed, gives the reference's value."""
-        return self._matches(self.port, self.victim.port, self.views[-1].reference, overrides, inputs, loose)
+        mended = self._matches(self.port, self.victim.port, self.views[-1].reference, overrides, inputs, loose)
+        if mended and (overrides.weights or overrides.settings):
+            self.mended_by = overrides
+        return mended
 
     def reproduces(self, overrides: Overrides = PLAIN, inputs: Arrays | None = None, loose: bool = False) -> bool:
         """Whether the reference, so changed, gives the port's value: for a port that can't be changed."""

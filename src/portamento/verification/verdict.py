@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from portamento.model import Assumption, Cost, Divergence, Transcript, Variation
+from portamento.model import Assumption, Cost, Divergence, Overrides, Transcript, Variation
 from portamento.model.findings import Status
 from portamento.tensors import Array
 
@@ -88,6 +88,8 @@ class Verdict:
     levels: Levels = field(default_factory=Levels)
     assumptions: list[Assumption] = field(default_factory=list)
     first_divergence: Divergence | None = None
+    divergences: list[Divergence] = field(default_factory=list)
+    """Every independent fault, in the order that the model runs."""
     layers: list[Compared] = field(default_factory=list)
     gradients: list[Compared] = field(default_factory=list)
     unpaired: Unpaired = field(default_factory=Unpaired)
@@ -102,19 +104,23 @@ class Verdict:
     coverage: Coverage = field(default_factory=Coverage)
     _pictures: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
     """The first wrong layer on each side, as (channels, time)."""
+    _mends: dict[Divergence, Overrides] = field(default_factory=dict, repr=False, compare=False)
+    """For each fault that is in weights or settings: what was shown to mend the port's runner."""
 
     def fail(self, level: Level, divergence: Divergence) -> None:
         setattr(self.levels, level, "failed")
-        self.first_divergence = self.first_divergence or divergence
+        self._add(divergence)
+
+    def _add(self, divergence: Divergence) -> None:
+        self.divergences.append(divergence)
+        self.first_divergence = self.divergences[0]
 
     def conclude(self, require: Collection[Level] = ()) -> None:
         reached = {level: getattr(self.levels, level) for level in LEVELS}
         missed = [level for level in require if reached[level] == "not_run"]
         if missed and self.first_divergence is None:
             evidence = f"--require {missed[0]} was given, and that level was not run."
-            self.first_divergence = Divergence(
-                missed[0], "required, and not run", "See the notes for why.", (evidence,)
-            )
+            self._add(Divergence(missed[0], "required, and not run", "See the notes for why.", (evidence,)))
         self.passed = not missed and "failed" not in reached.values() and "passed" in reached.values()
 
     def __bool__(self) -> bool:

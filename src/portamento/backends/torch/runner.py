@@ -11,11 +11,13 @@ import numpy as np
 import torch
 
 from portamento.backends.modules import Harness, Hooks, ModuleRunner
+from portamento.backends.recorder import Recorder
 from portamento.backends.torch import quantised
 from portamento.backends.torch.constants import ConstantFinder
 from portamento.backends.torch.noise import draws_in_script, shared_noise
 from portamento.backends.torch.precision import widening, without_tf32
 from portamento.backends.torch.state import swap_tensors
+from portamento.backends.torch.tape import Taping
 from portamento.errors import PortamentoError, some
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides
 from portamento.tensors import Array, Tensors
@@ -100,6 +102,9 @@ class TorchRunner(ModuleRunner):
 
     def unseen(self) -> AbstractContextManager[Any]:
         return torch._C.DisableTorchFunction()
+
+    def recording(self, recorder: Recorder) -> AbstractContextManager[Any]:
+        return Taping(recorder, to_torch, from_torch)
 
     def holding(self, tensor: Any, values: Array) -> Any:
         twin = tensor.clone()  # with the same strides, on which a later `view` depends

@@ -37,6 +37,8 @@ class Probe:
     devices: tuple[str | None, str | None] = (None, None)
     gradients: bool = False
     vary: tuple[Variation, ...] = VARIATIONS
+    state: dict[str, str] = field(default_factory=dict)
+    """For a model that takes a stream a step at a time: the output that is fed back into each of these inputs."""
     files: list[Path] = field(default_factory=list)
     """All that it is read from, which no output may replace."""
 
