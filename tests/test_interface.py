@@ -15,15 +15,15 @@ READ = "take config vocab settings"
 PROBE = f"audio text manifest gradients device vary {READ}"
 FUNCTIONS = {  # positional arguments in order, then those given by name
     "open": ("source", READ),
-    "load_model": ("source", READ),
+    "load_model": ("source", f"weights {READ}"),
     "convert": (
         "source output to",
         "recipe average options dtype quantize shard_size chunk_size left_chunks verify force inputs budget report "
         "require " + PROBE,
     ),
-    "verify": ("reference port inputs", f"budget pairs report require state fix force {PROBE}"),
+    "verify": ("reference port inputs", f"budget pairs report require state fix force weights {PROBE}"),
     "assert_same": ("reference port inputs", ""),
-    "trace": ("model output inputs", f"force {PROBE}"),
+    "trace": ("model output inputs", f"force weights {PROBE}"),
     "match": ("a b output inputs", "force take"),
 }
 
@@ -35,8 +35,8 @@ COMMANDS = {
     "convert": "--to --recipe --average --option --dtype --shard-size --quantize --chunk-size --left-chunks "
     f"--no-verify --force --budget --report --require {PROBE_FLAGS}",
     "diff": "--take",
-    "verify": f"--pairs --budget --report --require --state --fix --force {PROBE_FLAGS}",
-    "trace": f"-o --output --force {PROBE_FLAGS}",
+    "verify": f"--pairs --budget --report --require --state --fix --force --weights {PROBE_FLAGS}",
+    "trace": f"-o --output --force --weights {PROBE_FLAGS}",
     "match": "-o --output --force --take",
     "transcribe": DECODE_FLAGS,
     "align": f"--text --text-file --format {READ_FLAGS}",

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from portamento.sources.artifacts import open_artifact
+from portamento.sources.classes import ClassArtifact
+from portamento.sources.named import Weights, open_model, with_classes
 from portamento.sources.source import Place, load_options_of
 
 
 def load_model(
     source: Place,
     *,
+    weights: Weights = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -18,5 +20,10 @@ def load_model(
     """A runnable model of the source's own framework, in float32 and in evaluation mode.
 
     An ONNX file gives an onnxruntime session, and a Core ML program an object with coremltools' `predict`.
+    A class, as `FILE.py:NAME` or `MODULE:NAME`, is built and given `weights`, and keeps its own precision.
     """
-    return open_artifact(source, load_options_of(take, config, vocab, settings)).native()
+    load_options = load_options_of(take, config, vocab, settings)
+    (model,) = with_classes([source], weights, load_options)
+    if isinstance(model, ClassArtifact):
+        model.code.stay()
+    return open_model(model, load_options).native()

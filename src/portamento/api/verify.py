@@ -11,7 +11,8 @@ from portamento.mending import Mending
 from portamento.model import Assumption
 from portamento.report.files import check_report, read_pairs, write_report
 from portamento.report.verdict import as_text, headline
-from portamento.sources.artifacts import open_artifact
+from portamento.sources.classes import showing_tracebacks
+from portamento.sources.named import Weights, open_model, with_classes
 from portamento.sources.probes import levels_of, probe_of
 from portamento.sources.source import Place, load_options_of
 from portamento.verification.compare import Options, compare
@@ -39,6 +40,7 @@ def verify(
     report: Place | None = None,
     fix: Place | None = None,
     force: bool = False,
+    weights: Weights = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -47,7 +49,7 @@ def verify(
     """Run both models, compare them layer by layer, and name the first layer that is wrong.
 
     Args:
-        reference: A path, a Hub id, a trace, or a live PyTorch, Paddle or Flax NNX model.
+        reference: A path, a Hub id, a trace, a live model, or your class as `FILE.py:NAME` or `MODULE:NAME`.
         port: The same. One that differs is a result, not an error.
         inputs: A tuple or a dict of the network's own inputs, or a file of them.
         audio: Recordings to run on in place of the bundled one, with what each says in `text`.
@@ -61,6 +63,7 @@ def verify(
         pairs: The port's layer or output for each of the reference's. None leaves one out.
         report: Where to write the verdict as an HTML page. It replaces only an earlier report.
         fix: Where to write the port with its weights and stored settings mended. `force` replaces what is there.
+        weights: A checkpoint to load into the classes so named, or a pair of them: the reference's and the port's.
         take: The prefix of the model's tensors. `config`, `vocab` and `settings` state what its files don't.
 
     Example:
@@ -69,14 +72,15 @@ def verify(
     """
     check_report(report)
     load_options = load_options_of(take, config, vocab, settings)
-    probe = probe_of(audio, text, inputs, device, gradients, manifest, vary)
-    probe.state = dict(state or {})
+    probe = probe_of(audio, text, inputs, device, gradients, manifest, vary, state)
     options = Options(read_pairs(pairs), budget, levels_of(require))
-    reference = open_artifact(reference, load_options, probe)
-    port = open_artifact(port, load_options.for_port(), probe)
+    reference, port = with_classes([reference, port], weights, load_options, probe)
+    reference = open_model(reference, load_options, probe)
+    port = open_model(port, load_options.for_port(), probe)
     check_report(report, [*reference.files, *port.files])
     mending = None if fix is None else Mending(Path(fix), force, reference, port, load_options.for_port())
-    verdict = compare(reference, port, probe, options)
+    with showing_tracebacks(reference, port):
+        verdict = compare(reference, port, probe, options)
     if mending:
         mending.write(verdict, probe, options)
     write_report(report, verdict)
@@ -99,6 +103,7 @@ class Traced:
     cases: list[str]
     layers: list[str]
     assumptions: list[Assumption]
+    notes: list[str]
 
 
 @guarded()
@@ -114,6 +119,7 @@ def trace(
     device: str | None = None,
     vary: str | Sequence[str] | None = None,
     force: bool = False,
+    weights: Weights = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -129,11 +135,15 @@ def trace(
     output = Path(output)
     claim(output)
     probe = probe_of(audio, text, inputs, device, gradients, manifest, vary)
-    artifact = open_artifact(model, load_options_of(take, config, vocab, settings), probe)
+    load_options = load_options_of(take, config, vocab, settings)
+    (model,) = with_classes([model], weights, load_options, probe)
+    artifact = open_model(model, load_options, probe)
     check_output(output, artifact.files, force)
-    with Spool() as spool, staged(output) as stage:
+    with Spool() as spool, staged(output) as stage, showing_tracebacks(artifact):
         traced = run_for_trace(artifact, probe, spool)
         write_trace(stage.path, traced, probe.constants)
         stage.commit()
     cases, layers = [run.case.name for run in traced.runs], list(traced.runs[0].values)
-    return Traced(output, traced.model.runner.description, cases, layers, list(traced.model.assumptions))
+    return Traced(
+        output, traced.model.runner.description, cases, layers, list(traced.model.assumptions), list(artifact.notes)
+    )

@@ -15,11 +15,18 @@ def _flag(name: str, metavar: str, text: str, panel: str, **more: Any) -> Any:
 _READ, _CHECK = "Reading a model", "Running and checking"
 
 Source = Annotated[
-    str, Argument(help="A file, a folder, or a Hub id: org/name or org/name/folder@revision.", show_default=False)
+    str,
+    Argument(
+        help="A file, a folder, a Hub id (org/name[/folder][@revision]), or your class (FILE.py:NAME or MODULE:NAME).",
+        show_default=False,
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; messages go to stderr.")]
 Force = Annotated[bool, Option("--force", help="Replace an older output. A folder's other files are kept.")]
 
+Weights = Annotated[
+    list[str] | None, _flag("--weights", "FILE", "A checkpoint to load into your class. Twice for two classes.", _READ)
+]
 Take = Annotated[str | None, _flag("--take", "PREFIX", "Use the tensors under this prefix; or model, or ema.", _READ)]
 Config = Annotated[Path | None, _flag("--config", "FILE", "The model's config, if it isn't beside it.", _READ)]
 Vocab = Annotated[Path | None, _flag("--vocab", "FILE", "Its labels: vocab.json, a dictionary or a list.", _READ)]
@@ -59,6 +66,18 @@ def key_values(pairs: list[str] | None, flag: str) -> dict[str, str]:
         if "=" not in pair:
             raise PortamentoError(f"{flag} {pair} has no value", f"Write it as {flag} KEY=VALUE")
     return {key.strip(): value.strip() for key, _, value in (pair.partition("=") for pair in pairs or ())}
+
+
+def state_pairs(pairs: list[str] | None) -> dict[str, str]:
+    state: dict[str, str] = {}
+    for pair in pairs or ():
+        fed, equals, output = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise PortamentoError(f"--state {pair} names no output", "Write it as --state INPUT=OUTPUT")
+        if fed in state:
+            raise PortamentoError(f"--state names the input {fed} twice", "Give each input one output.")
+        state[fed] = output
+    return state
 
 
 def reading(take: str | None, config: Path | None, vocab: Path | None, settings: list[str] | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 import portamento
 from portamento.cli import options as flags
 from portamento.cli.app import app
-from portamento.cli.options import Source, key_values, reading
+from portamento.cli.options import Source, key_values, reading, state_pairs
 from portamento.cli.session import DIFFERS, print_json, terminal, working
 from portamento.errors import PortamentoError
 
@@ -117,13 +117,14 @@ def verify(
     report: flags.Report = None,
     fix: flags.Fix = None,
     force: flags.Force = False,
+    weights: flags.Weights = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
     settings: flags.Set = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Run two models, and name the first layer that differs and its cause."""
+    """Run two models, and name every fault: its layer, its operation and its cause."""
     with working(as_json):
         result = portamento.verify(
             reference,
@@ -136,12 +137,13 @@ def verify(
             gradients=gradients,
             device=device,
             vary=vary or None,
-            state=key_values(state, "--state"),
+            state=state_pairs(state),
             require=require,
             budget=budget,
             report=report,
             fix=fix,
             force=force,
+            weights=weights,
             **reading(take, config, vocab, settings),
         )
     _conclude(result, as_json)
@@ -159,6 +161,7 @@ def trace(
     gradients: flags.Gradients = False,
     device: flags.Device = None,
     vary: flags.Vary = None,
+    weights: flags.Weights = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -180,6 +183,7 @@ def trace(
             device=device,
             vary=vary or None,
             force=force,
+            weights=weights,
             **reading(take, config, vocab, settings),
         )
     if as_json:
@@ -189,4 +193,5 @@ def trace(
     section(console, "Model", [traced.implementation])
     section(console, "Traced", [f"{count(len(traced.layers), 'layer')} on {'; '.join(traced.cases)}"])
     section(console, "Assumed", assumed(traced.assumptions))
+    section(console, "Notes", traced.notes)
     section(console, "Wrote", [traced.output])

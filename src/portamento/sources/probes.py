@@ -58,6 +58,21 @@ def levels_of(require: Words) -> tuple[Level, ...]:
     return _among(_words(require), LEVELS, "--require", "Repeat it to require several.")
 
 
+def state_of(state: Mapping[str, str] | None) -> dict[str, str]:
+    """An input or an output that has no name goes by its position."""
+    if state is None:
+        return {}
+    if not isinstance(state, Mapping):
+        raise PortamentoError(
+            f"state is a {type(state).__name__}, and not a mapping",
+            'Map each input to the output that is fed back into it: state={"cache": "cache_out"}',
+        )
+    for fed, output in state.items():
+        if not all(isinstance(name, (str, int)) and str(name).strip() for name in (fed, output)):
+            raise PortamentoError(f"--state {fed}={output} lacks a name", "Write it as --state INPUT=OUTPUT")
+    return {str(fed): str(output) for fed, output in state.items()}
+
+
 def probe_of(
     audio: Place | Sequence[Place] | None,
     text: str | Sequence[str] | None,
@@ -66,8 +81,10 @@ def probe_of(
     gradients: bool,
     manifest: Place | None = None,
     vary: Words = None,
+    state: Mapping[str, str] | None = None,
 ) -> Probe:
     probe = Probe([Path(path) for path in listed(audio)], listed(text), gradients=gradients, vary=variations_of(vary))
+    probe.state = state_of(state)
     if probe.texts and len(probe.texts) != len(probe.audio):
         raise PortamentoError(
             f"{len(probe.texts)} --text for {len(probe.audio)} --audio",

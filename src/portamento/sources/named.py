@@ -1,0 +1,120 @@
+"""The models of one command, of which some may be the user's classes, and which of --weights each gets."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from portamento.errors import PortamentoError
+from portamento.formats.hub_files import WEIGHT_ENDINGS
+from portamento.formats.reading import open_checkpoint
+from portamento.model import Artifact, LoadOptions
+from portamento.sources.artifacts import open_artifact
+from portamento.sources.classes import ClassArtifact
+from portamento.sources.fitting import Misfit
+from portamento.sources.probes import listed
+from portamento.sources.source import Place
+from portamento.sources.user_code import class_named
+from portamento.tensors import Checkpoint, Tensor
+from portamento.tensors.dtypes import FLOAT32, is_float
+from portamento.verification.probe import Probe
+
+Weights = Place | Sequence[Place | None] | None
+"""One checkpoint, or one for each class in order. None or `none` leaves a class with what its code gave it."""
+
+
+def with_classes(
+    given: Sequence[Any], weights: Weights, load_options: LoadOptions, probe: Probe | None = None, share: bool = True
+) -> list[Any]:
+    """`given`, with a ClassArtifact in place of each class that it names.
+
+    With `share`, a single checkpoint is for every class, and otherwise for the first.
+    """
+    names = {place: named for place, one in enumerate(given) if (named := class_named(one))}
+    files = listed(weights)
+    _check_count(files, len(names))
+    # A slip in a path is found before any code runs.
+    checkpoints = [None if _is_none(file) else open_checkpoint(file) for file in files]
+    models = list(given)
+    built: list[ClassArtifact] = []
+    for number, (place, named) in enumerate(names.items()):
+        models[place] = artifact = ClassArtifact(named, probe.constants if probe else {})
+        if len(files) > 1 and any(artifact.native() is other.native() for other in built):
+            raise PortamentoError(
+                f"{named} is one object on both sides, so it can't hold two sets of weights",
+                "Name its class, or a function that builds a new one.",
+            )
+        built.append(artifact)
+        options = load_options.for_port() if number else load_options
+        if number < len(checkpoints) and (checkpoint := checkpoints[number]) is not None:
+            artifact.fill(checkpoint, options)
+        elif share and len(checkpoints) == 1 and checkpoints[0] is not None:
+            _share(checkpoints[0], artifact, options)
+    return models
+
+
+def _is_none(file: Place | None) -> bool:
+    return file is None or (str(file) == "none" and not Path(file).exists())
+
+
+def _check_count(files: list[Any], classes: int) -> None:
+    if files and not classes:
+        raise PortamentoError(
+            "--weights is loaded into a class, and no class was named",
+            "Name yours as FILE.py:NAME or MODULE:NAME, or give the checkpoint itself as the model.",
+        )
+    if len(files) > 1 and len(files) != classes:
+        raise PortamentoError(
+            f"--weights was given {len(files)} times, for {classes} {'class' if classes == 1 else 'classes'}",
+            "Give it once, or once for each class in their order.",
+        )
+
+
+def _share(checkpoint: Checkpoint, artifact: ClassArtifact, load_options: LoadOptions) -> None:
+    """Weights that a port's own code loads are part of the port. To load over them would hide a fault in them."""
+    if source := _loaded_from(artifact, checkpoint):
+        artifact.notes = (
+            f"{artifact.named} keeps the weights that its own code gave it, which come from {source.path.name}. "
+            "To load others, give --weights twice.",
+        )
+        return
+    try:
+        artifact.fill(checkpoint, load_options)
+    except Misfit as misfit:
+        advice = (
+            "One --weights is for both classes. Give a second for this one, or `--weights none` if it loads its own."
+        )
+        raise Misfit(misfit.problem, *misfit.advice, advice) from None
+
+
+def _loaded_from(artifact: ClassArtifact, shared: Checkpoint) -> Checkpoint | None:
+    # Native code reads a file unseen, so a function is also held to the shared one.
+    candidates = [] if artifact.is_class else [shared]
+    for path in artifact.read:
+        if path.suffix in WEIGHT_ENDINGS:
+            with suppress(PortamentoError):
+                candidates.append(open_checkpoint(path))
+    own = _fingerprints(artifact.weights().values()) if candidates else set()
+    return next((one for one in candidates if 2 * len(own & _fingerprints(one.values())) > len(own)), None)
+
+
+def _fingerprints(tensors: Iterable[Tensor]) -> set[tuple[int, int]]:
+    """The same in any layout. A new layer's ones and zeros say nothing of where it came from."""
+    floats = (tensor.read().astype(FLOAT32) for tensor in tensors if is_float(tensor.dtype) and tensor.size)
+    return {(values.size, int(values.view(np.uint32).sum(dtype=np.uint64))) for values in floats if np.ptp(values)}
+
+
+def open_model(given: Any, load_options: LoadOptions, probe: Probe | None = None) -> Artifact:
+    """For one of what `with_classes` returns."""
+    return given if isinstance(given, ClassArtifact) else open_artifact(given, load_options, probe)
+
+
+def refuse_class(given: Any, command: str) -> None:
+    """For a command that decodes, which takes labels and a front end. The class is not run."""
+    if named := class_named(given):
+        raise PortamentoError(
+            f"{command} needs a model's labels and front end, which a class such as {named} doesn't state",
+            "Give a checkpoint, a folder or an export of a known family. `verify` and `trace` take a class.",
+        )
