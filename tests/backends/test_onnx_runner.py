@@ -142,7 +142,7 @@ def test_other_inputs_and_weights_need_no_new_session(path, monkeypatch):
 
 def test_settings_feed_watch_and_until(path):
     runner, name = opened(path).runner(), "blocks.0.norm"
-    assert runner.settings(name) == {"epsilon": pytest.approx(1e-5)}
+    assert runner.settings(name) == {"epsilon": pytest.approx(1e-5), "axis": -1}
     overrides = Overrides(settings={name: {"epsilon": 0.5}}, feed={name: FEATURES}, watch=frozenset([name]), until=name)
     layers, outputs = tapped(runner, INPUTS, overrides)
     norm = trained(Encoder).blocks[0].norm

@@ -41,6 +41,7 @@ class Hooks:
         self.moves = bool(overrides.nudge or overrides.substitute) or overrides.jitter is not None
         self.active = tap is not None or bool(overrides.feed) or self.moves
         self.muted = False
+        self._reached = False
         self._only = None if overrides.only is None else {name.partition("#")[0] for name in overrides.only}
 
     def before(self, layer: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -70,6 +71,8 @@ class Hooks:
         if self.recorder and not self.muted:
             with self._runner.unseen():
                 self.recorder.leave(result)
+            if self._reached:
+                raise Reached
         return result
 
     def _delivered(self, layer: str, result: Any) -> Any:
@@ -94,7 +97,9 @@ class Hooks:
                 values = crop(self._runner.layer(layer.removesuffix("<")).role or "", values, self._inputs)
             self._tap(name, values)
         if may_stop and name == self._overrides.until:
-            raise Reached
+            self._reached = True
+            if not self.recorder:  # which has yet to write the layer down
+                raise Reached
         return moved
 
     def _moved(self, name: str, values: Array) -> Array | None:

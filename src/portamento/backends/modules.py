@@ -128,7 +128,9 @@ class ModuleRunner(ModuleTree):
 
     def tape(self, inputs: Arrays, agreed: Collection[str], overrides: Overrides = PLAIN) -> Tape:
         dtype = overrides.dtype or self._input_dtype(inputs)
-        recorder = Recorder(self, agreed)
+        last = overrides.until or ""
+        sealed = {name for name in (*agreed, *overrides.substitute) if not last.startswith(f"{name}.")}
+        recorder = Recorder(self, sealed)
         recording = self.recording(recorder)
         hooks = Hooks(self, inputs, lambda name, values: None, overrides, recorder)
         with suppress(Reached, CannotRun), self._prepared(hooks, overrides, dtype) as model, self.inference():

@@ -1,18 +1,23 @@
 """A Core ML program as a Runner."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from portamento.backends.coreml.mil.machine import Changes, Machine
+from portamento.backends.coreml.tape import operation_of, recorder_of
 from portamento.backends.coreml.unrounded import float_constants
 from portamento.errors import PortamentoError, some
 from portamento.formats.coreml.flow import MOVES
-from portamento.formats.coreml.program import CoreMLCheckpoint, Operation, meant, numpy_type
+from portamento.formats.coreml.program import CoreMLCheckpoint, Operation, Variable, meant, numpy_type
 from portamento.model import PLAIN, Arrays, CannotRun, Layer, Overrides, Runner, Tap
 from portamento.model.randomness import nudged, one_ulp_away
 from portamento.model.runner import model_errors
+from portamento.model.tape import Tape
 from portamento.tensors import Array, Held, Tensors
 from portamento.tensors.dtypes import FLOAT16, DType, is_float
 
@@ -24,6 +29,13 @@ def _as_written(value: Any, dtype: DType) -> Any:
     if dtype == FLOAT16:
         return meant(value)
     return float(str(dtype.type(value))) if is_float(dtype) else value
+
+
+class _AnyShapes(Machine):
+    """After a value of another shape has been put in, the shapes that the program declares no longer hold."""
+
+    def stored(self, values: Array, variable: Variable, dtype: DType | None) -> Array:
+        return super().stored(values, replace(variable, shape=np.shape(values)), dtype)
 
 
 class MilRunner(Runner):
@@ -101,6 +113,12 @@ class MilRunner(Runner):
     def weights_of(self, layer: str) -> list[str]:
         return [name for name in self._arguments(layer).values() if isinstance(name, str) and name in self.checkpoint]
 
+    def scalars_of(self, layer: str) -> Arrays:
+        own = {name: self._constants.get(name) for name in self._arguments(layer).values() if isinstance(name, str)}
+        return {
+            name: one.read() for name, one in own.items() if one is not None and one.size == 1 and is_float(one.dtype)
+        }
+
     def settings(self, layer: str) -> dict[str, Any]:
         given = {key: self._constants.get(name) for key, name in self._arguments(layer).items() if key in _SETTINGS}
         found = {key: (t.read().item(), t.dtype) for key, t in given.items() if t is not None and not t.shape}
@@ -140,8 +158,43 @@ class MilRunner(Runner):
             if jitter and operation.kind not in MOVES and (values[name] != np.rint(values[name])).any():
                 values[name] = one_ulp_away(self._given_out(name, values, overrides), jitter).astype(held)
             for layer in self._heard[name]:
+                if substitute := overrides.substitute.get(layer):
+                    given = self._given_out(name, values, overrides)
+                    values[name] = np.asarray(substitute(given), given.dtype).astype(held)
                 if layer in overrides.nudge:
                     values[name] = nudged(values[name], overrides.nudge[layer])
+
+    @cached_property
+    def _any_shapes(self) -> Machine:
+        return _AnyShapes(self.program, self._constants, self.checkpoint.path.name)
+
+    def _steps(self, values: Arrays, overrides: Overrides) -> Iterator[tuple[int, Operation]]:
+        """Pauses after each operation, with its results in `values` as the overrides have them."""
+        machine = self._any_shapes if overrides.substitute else self.machine
+        jitter = None if overrides.jitter is None else np.random.default_rng(overrides.jitter)
+        for index, operation in machine.run(values, overrides, self._changes(overrides)):
+            self._disturb(operation, values, overrides, jitter)
+            yield index, operation
+
+    def tape(self, inputs: Arrays, agreed: Collection[str], overrides: Overrides = PLAIN) -> Tape:
+        def constant(name: str) -> Array | None:
+            return self.machine.constant(name, overrides) if name in self._constants else None
+
+        tape, values = Tape(), self._entered(inputs, overrides)
+        ends = {layer: self._made[variable][0] for layer, variable in self._taps.items()}
+        last = ends.get(overrides.until or "")
+        sealed = {*agreed, *overrides.substitute}
+        recorder = recorder_of(tape, self.machine, self.layers, ends, sealed, last, constant)
+        recorder.start(values, {own: name for name, own in self.input_names(inputs).items()})
+        changes = self._changes(overrides)
+        with suppress(CannotRun):
+            for index, operation in self._steps(values, overrides):
+                recorder.ran(
+                    index, values, partial(operation_of, operation, recorder, self._constants, changes.get(index, {}))
+                )
+                if index == last:
+                    break
+        return tape
 
     def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
         values = self._entered(inputs, overrides)
@@ -149,9 +202,7 @@ class MilRunner(Runner):
         results = {name: self._given_out(name, values, overrides) for name in returned if name not in self._made}
         entrances = {layer: self._entrance(layer) for layer in overrides.watch}
         watched = {entrance[0]: (layer, entrance[2]) for layer, entrance in entrances.items() if entrance}
-        jitter = None if overrides.jitter is None else np.random.default_rng(overrides.jitter)
-        for index, operation in self.machine.run(values, overrides, self._changes(overrides)):
-            self._disturb(operation, values, overrides, jitter)
+        for index, operation in self._steps(values, overrides):
             if tap and index in watched:
                 layer, entered = watched[index]
                 tap(f"{layer}<", values[entered])

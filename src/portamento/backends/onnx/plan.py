@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
+from portamento.backends.onnx.attributes import set_attributes
 from portamento.backends.onnx.draws import RANDOM
 from portamento.backends.onnx.graph import OnnxGraph
 from portamento.backends.onnx.scopes import Guard, carrying, inner_nodes, reads, spans
@@ -30,6 +31,7 @@ class Plan:
         self._graph, self._device, self._threads = unfused(graph), device, threads
         main = self._graph.model.graph
         self.constants = main.initializers
+        self.opsets = self._graph.model.opset_imports
         self.outputs = [str(value.name) for value in main.outputs]
         self.nodes: list[Any] = []
         self.guards: list[Guard] = []
@@ -114,11 +116,10 @@ class Plan:
         )
         for index, node in zip(stretch, graph.node, strict=True):
             node.name = f"{index} {node.name}"  # onnxruntime refuses two of one name
-            for attribute in node.attribute:
-                if attribute.name in settings.get(index, ()):
-                    attribute.f = settings[index][attribute.name]
+            if index in settings:
+                set_attributes(node, settings[index], self.opsets)
         whole = self._graph.model
-        opsets = [helper.make_opsetid(domain, version) for domain, version in whole.opset_imports.items()]
+        opsets = [helper.make_opsetid(domain, version) for domain, version in self.opsets.items()]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=whole.ir_version)
         threads = self._threads_for(stretch)
         session = open_session(model.SerializeToString(), self._device, False, threads, one_of_many=True)

@@ -5,24 +5,27 @@ graph cut into short stretches, so that no more than one stretch's values are ev
 noise, or that has been changed, has only that run.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from portamento.backends.onnx.attributes import settings_of
 from portamento.backends.onnx.graph import OnnxGraph, read_graph
 from portamento.backends.onnx.plan import plan_of
 from portamento.backends.onnx.sessions import WholeSession, open_session
 from portamento.backends.onnx.stretches import Walk
+from portamento.backends.onnx.tape import TapedWalk
 from portamento.backends.onnx.twin import twin_of
 from portamento.errors import PortamentoError, some
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
 from portamento.model.residency import return_freed_memory
+from portamento.model.tape import Tape
 from portamento.tensors import Array, Checkpoint, Held, Shape, Tensors
 from portamento.tensors.dtypes import FLOAT32, is_float
 from portamento.tensors.size import gap
@@ -43,6 +46,10 @@ def _flat(name: str, value: Any) -> Iterator[tuple[str, Array]]:
             yield from _flat(f"{name}.{key}", item)
     elif value is not None:
         yield name, np.asarray(value)
+
+
+def _flattened(outputs: Mapping[str, Any]) -> Arrays:
+    return {key: values for name, value in outputs.items() for key, values in _flat(name, value)}
 
 
 class OnnxRunner(Runner):
@@ -126,18 +133,26 @@ class OnnxRunner(Runner):
         return twin_of(self.graph).weights
 
     def weights_of(self, layer: str) -> list[str]:
+        weights = self.weights()
+        return [name for name in self._constants_of(layer) if name in weights]
+
+    def scalars_of(self, layer: str) -> Arrays:
+        own = {name: self.graph.tensors.get(name) for name in self._constants_of(layer)}
+        return {
+            name: one.read() for name, one in own.items() if one is not None and one.size == 1 and is_float(one.dtype)
+        }
+
+    def _constants_of(self, layer: str) -> list[str]:
         twin = twin_of(self.graph)
         plan = plan_of(twin.graph, self._device, self._threads) if twin.graph else self._plan
         own = [index for span in plan.spans if span.name == layer for index in span.nodes]
         inner = {index for span in plan.spans if span.name.startswith(f"{layer}.") for index in span.nodes}
         used = (name for index in own if index not in inner for name in plan.sources(index))
-        return [name for name in dict.fromkeys(used) if name in twin.weights]
+        return list(dict.fromkeys(used))
 
     def settings(self, layer: str) -> dict[str, Any]:
-        nodes = (
-            self._plan.nodes[i] for span in self._spans if span.name == layer and span.layer.leaf for i in span.nodes
-        )
-        return {one.name: one.f for node in nodes for one in node.attribute if one.type == onnx.AttributeProto.FLOAT}
+        own = (index for span in self._spans if span.name == layer and span.layer.leaf for index in span.nodes)
+        return settings_of([self._plan.nodes[index] for index in own], self._plan.opsets)
 
     def constants(self, inputs: Arrays) -> Tensors:
         if twin_of(self.graph).graph:
@@ -150,16 +165,40 @@ class OnnxRunner(Runner):
         arrays = {name: one for name, one in values.items() if name in computed and isinstance(one, np.ndarray)}
         return held | {name: Held(one) for name, one in arrays.items() if is_float(one.dtype) and one.size}
 
-    def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
+    def _prepared(self, inputs: Arrays, overrides: Overrides) -> tuple["OnnxRunner", Arrays]:
+        """The runner that computes in the overrides' dtype, and the inputs as it takes them."""
         if overrides.dtype is not None and overrides.dtype != FLOAT32:
             raise CannotRun("a graph computes in its own types")
         if overrides.dtype is not None and twin_of(self.graph).halves and twin_of(self.graph).graph:
-            return self._in_float32.run(inputs, tap, overrides)
+            return self._in_float32._prepared(inputs, overrides)
         if packed := [name for name in overrides.weights if name in self.weights() and name not in self.graph.tensors]:
             raise CannotRun(f"{some(packed)} can't be changed in a quantised graph")
         bound = self._bind(inputs)
         if why := self._misfit(bound):
             raise CannotRun(why)
+        return self, bound
+
+    def tape(self, inputs: Arrays, agreed: Collection[str], overrides: Overrides = PLAIN) -> Tape:
+        tape = Tape()
+        known_as = {own: name for name, own in self.input_names(inputs).items()}
+        self.record(tape, inputs, known_as, agreed, overrides)
+        return tape
+
+    def record(
+        self, tape: Tape, inputs: Arrays, known_as: Mapping[str, str], agreed: Collection[str], overrides: Overrides
+    ) -> Arrays:
+        """Add a run to a tape, which has the graph's inputs by `known_as`. No outputs, if it stopped or failed."""
+        runner, bound = self._prepared(inputs, overrides)
+        walk = TapedWalk(runner._plan, runner._spans, partial(runner._constant, overrides), overrides, tape, agreed)
+        with suppress(CannotRun):
+            return _flattened(walk.record(bound, known_as))
+        return {}
+
+    def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
+        runner, bound = self._prepared(inputs, overrides)
+        return runner._run(bound, tap, overrides)
+
+    def _run(self, bound: Arrays, tap: Tap | None, overrides: Overrides) -> Arrays:
         altered = replace(overrides, careful=False).alters
         whole = self.graph.as_stored and not (altered or self._plan.random or self._plan.noisy_loops)
         outputs = self._walk(tap, overrides).run(bound) if tap or overrides.careful or not whole else {}
@@ -168,7 +207,7 @@ class OnnxRunner(Runner):
                 return_freed_memory()
             optimised = dict(zip(self._plan.outputs, self.whole.run(bound), strict=True))
             outputs = self._explained(optimised, outputs, bound) if overrides.careful else optimised
-        return {key: values for name, value in outputs.items() for key, values in _flat(name, value)}
+        return _flattened(outputs)
 
     def _explained(self, optimised: Arrays, careful: Arrays, bound: Arrays) -> Arrays:
         """A careful output stands for the one that users get, unless the optimiser moves that by far more."""
@@ -188,7 +227,10 @@ class OnnxRunner(Runner):
         return type(self)(self._checkpoint, self._device, self._threads, self._by_role, graph=graph)
 
     def _walk(self, tap: Tap | None, overrides: Overrides) -> Walk:
-        spans = [span for span in self._spans if overrides.only is None or span.name in overrides.only]
+        wanted = (
+            self.layers if overrides.only is None else {*overrides.only, *overrides.substitute, *overrides.settings}
+        )
+        spans = [span for span in self._spans if span.name in wanted]
         return Walk(self._plan, spans, partial(self._constant, overrides), tap, overrides)
 
     def _constant(self, overrides: Overrides, name: str) -> Array:

@@ -69,7 +69,7 @@ def _paths(name: str) -> list[str]:
     return list(accumulate(name.split("/")[1:-1], below)) if name.startswith("/") else []
 
 
-def _scopes(node: Any) -> list[str]:
+def scopes_of(node: Any) -> list[str]:
     """The module paths that a node is inside, outermost first."""
     metadata = {entry.key: entry.value for entry in node.metadata_props}
     listed = metadata.get("pkg.torch.onnx.name_scopes", "")
@@ -148,7 +148,7 @@ def spans(nodes: Sequence[Any], live: Collection[int], guards: Sequence[Guard]) 
     Two branches of an If may each have a span of one name.
     """
     # This quantiser is named after the layer before it, and serves the layers after it.
-    scopes = {index: _scopes(nodes[index]) for index in live if nodes[index].op_type != "DynamicQuantizeLinear"}
+    scopes = {index: scopes_of(nodes[index]) for index in live if nodes[index].op_type != "DynamicQuantizeLinear"}
     _adopt(nodes, scopes)
     _place_skip_norms(nodes, scopes)
     parents = {path for inside in scopes.values() for path in inside[:-1]}

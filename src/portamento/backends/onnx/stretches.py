@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from portamento.backends.onnx.attributes import shared_out
 from portamento.backends.onnx.draws import drawn
 from portamento.backends.onnx.plan import Plan
 from portamento.backends.onnx.scopes import Span
@@ -50,10 +51,16 @@ class Walk:
             if span.name in overrides.feed or span.name in overrides.watch:
                 self._entering[span.nodes[0]].append(span)
                 self._cuts.add(span.nodes[0])
-            if span.name in overrides.nudge or self._jitters(span):
+            if span.name in overrides.nudge or span.name in overrides.substitute or self._jitters(span):
                 self._cuts.add(span.nodes[-1] + 1)
+            if span.name == overrides.until and (overrides.substitute or overrides.settings):
+                self._cuts.add(span.nodes[-1] + 1)  # later nodes may not take the shapes that come of these
             if span.name in overrides.settings:
-                self._settings |= dict.fromkeys(span.nodes, overrides.settings[span.name])
+                nodes = [plan.nodes[index] for index in span.nodes]
+                shares = shared_out(nodes, overrides.settings[span.name], plan.opsets)
+                for index, share in zip(span.nodes, shares, strict=True):
+                    if share:
+                        self._settings[index] = self._settings.get(index, {}) | share
 
     def run(self, inputs: Arrays, also: Collection[str] = ()) -> dict[str, Any]:
         """The graph's outputs and the values named in `also`. Nothing, if the run stopped early."""
@@ -70,9 +77,8 @@ class Walk:
                     self._enter(span)
                 with model_errors():
                     self._values |= self._compute(range(start, stop), also)
-                for span in (span for index in range(start, stop) for span in self._ending[index]):
-                    self._leave(span)
-                    if span.name == self._overrides.until:
+                for index in range(start, stop):
+                    if self._finish(index):
                         return {}
             self._values = {
                 name: value
@@ -80,6 +86,14 @@ class Walk:
                 if plan.last_use.get(name, -1) >= stop or name in also
             }
         return {name: self._values[name] for name in (*plan.outputs, *also) if name in self._values}
+
+    def _finish(self, index: int) -> bool:
+        """Leave the layers that end with a node. Says whether the run has gone far enough."""
+        for span in self._ending[index]:
+            self._leave(span)
+            if span.name == self._overrides.until:
+                return True
+        return False
 
     def _value(self, name: str) -> Any:
         return self._constant(name) if name in self._plan.constants else self._values[name]
@@ -132,6 +146,8 @@ class Walk:
         if name is None:
             return
         values = self._values[name]
+        if substitute := self._overrides.substitute.get(span.name):
+            values = np.asarray(substitute(values), values.dtype, order="C")
         if self._jitter is not None and self._jitters(span) and name not in self._jittered:
             self._jittered.add(name)
             # Graphs hold lengths and masks in floats. Those are exact, and a Floor would magnify an ulp.

@@ -1,6 +1,7 @@
 """Drive an exported WeNet model's graphs through the inputs and outputs that the model itself has."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from portamento.backends.onnx.graph_set import own_share, prefix_of, qualified
 from portamento.backends.onnx.runner import OnnxRunner
 from portamento.families.wenet.parts import AUXILIARY
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Streaming, Tap
+from portamento.model.tape import Tape
 from portamento.tensors import Array, Tensors
 
 
@@ -34,6 +36,7 @@ class Graphs(Runner):
         runtime = next(iter(graphs.values())).description.rpartition(" ")[0]
         self.description = f"{runtime} {', '.join(graphs)}"
         self.layers = {name: layer for graph in graphs.values() for name, layer in graph.layers.items()}
+        self._run: Callable[[OnnxRunner, Arrays, Tap | None, Overrides], Arrays] = OnnxRunner.run
 
     def through(self, file: str, inputs: Arrays, tap: Tap | None, overrides: Overrides) -> list[Array]:
         """One graph's outputs by position, as the consumers take them. Empty if the run ended inside it."""
@@ -49,13 +52,29 @@ class Graphs(Runner):
             nudge={name: amplitude for name, amplitude in overrides.nudge.items() if name in graph.layers},
             earlier=(),
         )
-        return list(graph.run({name: inputs[name] for name in graph.inputs}, tap, own).values())
+        return list(self._run(graph, {name: inputs[name] for name in graph.inputs}, tap, own).values())
+
+    def tape(self, inputs: Arrays, agreed: Collection[str], overrides: Overrides = PLAIN) -> Tape:
+        tape = Tape()
+        names = {id(values): name for name, values in inputs.items()}
+
+        def record(graph: OnnxRunner, given: Arrays, _: Tap | None, own: Overrides) -> Arrays:
+            known_as = {name: names.get(id(values), name) for name, values in given.items()}
+            return graph.record(tape, given, known_as, agreed, own)
+
+        recording = copy.copy(self)
+        recording._run = record
+        recording.run(inputs, None, overrides)
+        return tape
 
     def weights(self) -> Tensors:
         return qualified({file: graph.weights() for file, graph in self.graphs.items()})
 
     def weights_of(self, layer: str) -> list[str]:
         return list(qualified({file: dict.fromkeys(graph.weights_of(layer)) for file, graph in self.graphs.items()}))
+
+    def scalars_of(self, layer: str) -> Arrays:
+        return qualified({file: graph.scalars_of(layer) for file, graph in self.graphs.items()})
 
     def settings(self, layer: str) -> dict[str, Any]:
         return {key: value for graph in self.graphs.values() for key, value in graph.settings(layer).items()}
