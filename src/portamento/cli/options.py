@@ -17,7 +17,7 @@ _READ, _CHECK = "Reading a model", "Running and checking"
 Source = Annotated[
     str,
     Argument(
-        help="A file, a folder, a Hub id (org/name[/folder][@revision]), or your class (FILE.py:NAME or MODULE:NAME).",
+        help="A file, a folder, a Hub id (org/name/folder@revision), or your class (FILE.py:NAME or MODULE:NAME).",
         show_default=False,
     ),
 ]
