@@ -111,7 +111,7 @@ class Stored(Tensor):
         super().__init__(valid_shape(shape), dtype.newbyteorder("=") if dtype.byteorder == ">" else dtype)
         if self.size and not 0 <= start <= span.nbytes - self.nbytes:
             raise ValueError(f"a {dtype} tensor of shape {self.shape} doesn't fit its {span.nbytes:,} bytes")
-        self._span, self._start = span, start
+        self.span, self.start = span, start
         self.native = dtype.byteorder != ">"
         self.crc: int | None = None
         """Of the bytes as stored; known once they have been read."""
@@ -119,11 +119,11 @@ class Stored(Tensor):
     def blocks(self, into: Array | None = None) -> Iterator[Array]:
         crc = 0
         if self.size:
-            for chunk in self._span.chunks(self._start, self.nbytes, into):
+            for chunk in self.span.chunks(self.start, self.nbytes, into):
                 crc = zlib_ng.crc32(chunk, crc)
                 block = chunk.view(self.dtype)
                 yield block if self.native else block.byteswap(inplace=True)
-            self._span.confirm(self._start, self.nbytes, crc)
+            self.span.confirm(self.start, self.nbytes, crc)
         self.crc = crc
 
     def read(self) -> Array:
@@ -131,6 +131,18 @@ class Stored(Tensor):
         for _ in self.blocks(as_bytes(values)):
             pass
         return values.reshape(self.shape)
+
+
+class Strided(Computed):
+    """A view of stored values that is not in C order. `steps` count elements."""
+
+    def __init__(self, flat: Stored, shape: Shape, steps: Sequence[int]) -> None:
+        super().__init__(shape, flat.dtype, lambda: self.view_of(flat.read()))
+        self.flat, self._steps = flat, steps
+
+    def view_of(self, values: Array) -> Array:
+        strides = [step * self.dtype.itemsize for step in self._steps]
+        return np.ndarray(self.shape, values.dtype, as_bytes(values), strides=strides)
 
 
 def strided(span: Span, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: DType) -> Tensor:
@@ -143,13 +155,7 @@ def strided(span: Span, shape: Sequence[int], strides: Sequence[int], offset: in
     if steps == dense or 0 in lengths:
         return Stored(span, lengths, dtype, offset * dtype.itemsize)
     reach = 1 + sum((length - 1) * step for length, step in zip(lengths, steps, strict=True))
-    flat = Stored(span, (reach,), dtype, offset * dtype.itemsize)
-
-    def view() -> Array:
-        values = flat.read()
-        return np.ndarray(lengths, values.dtype, as_bytes(values), strides=[s * dtype.itemsize for s in steps])
-
-    return Computed(lengths, flat.dtype, view)
+    return Strided(Stored(span, (reach,), dtype, offset * dtype.itemsize), lengths, steps)
 
 
 def write_values(file: IO[bytes], tensor: Tensor) -> None:
