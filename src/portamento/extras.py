@@ -15,6 +15,8 @@ EXTRA_OF = {
     "jax": "flax",
     "flax": "flax",
     "paddle": "paddle",
+    "mlx": "mlx",
+    "ai_edge_litert": "litert",
     "onnx": "onnx",
     "onnx_ir": "onnx",
     "onnxruntime": "onnx",
@@ -46,7 +48,9 @@ def optional(package: str) -> ModuleType | None:
 def versions() -> dict[str, str]:
     """Versions of Portamento and of the frameworks that this process has used."""
     used = [name for name in ("numpy", "torchaudio", *EXTRA_OF) if sys.modules.get(name)]
-    found = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in used}
+    # MLX keeps its version in `mlx.core`.
+    holders = {name: sys.modules.get("mlx.core") if name == "mlx" else sys.modules[name] for name in used}
+    found = {name: str(getattr(holder, "__version__", "unknown")) for name, holder in holders.items()}
     return {"portamento": importlib.metadata.version("portamento"), **found}
 
 

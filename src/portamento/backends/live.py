@@ -104,9 +104,13 @@ def runner_for(model: Any, harness: Harness) -> ModuleRunner:
         from portamento.backends.paddle.runner import PaddleRunner
 
         return PaddleRunner(model, harness)
+    if _is(model, "mlx.nn", "Module"):
+        from portamento.backends.mlx.runner import MlxRunner
+
+        return MlxRunner(model, harness)
     raise PortamentoError(
         f"a {type(model).__name__} is not a model that can be run",
-        "Give a torch.nn.Module, a paddle.nn.Layer, a flax.nnx.Module, or a path.",
+        "Give a torch.nn.Module, a paddle.nn.Layer, a flax.nnx.Module, an mlx.nn.Module, or a path.",
     )
 
 
@@ -120,4 +124,8 @@ def as_numpy(value: Any) -> Array | None:
         from portamento.backends.paddle.runner import from_paddle
 
         return from_paddle(value)
+    if _is(value, "mlx.core", "array"):
+        from portamento.backends.mlx.arrays import from_mlx
+
+        return from_mlx(value)
     return np.array(value) if isinstance(value, np.ndarray) or _is(value, "jax", "Array") else None
