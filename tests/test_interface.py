@@ -14,30 +14,30 @@ from portamento.conversion.targets import destinations
 READ = "take config vocab settings"
 PROBE = f"audio text manifest gradients device vary {READ}"
 FUNCTIONS = {  # positional arguments in order, then those given by name
-    "open": ("source", READ),
+    "open": ("source", f"weights {READ}"),
     "load_model": ("source", f"weights {READ}"),
     "convert": (
         "source output to",
         "recipe average options dtype quantize shard_size chunk_size left_chunks verify force inputs budget report "
-        "require " + PROBE,
+        "require weights " + PROBE,
     ),
     "verify": ("reference port inputs", f"budget pairs report require state fix force weights {PROBE}"),
     "assert_same": ("reference port inputs", ""),
     "trace": ("model output inputs", f"force weights {PROBE}"),
-    "match": ("a b output inputs", "force take"),
+    "match": ("a b output inputs", "force weights take"),
 }
 
 READ_FLAGS = "--take --config --vocab --set"
 PROBE_FLAGS = f"--audio --text --manifest --inputs --gradients --device --vary {READ_FLAGS}"
 DECODE_FLAGS = f"--search --chunk-size --left-chunks {READ_FLAGS}"
 COMMANDS = {
-    "inspect": f"--tensors {READ_FLAGS}",
+    "inspect": f"--tensors --weights {READ_FLAGS}",
     "convert": "--to --recipe --average --option --dtype --shard-size --quantize --chunk-size --left-chunks "
-    f"--no-verify --force --budget --report --require {PROBE_FLAGS}",
-    "diff": "--take",
+    f"--no-verify --force --budget --report --require --weights {PROBE_FLAGS}",
+    "diff": "--weights --take",
     "verify": f"--pairs --budget --report --require --state --fix --force --weights {PROBE_FLAGS}",
     "trace": f"-o --output --force --weights {PROBE_FLAGS}",
-    "match": "-o --output --force --take",
+    "match": "-o --output --force --inputs --weights --take",
     "transcribe": DECODE_FLAGS,
     "align": f"--text --text-file --format {READ_FLAGS}",
     "evaluate": f"--manifest --scheduler --workers {DECODE_FLAGS}",

@@ -7,6 +7,7 @@ from portamento import progress
 from portamento.errors import some
 from portamento.model import Assumption, LoadOptions
 from portamento.sources.artifacts import open_artifact
+from portamento.sources.named import refuse_class
 from portamento.sources.source import Place
 from portamento.speech.align import Word, align_words, spell
 from portamento.speech.audio import duration
@@ -24,6 +25,7 @@ class Alignment:
 
 
 def align(source: Place, audio: Place, text: str, load_options: LoadOptions) -> Alignment:
+    refuse_class(source, "align")
     seconds = duration(Path(audio))
     model = open_artifact(source, load_options).load()
     listener = Listener(model)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from portamento.conversion.earlier import own_cards, written_earlier
-from portamento.conversion.gather import gather, open_source
+from portamento.conversion.gather import gather, open_sources
 from portamento.conversion.planning import Request, plan_conversion
 from portamento.conversion.record import write_record
 from portamento.conversion.result import Conversion
@@ -18,6 +18,7 @@ from portamento.formats.writing import CONTAINERS
 from portamento.recipes.recipe import load_recipe
 from portamento.report.data import as_data
 from portamento.report.files import check_report, check_report_beside, write_report
+from portamento.sources.named import Weights
 from portamento.sources.probes import levels_of, listed, probe_of
 from portamento.sources.source import Place, load_options_of
 
@@ -48,6 +49,7 @@ def convert(
     require: str | Sequence[str] | None = None,
     budget: float | None = None,
     report: Place | None = None,
+    weights: Weights = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -56,7 +58,8 @@ def convert(
     """Write `source` for the target `to`, and verify it. A port that fails is a result, and nothing is written.
 
     Args:
-        source: A file, a folder or a Hub id. Several are joined under prefixes, or averaged with `average`.
+        source: A file, a folder, a Hub id, or for a container your class. Several are joined under prefixes, or
+            averaged with `average`.
         output: The file or folder to write. `force` replaces a file, or an earlier port's files in a folder.
         to: A library, a runtime or a container, such as `flax`, `onnx` or `safetensors`.
         recipe: A file of rules that rename and reshape tensors.
@@ -81,7 +84,7 @@ def convert(
     if required and not verify:
         raise PortamentoError("--require and --no-verify were both given", "Give one.")
     rules = load_recipe(Path(recipe)) if recipe else None
-    opened = [open_source(given) for given in listed(source)]
+    opened = open_sources(listed(source), weights, load_options, to)
     one_file = to.strip().lower() in CONTAINERS and shard_size is None
     check_output(output, [file for one in opened for file in one.files], force, may_be_folder=not one_file)
     check_report(report)
@@ -95,6 +98,7 @@ def convert(
     )
     planned = plan_conversion(gathered, plan, destination, request, load_options, probe)
     result = planned.result
+    result.notes += [note for one in opened for note in one.notes]
     if result.quantisation and not result.quantisation.met:
         result.fail_on_cost(result.quantisation)
         result.conclude()

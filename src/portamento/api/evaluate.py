@@ -21,6 +21,7 @@ from portamento.measure.scores import Evaluation, score
 from portamento.model import LoadOptions
 from portamento.report.text import assumed
 from portamento.sources.artifacts import open_artifact
+from portamento.sources.named import refuse_class
 from portamento.sources.source import Place
 from portamento.speech.audio import BadAudio, duration
 from portamento.speech.listen import Listener, Search
@@ -83,6 +84,8 @@ def evaluate(
     workers: int | None = None,
     scheduler: str | None = None,
 ) -> Evaluation:
+    for source in sources:
+        refuse_class(source, "evaluate")
     utterances = read_manifest(Path(manifest))
     inputs, setups, models = files_of(utterances), [], []
     workers = min(workers or min(cores(), _MOST_WORKERS), len(utterances))

@@ -9,12 +9,12 @@ from typing import Any
 from portamento.conversion.record import read_record
 from portamento.errors import PortamentoError, some
 from portamento.families import recognise
-from portamento.formats.reading import open_checkpoint
 from portamento.model import Assumption, LoadOptions
 from portamento.recipes.roles import Role, roles
 from portamento.recipes.select import Undecided
 from portamento.report.tree import Component, components
-from portamento.sources.source import Place, load_options_of, take_from
+from portamento.sources.named import Weights, checkpoint_of, notes_of, with_classes
+from portamento.sources.source import CLASS, Place, load_options_of, take_from
 from portamento.tensors import Array, Checkpoint, Shape, Tensors
 from portamento.tensors.distance import distances
 from portamento.verification.originals import plain_name
@@ -65,17 +65,26 @@ class Inspection(Mapping[str, Array]):
 def open(
     source: Place,
     *,
+    weights: Weights = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Inspection:
-    """Describe a checkpoint of any format. No weight is read until it is asked for, and no pickle is run."""
-    load_options, whole = load_options_of(take, config, vocab, settings), open_checkpoint(source, weightless=True)
+    """Describe a checkpoint of any format. No weight is read until it is asked for, and no pickle is run.
+
+    A class, as `FILE.py:NAME` or `MODULE:NAME`, is built, given `weights`, and described by what it would save.
+    """
+    load_options = load_options_of(take, config, vocab, settings)
+    (given,) = with_classes([source], weights, load_options)
+    whole = checkpoint_of(given, weightless=True)
     shown = take_from(whole, load_options).checkpoint if take else whole
-    role_of: Mapping[str, Role] = dict.fromkeys(shown, "model") if take else roles(whole)
+    role_of: Mapping[str, Role] = dict.fromkeys(shown, "model") if take or whole.format == CLASS else roles(whole)
     tensors = [Listed(name, tensor.shape, tensor.dtype.name, role_of[name]) for name, tensor in shown.items()]
     found = Inspection(shown, whole.path, whole.format, tensors, components(shown, role_of), whole.settings)
+    if whole.format == CLASS:  # the files beside its code say nothing of it
+        found.notes += notes_of(given)
+        return found
     if missing := getattr(whole, "missing", ""):
         found.notes.append(f"{missing} is missing, so the weights can't be read and the program can't be run.")
     try:
@@ -156,12 +165,13 @@ def _metadata_notes(a: Mapping[str, str], b: Mapping[str, str]) -> list[str]:
     return [f"Metadata {how}: {some(sorted(found), 8)}." for how, found in keys.items() if found]
 
 
-def diff(a: Place, b: Place, *, take: str | None = None) -> Difference:
+def diff(a: Place, b: Place, *, weights: Weights = None, take: str | None = None) -> Difference:
     """Compare two checkpoints' model weights by name, shape, dtype and value."""
-    wholes = open_checkpoint(a), open_checkpoint(b)
+    given = with_classes([a, b], weights, LoadOptions(take))
+    wholes = checkpoint_of(given[0]), checkpoint_of(given[1])
     try:
         sources = [take_from(whole, LoadOptions(take, gaps_only=True)) for whole in wholes]
-        if take and not any(source.altered for source in sources):
+        if take and not weights and not any(source.altered for source in sources):
             take_from(wholes[0], LoadOptions(take))  # says that neither has the prefix
         left, right = (source.checkpoint for source in sources)
     except Undecided:
@@ -171,6 +181,7 @@ def diff(a: Place, b: Place, *, take: str | None = None) -> Difference:
         for name, whole, kept in zip("AB", wholes, (left, right), strict=True)
         if len(kept) < len(whole)
     ]
+    notes += notes_of(*given)
     notes += _metadata_notes(wholes[0].metadata, wholes[1].metadata)
     if "coreml" in (left.format, right.format):
         right = replace(right, tensors=_renamed_like(left, right))

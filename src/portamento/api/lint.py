@@ -6,12 +6,16 @@ from portamento.errors import PortamentoError, first_line
 from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.formats.reading import open_checkpoint
 from portamento.sources.source import Place
+from portamento.sources.user_code import class_named
 
 _TAKES = {"xj3": ("onnx", "an ONNX file", "bpu"), "ane": ("coreml", "a Core ML program", "coreml")}
 
 
 def lint(source: Place, device: str) -> Linted:
-    checkpoint, (wanted, what, target) = open_checkpoint(source, weightless=True), _TAKES[device]
+    wanted, what, target = _TAKES[device]
+    if class_named(source):
+        raise PortamentoError(f"--for {device} takes {what}, and {source} is a class", "Export it, and give that file.")
+    checkpoint = open_checkpoint(source, weightless=True)
     if checkpoint.format != wanted:
         raise PortamentoError(
             f"--for {device} takes {what}, and this is {checkpoint.format}", f"Export it with --to {target}."

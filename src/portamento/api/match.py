@@ -14,6 +14,7 @@ from portamento.formats.guard import claim, guarded
 from portamento.formats.reading import open_checkpoint
 from portamento.formats.staging import check_output, write_text
 from portamento.model import LoadOptions
+from portamento.sources.named import Weights
 from portamento.sources.probes import probe_of
 from portamento.sources.source import Place, take_from
 from portamento.tensors import Tensors
@@ -43,6 +44,7 @@ class Matching:
     """Tensors of B that nothing in A gives."""
     output: Path | None = None
     verdict: Verdict | None = field(default=None, repr=False)
+    notes: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -58,12 +60,20 @@ def _open(given: Any, load_options: LoadOptions, probe: Probe) -> tuple[Tensors,
 
 @guarded()
 def match(
-    a: Any, b: Any, output: Place | None = None, inputs: Any = None, *, force: bool = False, take: str | None = None
+    a: Any,
+    b: Any,
+    output: Place | None = None,
+    inputs: Any = None,
+    *,
+    force: bool = False,
+    weights: Weights = None,
+    take: str | None = None,
 ) -> Matching:
     """Work out the recipe that turns `a` into `b`, each a checkpoint or a live model.
 
     With the same weights on both sides, tensors are matched by value. If `b` is a live, untrained twin of a live
     `a`, its layers are matched by running both on `inputs`; `b` is then loaded with the weights, and verified.
+    Either may be a class, as `FILE.py:NAME` or `MODULE:NAME`. A single `weights` is for the first class.
     """
     if output is not None:
         claim(Path(output))

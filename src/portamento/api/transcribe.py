@@ -7,6 +7,7 @@ from pathlib import Path
 from portamento import progress
 from portamento.model import Assumption, LoadOptions
 from portamento.sources.artifacts import open_artifact
+from portamento.sources.named import refuse_class
 from portamento.sources.source import Place
 from portamento.speech.listen import Listener, Search
 
@@ -31,6 +32,7 @@ def transcribe(
     chunk_size: int | None = None,
     left_chunks: int | None = None,
 ) -> Transcription:
+    refuse_class(source, "transcribe")
     model = open_artifact(source, load_options).load()
     listener, results = Listener(model, search, chunk_size, left_chunks), []
     with progress.task("Transcribing", len(audio)) as advance:

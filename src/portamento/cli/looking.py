@@ -1,4 +1,4 @@
-"""The commands that look at files and run nothing: inspect, diff, match and lint."""
+"""The commands that look at weights and graphs: inspect, diff, match and lint."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -17,6 +17,7 @@ from portamento.cli.session import DIFFERS, print_json, terminal, working
 def inspect(
     source: Source,
     tensors: Annotated[bool, Option("--tensors", help="List every tensor and setting.")] = False,
+    weights: flags.Weights = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -28,7 +29,7 @@ def inspect(
         from portamento.report.checkpoints import print_inspection
         from portamento.report.data import as_data
 
-        found = portamento.open(source, **reading(take, config, vocab, settings))
+        found = portamento.open(source, weights=weights, **reading(take, config, vocab, settings))
     if as_json:
         print_json(found)
     else:
@@ -36,14 +37,16 @@ def inspect(
 
 
 @app.command(epilog="Example: portamento diff epoch_9.pt model.safetensors")
-def diff(a: Source, b: Source, take: flags.Take = None, as_json: flags.Json = False) -> None:
+def diff(
+    a: Source, b: Source, weights: flags.Weights = None, take: flags.Take = None, as_json: flags.Json = False
+) -> None:
     """Compare two checkpoints' weights: names, shapes, and how far values moved."""
     with working(as_json):
         from portamento.api.inspect import diff
         from portamento.report.checkpoints import print_difference
         from portamento.report.data import as_data
 
-        found = diff(a, b, take=take)
+        found = diff(a, b, weights=weights, take=take)
     if as_json:
         print_json(found)
     else:
@@ -58,15 +61,18 @@ def match(
     b: Source,
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The recipe to write.")],
     force: flags.Force = False,
+    inputs: flags.Inputs = None,
+    weights: flags.Weights = None,
     take: flags.Take = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Work out the recipe that turns A into B, from two saves of one model."""
+    """Work out the recipe that turns A into B, from two saves of one model, or a class and its untrained twin."""
     with working(as_json):
         from portamento.errors import some
         from portamento.report.text import count, section
+        from portamento.report.verdict import headline
 
-        found = portamento.match(a, b, output, force=force, take=take)
+        found = portamento.match(a, b, output, inputs, force=force, weights=weights, take=take)
     if as_json:
         print_json(found)
     else:
@@ -75,6 +81,9 @@ def match(
         section(console, "Ambiguous", found.ambiguous)
         for label, names in (("Unused", found.unused), ("Not filled", found.unfilled)):
             section(console, label, [some(names, 8)] if names else [])
+        if found.verdict is not None:
+            section(console, "Verified", [headline(found.verdict)])
+        section(console, "Notes", found.notes)
         section(console, "Wrote", [found.output])
     if not found.passed:
         raise typer.Exit(DIFFERS)

@@ -60,6 +60,7 @@ def convert(
     require: flags.Require = None,
     budget: flags.Budget = None,
     report: flags.Report = None,
+    weights: flags.Weights = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -94,6 +95,7 @@ def convert(
             require=require,
             budget=budget,
             report=report,
+            weights=weights,
             **reading(take, config, vocab, settings),
         )
     _conclude(result, as_json, f"Wrote {result.output}" if result.output else "Nothing was written.")

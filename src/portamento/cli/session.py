@@ -49,6 +49,20 @@ def _progress_bars(console: Console) -> Iterator[None]:
             yield
 
 
+@contextmanager
+def _stdout_kept_clean() -> Iterator[None]:
+    """A user's class may print from native code or a child process, which only the descriptor catches."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def _fail(error: PortamentoError, as_json: bool) -> typer.Exit:
     from portamento.report.text import plain
 
@@ -67,7 +81,7 @@ def working(as_json: bool) -> Iterator[None]:
     if not console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        with interruptible(then_die=False), warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+        with interruptible(then_die=False), warnings.catch_warnings(action="ignore"), _stdout_kept_clean():
             from portamento.formats.guard import guarded
 
             with guarded(), within_memory(), _progress_bars(console) if console.is_terminal else nullcontext():

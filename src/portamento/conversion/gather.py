@@ -8,10 +8,12 @@ from pathlib import Path
 
 from portamento.errors import PortamentoError
 from portamento.formats.checksums import Checked, fingerprint, summed
-from portamento.formats.reading import open_checkpoint
+from portamento.formats.writing import CONTAINERS
 from portamento.model import LoadOptions
 from portamento.recipes import combine
+from portamento.sources.named import Weights, checkpoint_of, notes_of, with_classes
 from portamento.sources.source import Place, Source, take_from
+from portamento.sources.user_code import class_named
 from portamento.tensors import Checkpoint
 
 
@@ -20,6 +22,7 @@ class Opened:
     prefix: str
     checkpoint: Checkpoint
     tensors: dict[str, Checked]
+    notes: list[str]
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -41,14 +44,30 @@ class Gathered(Source):
     """Every source, whole."""
 
 
-def open_source(given: Place) -> Opened:
+def _prefixed(given: Place) -> tuple[str, Place]:
     """`PREFIX=SOURCE`, unless a file is really named so, as Lightning's `epoch=3.ckpt` is."""
-    prefix = ""
-    if isinstance(given, str) and not os.path.lexists(given) and (found := re.fullmatch(r"([\w.-]+)=(.+)", given)):
-        prefix, given = found[1].rstrip("."), found[2]
-    checkpoint = open_checkpoint(given)
-    tensors = {name: summed(tensor) for name, tensor in checkpoint.items()}
-    return Opened(prefix, replace(checkpoint, tensors=dict(tensors)), tensors)
+    if not isinstance(given, str) or os.path.lexists(given) or os.path.lexists(given.rpartition(":")[0]):
+        return "", given
+    found = re.fullmatch(r"([\w.-]+)=(.+)", given)
+    return (found[1].rstrip("."), found[2]) if found else ("", given)
+
+
+def open_sources(given: Sequence[Place], weights: Weights, load_options: LoadOptions, to: str) -> list[Opened]:
+    split = [_prefixed(one) for one in given]
+    for _, source in split:
+        if class_named(source) and to.strip().lower() not in CONTAINERS:
+            raise PortamentoError(
+                f"--to {to} doesn't take a class such as {source}, of which only the tensors can be written",
+                f"Targets that suit it: {', '.join(CONTAINERS)}.",
+                f"For a graph, use its framework's exporter, and then: portamento verify {source} PORT",
+            )
+    sources = with_classes([source for _, source in split], weights, load_options)
+    opened = []
+    for (prefix, _), source in zip(split, sources, strict=True):
+        checkpoint = checkpoint_of(source)
+        tensors = {name: summed(tensor) for name, tensor in checkpoint.items()}
+        opened.append(Opened(prefix, replace(checkpoint, tensors=dict(tensors)), tensors, notes_of(source)))
+    return opened
 
 
 def gather(opened: Sequence[Opened], load_options: LoadOptions, average: bool) -> Gathered:

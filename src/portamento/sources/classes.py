@@ -1,7 +1,7 @@
 """The user's own class as an artifact: built, put in evaluation mode, and given its weights."""
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,22 +16,17 @@ from portamento.backends.saved import fill, saved_by
 from portamento.errors import PortamentoError, first_line, raise_if_out_of_memory, some, suggest
 from portamento.formats.reads import files_read, note_read, noting_reads
 from portamento.model import (
-    PLAIN,
-    Arrays,
     Artifact,
     CannotRun,
     LoadedModel,
     LoadOptions,
-    Overrides,
     Rounding,
-    Runner,
-    Tap,
 )
-from portamento.model.altered import Altered
-from portamento.model.tape import Tape
 from portamento.sources.fitting import fit
+from portamento.sources.source import CLASS
 from portamento.sources.tracebacks import is_installed, is_ours, their_traceback
 from portamento.sources.user_code import ClassName, UserCode
+from portamento.sources.user_runner import UserRunner
 from portamento.tensors import Checkpoint, Tensor, Tensors
 
 _GUARD_THE_SCRIPT = 'Put what the file does as a script under `if __name__ == "__main__":`.'
@@ -128,21 +123,23 @@ class ClassArtifact(LiveArtifact):
             saved, own = saved_by(self._runner), self.weights()
         fitted = fit(checkpoint, load_options, saved, own, str(self.named))
         fill(self._runner, fitted.tensors)
-        super().__init__(self._model, self._constants)  # some frameworks replace a tensor, and don't overwrite it
         self.weights_file, self.notes = checkpoint, tuple(fitted.notes)
         self.files = (*self.files, checkpoint.path, *checkpoint.files)
 
-    def checkpoint(self) -> Checkpoint:
-        """Its tensors as its own library would save them."""
+    def checkpoint(self, aliases: bool = True) -> Checkpoint:
+        """Its tensors as its own library would save them. Without `aliases`, a tied weight has one name."""
         saved, own = saved_by(self._runner), self.weights()
         if saved.opaque:
             raise PortamentoError(
                 f"{self.named} saves {some(saved.opaque)} in a form of its own",
                 "Save it with its own library, and give that file.",
             )
-        tensors = {name: own[path] for name, path in saved.paths.items()}
+        tensors = {name: own[path] for name, path in saved.paths.items() if aliases or name == path}
         path, *files = self.files or (Path(self.named.home),)
-        return Checkpoint(tensors, "class", path, files=tuple(files))
+        return Checkpoint(tensors, CLASS, path, files=tuple(files))
+
+    def runner(self) -> UserRunner:
+        return UserRunner(self._runner, self.running)
 
     def load(self, device: str | None = None, threads: int = 0) -> LoadedModel:
         return self.as_user_code(super().load(device, threads))
@@ -154,7 +151,7 @@ class ClassArtifact(LiveArtifact):
         return replace(rounding, without=partial(_Copy, self, rounding.without))
 
     def as_user_code(self, loaded: LoadedModel) -> LoadedModel:
-        return replace(loaded, runner=_UserRunner(loaded.runner, self))
+        return replace(loaded, runner=UserRunner(loaded.runner, self.running))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -199,28 +196,6 @@ class _Copy(Artifact):
 
     def weights(self) -> Tensors:
         return self._inner.weights()
-
-
-class _UserRunner(Altered):
-    def __init__(self, inner: Runner, artifact: ClassArtifact) -> None:
-        super().__init__(inner)
-        self._running = artifact.running
-
-    def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
-        with self._running():
-            return super().run(inputs, tap, overrides)
-
-    def tape(self, inputs: Arrays, agreed: Collection[str], overrides: Overrides = PLAIN) -> Tape:
-        with self._running():
-            return super().tape(inputs, agreed, overrides)
-
-    def gradients(self, inputs: Arrays, overrides: Overrides = PLAIN) -> tuple[Arrays, Arrays]:
-        with self._running():
-            return super().gradients(inputs, overrides)
-
-    def constants(self, inputs: Arrays) -> Tensors:
-        with self._running():
-            return super().constants(inputs)
 
 
 @contextmanager

@@ -52,6 +52,8 @@ def with_classes(
             artifact.fill(checkpoint, options)
         elif share and len(checkpoints) == 1 and checkpoints[0] is not None:
             _share(checkpoints[0], artifact, options)
+    if load_options.take and len(built) == len(given) and not files:
+        raise PortamentoError("--take chooses among the tensors of --weights, which was not given", "Give both.")
     return models
 
 
@@ -111,8 +113,18 @@ def open_model(given: Any, load_options: LoadOptions, probe: Probe | None = None
     return given if isinstance(given, ClassArtifact) else open_artifact(given, load_options, probe)
 
 
+def checkpoint_of(given: Any, weightless: bool = False) -> Checkpoint:
+    """For one of what `with_classes` returns."""
+    return given.checkpoint() if isinstance(given, ClassArtifact) else open_checkpoint(given, weightless)
+
+
+def notes_of(*given: Any) -> list[str]:
+    """Where the classes among them got their weights."""
+    return list(dict.fromkeys(note for one in given if isinstance(one, ClassArtifact) for note in one.notes))
+
+
 def refuse_class(given: Any, command: str) -> None:
-    """For a command that decodes, which takes labels and a front end. The class is not run."""
+    """For a command that decodes. The class is not run."""
     if named := class_named(given):
         raise PortamentoError(
             f"{command} needs a model's labels and front end, which a class such as {named} doesn't state",

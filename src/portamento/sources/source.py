@@ -12,7 +12,7 @@ from portamento.families.family import Family
 from portamento.formats.reads import note_read
 from portamento.model import LoadOptions, Model
 from portamento.recipes.conform import look_inside
-from portamento.recipes.ledger import Plan
+from portamento.recipes.ledger import Plan, unchanged
 from portamento.recipes.select import select
 from portamento.tensors import Checkpoint
 
@@ -62,9 +62,15 @@ class Source:
         return replace(model, as_saved=model.as_saved and not self.altered)
 
 
+CLASS = "class"
+"""The format of the tensors of a user's class. They are all the model's, and --take has chosen them already."""
+
+
 def take_from(whole: Checkpoint, load_options: LoadOptions) -> Source:
     if not whole:
         raise PortamentoError(f"{whole.path} holds no tensors", "Give the file with the model's weights.")
+    if whole.format == CLASS:
+        return Source(whole, unchanged(dict(whole)))
     return Source(whole, select(whole, load_options.take, if_present=load_options.gaps_only))
 
 

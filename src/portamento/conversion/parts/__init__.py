@@ -11,6 +11,7 @@ from portamento.conversion.parts.settings import INERT, account_for_settings
 from portamento.errors import some
 from portamento.model import LoadOptions, Model
 from portamento.recipes.ledger import Entry, SourcePart
+from portamento.sources.source import CLASS
 from portamento.targets.target import Bundle, Target
 from portamento.tensors import Checkpoint
 
@@ -29,7 +30,8 @@ def account_for_parts(
     own_cards: Sequence[Path] = (),
 ) -> list[SourcePart]:
     """Adds to `bundle` what any port of its kind carries: the model card, the licence, and safetensors' metadata."""
-    parts = account_for_files(sources, model, target, bundle, load_options, own_cards)
+    stored = [source for source in sources if source.format != CLASS]  # what lies beside code is not the model's
+    parts = account_for_files(stored, model, target, bundle, load_options, own_cards)
     parts += account_for_metadata(sources, model, bundle, ledger)
     parts += account_for_settings(model, bundle) if model else []
     # A file's name need not be Unicode, and JSON must be.
