@@ -15,6 +15,7 @@ from portamento.errors import PortamentoError, some
 from portamento.formats.coreml.flow import MOVES
 from portamento.formats.coreml.program import CoreMLCheckpoint, Operation, Variable, meant, numpy_type
 from portamento.model import PLAIN, Arrays, CannotRun, Layer, Overrides, Runner, Tap
+from portamento.model.declared import DeclaredInput
 from portamento.model.randomness import nudged, one_ulp_away
 from portamento.model.runner import model_errors
 from portamento.model.tape import Tape
@@ -82,6 +83,14 @@ class MilRunner(Runner):
         except CannotRun as error:
             return str(error)
         return ""
+
+    def declared_inputs(self) -> dict[str, DeclaredInput]:
+        declared = {}
+        for name, given in self.program.inputs.items():
+            bounds = [(min(lengths), max(lengths)) for lengths in zip(*given.choices, strict=True)] or given.bounds
+            shape = tuple(least if least == most else None for least, most in bounds)
+            declared[name] = DeclaredInput(shape, numpy_type(given.variable.dtype))
+        return declared
 
     def input_names(self, inputs: Arrays) -> dict[str, str]:
         declared = self.program.inputs

@@ -24,6 +24,7 @@ from portamento.backends.onnx.tape import TapedWalk
 from portamento.backends.onnx.twin import twin_of
 from portamento.errors import PortamentoError, some
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
+from portamento.model.declared import DeclaredInput
 from portamento.model.residency import return_freed_memory
 from portamento.model.tape import Tape
 from portamento.tensors import Array, Checkpoint, Held, Shape, Tensors
@@ -128,6 +129,13 @@ class OnnxRunner(Runner):
             return self._misfit(self._bind(inputs))
         except CannotRun as error:
             return str(error)
+
+    def declared_inputs(self) -> dict[str, DeclaredInput]:
+        return {
+            name: DeclaredInput(tuple(length or None for length in self.inputs[name]), value.type.dtype.numpy())
+            for name, value in self._inputs.items()
+            if isinstance(value.type, ir.TensorType)
+        }
 
     def weights(self) -> Tensors:
         return twin_of(self.graph).weights
