@@ -1,7 +1,7 @@
 from collections import defaultdict
 
 import portamento
-from benchmarks.faults import blind
+from benchmarks.faults import blind, code
 from benchmarks.faults.catalogue import right_ports, wrong_ports
 from benchmarks.harness import goal
 
@@ -44,3 +44,4 @@ def written_blind() -> None:
 
 planted()
 written_blind()
+code.score()
