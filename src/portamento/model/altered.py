@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
+from portamento.model.declared import DeclaredInput
 from portamento.model.runner import PLAIN, Arrays, Overrides, Runner, Tap
 from portamento.model.tape import Tape
 from portamento.tensors import Held, Tensors
@@ -17,6 +18,10 @@ class Altered(Runner):
         self.log_probabilities = inner.log_probabilities
         self.approximates = inner.approximates
         self.training = inner.training and not always.evaluate
+
+    @property
+    def inner(self) -> Runner:
+        return self._inner
 
     # The inner runner learns these as it runs.
     @property
@@ -37,6 +42,7 @@ class Altered(Runner):
                 layer: {**always.settings.get(layer, {}), **overrides.settings.get(layer, {})}
                 for layer in (*always.settings, *overrides.settings)
             },
+            substitute={**always.substitute, **overrides.substitute},
             evaluate=overrides.evaluate or always.evaluate,
             earlier=tuple(map(self._inputs, overrides.earlier)),
         )
@@ -53,6 +59,9 @@ class Altered(Runner):
     def declines(self, inputs: Arrays) -> str:
         return self._inner.declines(self._inputs(inputs))
 
+    def declared_inputs(self) -> dict[str, DeclaredInput]:
+        return self._inner.declared_inputs()
+
     def weights(self) -> Tensors:
         return self._inner.weights() | {name: Held(values) for name, values in self._always.weights.items()}
 
@@ -64,6 +73,9 @@ class Altered(Runner):
 
     def weights_of(self, layer: str) -> list[str]:
         return self._inner.weights_of(layer)
+
+    def scalars_of(self, layer: str) -> Arrays:
+        return {name: self._always.weights.get(name, one) for name, one in self._inner.scalars_of(layer).items()}
 
     def settings(self, layer: str) -> dict[str, Any]:
         return self._inner.settings(layer) | dict(self._always.settings.get(layer, {}))

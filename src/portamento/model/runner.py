@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from portamento.errors import PortamentoError, first_line, raise_if_out_of_memory
+from portamento.model.declared import DeclaredInput
 from portamento.model.tape import Tape
 from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import DType
@@ -121,6 +122,10 @@ class Runner(ABC):
         """Why the model, by its own declaration, doesn't take inputs of these shapes. Empty if it does."""
         return ""
 
+    def declared_inputs(self) -> dict[str, DeclaredInput]:
+        """In its own order. A live model declares none."""
+        return {}
+
     def weights(self) -> Tensors:
         """Parameters and buffers, by name."""
         return {}
@@ -136,6 +141,10 @@ class Runner(ABC):
     def weights_of(self, layer: str) -> list[str]:
         """The names of a layer's own weights, without those of the layers inside it."""
         return []
+
+    def scalars_of(self, layer: str) -> Arrays:
+        """The single floats that a graph's layer computes with. `Overrides.weights` takes these names too."""
+        return {}
 
     def settings(self, layer: str) -> dict[str, Any]:
         """A layer's plain attributes, such as an epsilon or a head count."""

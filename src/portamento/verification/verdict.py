@@ -63,6 +63,26 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class StreamCoverage:
+    """How a step model was run. Lengths are in steps of its input along time: samples or frames."""
+
+    input: str
+    axis: int
+    chunk: int
+    hop: int
+    """Less than `chunk` where chunks overlap."""
+    chunks: int
+    """In the longest stream."""
+    state: dict[str, str]
+    delay: int
+    """By which the port's main output is late, in that output's frames."""
+    delays: dict[str, int]
+    """Of each of the port's layers and outputs that is late, in its own frames."""
+    not_compared: list[str]
+    """The frames of each output that were left out, in words."""
+
+
+@dataclass(frozen=True)
 class Coverage:
     """What was tried, and what was not."""
 
@@ -80,6 +100,7 @@ class Coverage:
     """Cases whose layers were too large to keep. Their outputs were compared whole, and layers on shorter cases."""
     windowed: list[str] = field(default_factory=list)
     """Recordings that were run a window at a time, so that neither model heard one in one piece."""
+    stream: StreamCoverage | None = None
 
 
 @dataclass
