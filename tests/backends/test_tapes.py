@@ -14,7 +14,7 @@ from portamento.model.altered import Altered
 
 INPUTS = {"x": X}
 STORED = [*WEIGHTS.values(), *BIASES.values()]
-LIVE = ("torch",)
+LIVE = ("torch", "flax", "paddle")
 
 
 @pytest.fixture(scope="module", params=[*LIVE, "onnx", "coreml"])

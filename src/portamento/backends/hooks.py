@@ -44,6 +44,12 @@ class Hooks:
         self._reached = False
         self._only = None if overrides.only is None else {name.partition("#")[0] for name in overrides.only}
 
+    def may_move(self, layer: str) -> bool:
+        """Whether any call of a layer may go on with other values than it gave."""
+        overrides = self._overrides
+        substituted = any(name.partition("#")[0] == layer for name in overrides.substitute)
+        return substituted or bool(overrides.nudge) or overrides.jitter is not None
+
     def before(self, layer: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         if self.muted:
             return args, kwargs

@@ -77,6 +77,10 @@ class ModuleRunner(ModuleTree):
         """Around one call: each of its operations goes through `recorder.call`."""
         raise CannotRun(f"the operations of {self.description} can't be recorded")
 
+    def is_traced(self, value: Any) -> bool:
+        """Whether it holds a tensor that only stands for values, which can't be read."""
+        return False
+
     def sin(self, tensor: Any) -> Any:
         return tensor.sin()
 
@@ -188,7 +192,7 @@ class ModuleRunner(ModuleTree):
                 scope.enter_context(_INTERCEPTING)
                 scope.enter_context(seeded_python())
                 drew_for_itself = scope.enter_context(self.intercepted(overrides))
-                if overrides.precise:
+                if overrides.precise and within is None:  # asking draws a number, which a tape would show
                     scope.callback(setattr, self, "_has_other_noise", None)
                     self._has_other_noise = drew_for_itself
             scope.enter_context(within or nullcontext())

@@ -47,7 +47,7 @@ class Recorder:
 
     def enter(self, layer: str, arguments: Any) -> None:
         self._layers.append(layer)
-        if self.listening and layer in self._agreed:
+        if self.listening and layer in self._agreed and not self._runner.is_traced(arguments):
             self._sealed = layer, self.read(arguments)
 
     def leave(self, result: Any) -> None:
@@ -59,7 +59,11 @@ class Recorder:
             self.tape.steps.append(Step(operation, layer, reads, self.write(result), tuple(callers), sealed=True))
 
     def tensors_in(self, value: Any) -> list[Any]:
-        return [leaf for _, leaf in leaves(value) if self._runner.dtype_of(leaf) is not None]
+        return [
+            leaf
+            for _, leaf in leaves(value)
+            if self._runner.dtype_of(leaf) is not None and not self._runner.is_traced(leaf)
+        ]
 
     def read(self, value: Any) -> tuple[int, ...]:
         """The keys of the tensors in it. One that no step made, such as a weight, is kept from here on."""
@@ -94,6 +98,13 @@ class Recorder:
             layer = self._layers[-1] if self._layers else ""
             self.tape.steps.append(Step(Operation(name, shown, *place), layer, reads, writes, tuple(callers)))
         return result
+
+    def note(self, name: str, arguments: Mapping[str, Any], result: Any) -> None:
+        """Write down an operation that is over, and changed no argument. One that only hands them on is no step."""
+        made = self.tensors_in(result)
+        given = self.tensors_in(arguments) if made else []
+        if new := [tensor for tensor in made if not self._key_of(tensor) and all(tensor is not one for one in given)]:
+            self.call(name, arguments, lambda: new)
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, (tuple, list)):

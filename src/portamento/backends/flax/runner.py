@@ -16,10 +16,12 @@ from jax.experimental import io_callback
 
 from portamento.backends.flax.compiling import compiling_quickly
 from portamento.backends.flax.intercept import intercepted
+from portamento.backends.flax.tape import taping
 from portamento.backends.modules import Harness, Hooks, ModuleRunner, in_precision
 from portamento.backends.patches import sources_of
+from portamento.backends.recorder import Recorder
 from portamento.backends.state import Snapshot
-from portamento.backends.structure import library_of
+from portamento.backends.structure import leaves, library_of
 from portamento.errors import PortamentoError
 from portamento.model import Arrays, Overrides
 from portamento.tensors import Array
@@ -60,7 +62,7 @@ def _variant(hooks: Hooks, overrides: Overrides) -> Hashable:
         (layer, values.shape, values.dtype, hashlib.sha256(values.tobytes()).digest())
         for layer, values in overrides.feed.items()
     )
-    return hooks.moves, fed, overrides.watch
+    return hooks.moves, fed, overrides.watch, frozenset(overrides.substitute)
 
 
 class JaxRunner(ModuleRunner):
@@ -120,6 +122,12 @@ class JaxRunner(ModuleRunner):
         asked = {name for module in self._modules.values() for name in _dtype_settings(module, "dtype").values()}
         return super().halves() | asked.intersection(HALVES)
 
+    def recording(self, recorder: Recorder) -> AbstractContextManager[Any]:
+        return taping(recorder)
+
+    def is_traced(self, value: Any) -> bool:
+        return any(isinstance(leaf, jax.core.Tracer) for _, leaf in leaves(value))
+
     def holding(self, tensor: Any, values: Any) -> Any:
         if not isinstance(tensor, jax.core.Tracer):
             return jnp.asarray(values)
@@ -130,7 +138,7 @@ class JaxRunner(ModuleRunner):
         if not isinstance(tensor, jax.core.Tracer):
             jax.effects_barrier()
             return super().deliver(hooks, layer, tensor)
-        if not hooks.moves:
+        if not hooks.may_move(layer):
             jax.debug.callback(partial(self._hear, layer), tensor, ordered=True)
             return tensor
         result = jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
@@ -179,6 +187,8 @@ class JaxRunner(ModuleRunner):
                 scope.enter_context(compiling_quickly())
             if overrides.precise:
                 scope.enter_context(jax.enable_x64(True))
+            if overrides.substitute:  # which may have another shape than compiled code has room for
+                scope.enter_context(jax.disable_jit())
             if self._device:
                 scope.enter_context(jax.default_device(self._device))
             # A clone shares the plain lists, dicts and arrays that its modules hold.

@@ -10,7 +10,9 @@ import paddle
 
 from portamento.backends.modules import Harness, Hooks, ModuleRunner
 from portamento.backends.paddle.intercept import shared_noise, widening
+from portamento.backends.paddle.tape import taping
 from portamento.backends.patches import sources_of
+from portamento.backends.recorder import Recorder
 from portamento.backends.state import Snapshot
 from portamento.errors import PortamentoError
 from portamento.model import Arrays, Overrides
@@ -79,6 +81,9 @@ class PaddleRunner(ModuleRunner):
     def is_module(self, value: Any) -> bool:
         return isinstance(value, paddle.nn.Layer)
 
+    def recording(self, recorder: Recorder) -> AbstractContextManager[Any]:
+        return taping(recorder, sources_of(self._modules.values()))
+
     def holding(self, tensor: Any, values: Array) -> Any:
         moved = self.from_numpy(values)
         if tensor.stop_gradient:
@@ -128,7 +133,13 @@ class PaddleRunner(ModuleRunner):
 
     @staticmethod
     def _hook(layer: Any, name: str, hooks: Hooks) -> None:
-        layer.register_forward_pre_hook(lambda _, args: hooks.before(name, args, {})[0])
+        call = layer._dygraph_call_func  # not every release gives a pre-hook the keyword arguments
+
+        def entered(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = hooks.before(name, args, kwargs)
+            return call(*args, **kwargs)
+
+        layer._dygraph_call_func = entered
         layer.register_forward_post_hook(lambda _, args, result: hooks.after(name, result))
 
     def differentiate(self, model: Any, losses: Callable[[Any], dict[str, Any]]) -> tuple[Arrays, Arrays]:
