@@ -55,6 +55,23 @@ case("pow", x=np.abs(X), y=Y)
 for kind in ("logical_and", "logical_or", "logical_xor"):
     case(kind, x=X > 0, y=Y > 0)
 case("logical_not", x=X > 0)
+PLACES = np.array([[1, 3], [0, 2], [1, 3]], np.int32)
+for mode, how in {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}.items():
+    spread = np.broadcast_to(PLACES[None, :, :1], (2, 3, 6)).copy()
+
+    def reduced(how=how, spread=spread):
+        return torch.tensor(X).scatter_reduce(1, torch.tensor(spread).long(), torch.tensor(-X[:, :3]), how)
+
+    case("scatter", reduced, data=X, indices=PLACES[:, 0].copy(), updates=-X[:, :3], axis=1, mode=mode)
+    case("scatter_along_axis", reduced, data=X, indices=spread, updates=-X[:, :3], axis=1, mode=mode)
+case(
+    "scatter_nd",
+    lambda: torch.tensor(X).index_put(tuple(torch.tensor(PLACES[:2].T).long()), torch.tensor(X[0, :2])),
+    data=X,
+    indices=PLACES[:2],
+    updates=X[0, :2],
+    mode="update",
+)
 case("select", cond=Y > 0, a=X, b=normal(2, 4, 6))
 for dtype in ("int32", "fp16", "bool"):
     case("cast", x=np.maximum(X * 9, -4) + 4 * (dtype == "bool"), dtype=dtype)
@@ -300,7 +317,8 @@ def test_an_operator_gives_what_its_oracle_gives(found, number):
 
 
 def test_every_operator_has_a_case():
-    assert set(OPERATORS) <= {kind for kind, _, _ in CASES}
+    lists = {kind for kind in OPERATORS if "list" in kind}  # in test_loops.py
+    assert set(OPERATORS) - lists <= {kind for kind, _, _ in CASES}
 
 
 def test_a_float16_result_is_rounded_before_the_next_operator_reads_it(tmp_path):

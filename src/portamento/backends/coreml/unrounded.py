@@ -24,7 +24,7 @@ def float_constants(checkpoint: CoreMLCheckpoint) -> Tensors:
 
 
 def _computes_in_float16(program: Program) -> bool:
-    variables = [output for one in program.operations if not one.is_constant for output in one.outputs]
+    variables = [output for one in program.body.walk() if not one.is_constant for output in one.outputs]
     variables += [given.variable for given in program.inputs.values()]
     return any(variable.dtype == "fp16" for variable in variables)
 
@@ -35,7 +35,7 @@ class _RoundTrips:
     def __init__(self, checkpoint: CoreMLCheckpoint) -> None:
         self._checkpoint = checkpoint
         self._readers: dict[str, list[Operation]] = defaultdict(list)
-        for operation in checkpoint.program.operations:
+        for operation in checkpoint.program.body.walk():
             for name in operation.reads():
                 self._readers[name].append(operation)
 
@@ -54,10 +54,12 @@ class _RoundTrips:
     def operations(self) -> set[Operation]:
         """Codes that come back on another grid, or not at all, are arithmetic of the model's own, and stay."""
         program, found = self._checkpoint.program, set()
-        for start in (one for one in program.operations if one.kind == "quantize"):
+        outputs = {name for one in program.body.walk() for block in one.blocks for name in block.outputs}
+        outputs.update(program.outputs)
+        for start in (one for one in program.body.walk() if one.kind == "quantize"):
             trip = [start, *self._onward(start)]
             ends = [one for one in trip[1:] if one.kind not in MOVES]
-            given_out = any(one.name in program.outputs for one in trip if one not in ends)
+            given_out = any(one.name in outputs for one in trip if one not in ends)
             if not given_out and all(one.kind == "dequantize" and self._grid(one) == self._grid(start) for one in ends):
                 found.update(trip)
         return found
@@ -85,13 +87,17 @@ def _wide_argument(given: Argument) -> Argument:
     return _wide_tensor(given) if isinstance(given, Tensor) else given
 
 
-def _wide_operation(operation: Operation, in_round_trip: bool) -> Operation:
+def _wide_operation(operation: Operation, round_trips: set[Operation]) -> Operation:
     """A cast needs no change: every result takes the type that its variable declares."""
     if operation.is_constant:
         return operation
     arguments = {key: _wide_argument(given) for key, given in operation.arguments.items()}
-    if not in_round_trip:
-        return Operation(operation.kind, arguments, tuple(map(_wide_variable, operation.outputs)))
+    if operation not in round_trips:
+        blocks = tuple(
+            replace(block, operations=[_wide_operation(one, round_trips) for one in block.operations])
+            for block in operation.blocks
+        )
+        return Operation(operation.kind, arguments, tuple(map(_wide_variable, operation.outputs)), blocks)
     outputs = tuple(replace(variable, dtype="fp32") for variable in operation.outputs)
     if operation.kind in MOVES:
         return Operation(operation.kind, arguments, outputs)
@@ -114,7 +120,7 @@ def unrounded(checkpoint: CoreMLCheckpoint, exact: Mapping[str, Tensor]) -> Core
     wide = replace(
         program,
         inputs={name: replace(one, variable=_wide_variable(one.variable)) for name, one in program.inputs.items()},
-        operations=[_wide_operation(one, one in round_trips) for one in program.operations],
+        operations=[_wide_operation(one, round_trips) for one in program.operations],
     )
     weights = {name: constants[name] for name in checkpoint.tensors}
     return replace(checkpoint, tensors=weights, program=wide, constants=constants)

@@ -9,6 +9,7 @@ from portamento.errors import DamagedFile, PortamentoError, some
 from portamento.formats.coreml import spec
 from portamento.formats.coreml.blobs import Blobs, BlobWriter
 from portamento.formats.coreml.constants import constants_of
+from portamento.formats.coreml.hoisting import hoisted
 from portamento.formats.coreml.program import ABOUT, CoreMLCheckpoint, Program
 from portamento.formats.coreml.weights import weights_of
 from portamento.formats.folders import sibling
@@ -71,6 +72,7 @@ def read(path: Path, compiled: bool) -> CoreMLCheckpoint:
     else:
         program, folder = spec.read(path, blobs), path.parents[2] if path.parent.name == _OWNER else path
     _check_order(program, path)
+    program = hoisted(program)
     constants = constants_of(program)
     weights = weights_of(program, constants)
     metadata = program.about | program.metadata
@@ -87,7 +89,7 @@ def read(path: Path, compiled: bool) -> CoreMLCheckpoint:
             for name in made
             if name in program.outputs
         },
-        "operators": sorted({one.kind for one in program.operations}),
+        "operators": sorted({one.kind for one in program.body.walk()}),
     }
     return CoreMLCheckpoint(
         weights,

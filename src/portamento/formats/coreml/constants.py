@@ -3,8 +3,7 @@
 Each gives its dense values, and the bounds of what they can have been made from. One may feed another.
 """
 
-from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -180,16 +179,10 @@ def _compressed(operation: Operation, operands: dict[str, Tensor]) -> dict[str, 
 
 
 def constants_of(program: Program) -> dict[str, Tensor]:
-    return constants_in(program.operations)
-
-
-def constants_in(operations: Iterable[Operation], outer: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-    """Those that one block makes. `outer` has those of the blocks around it."""
     found: dict[str, Tensor] = {}
-    visible = ChainMap(found, dict(outer or {}))
-    for operation in (one for one in operations if one.is_constant and one.outputs):
+    for operation in (one for one in program.operations if one.is_constant and one.outputs):
         given = operation.arguments.items()
-        operands = {key: value if isinstance(value, Tensor) else visible[str(value)] for key, value in given}
+        operands = {key: value if isinstance(value, Tensor) else found[str(value)] for key, value in given}
         if operation.kind != "const":
             found |= _compressed(operation, operands)
         elif "val" in operands:

@@ -1,5 +1,6 @@
 """An ML program, the same whether it came from a package's protobuf or a compiled model's text."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -80,6 +81,13 @@ class Block:
     operations: list[Operation]
     outputs: tuple[str, ...]
 
+    def walk(self) -> Iterator[Operation]:
+        """Its operations, each followed by those in its own blocks."""
+        for operation in self.operations:
+            yield operation
+            for block in operation.blocks:
+                yield from block.walk()
+
     def captured(self) -> list[str]:
         """The variables that it reads from the blocks around it."""
         own = {*self.inputs, *(output.name for one in self.operations for output in one.outputs)}
@@ -136,7 +144,11 @@ class Program:
 
     def drawn(self) -> set[str]:
         """The variables that depend on random numbers."""
-        return self.carried(*(one.name for one in self.operations if one.kind.startswith("random_")))
+
+        def draws(operation: Operation) -> bool:
+            return any(one.kind.startswith("random_") for one in Block((), [operation], ()).walk())
+
+        return self.carried(*(output.name for one in filter(draws, self.operations) for output in one.outputs))
 
 
 @dataclass(eq=False, repr=False)

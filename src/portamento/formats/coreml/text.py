@@ -1,7 +1,6 @@
 """Read a compiled model's `model.mil`."""
 
 import json
-import re
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ from lark import Lark, Token, Transformer, UnexpectedInput, v_args
 
 from portamento.errors import PortamentoError, first_line
 from portamento.formats.coreml.blobs import Blobs, Packed
-from portamento.formats.coreml.program import NARROW_BITS, Input, Operation, Program, Variable, numpy_type
+from portamento.formats.coreml.program import NARROW_BITS, Block, Input, Operation, Program, Variable, numpy_type
 from portamento.formats.storage import valid_shape
 from portamento.formats.text import read_text
 from portamento.tensors import Held, Tensor
@@ -106,11 +105,19 @@ class _Builder(Transformer[Token, Program]):
         return Variable(str(name), kind.dtype, kind.shape)
 
     def operation(
-        self, outputs: tuple[Variable, ...], kind: Token, arguments: dict[str, Any], attributes: dict[str, Any]
+        self,
+        outputs: tuple[Variable, ...],
+        kind: Token,
+        arguments: dict[str, Any],
+        attributes: dict[str, Any],
+        *blocks: Block,
     ) -> Operation:
         if kind == "const" or kind.startswith("constexpr_"):
             arguments |= {key: value for key, value in attributes.items() if key != "name" and type(value) is not list}
-        return Operation(str(kind), arguments, outputs)
+        return Operation(str(kind), arguments, outputs, blocks)
+
+    def block(self, inputs: tuple[Variable, ...], operations: tuple[Operation, ...], outputs: tuple[str, ...]) -> Block:
+        return Block(tuple(variable.name for variable in inputs), list(operations), outputs)
 
     def statement(self, *parts: Any) -> Operation:
         return self.operation((), *parts)
@@ -141,11 +148,6 @@ def _input(variable: Variable, flexible: dict[str, Any]) -> Input:
 
 def read(path: Path, blobs: Blobs) -> Program:
     text = read_text(path)
-    if found := re.search(r"= (cond|while_loop)\(", text):
-        raise PortamentoError(
-            f"{path} uses the operator {found[1]}, and programs with control flow can't be read",
-            "Trace the model so that it takes one path.",
-        )
     try:
         tree = _parser().parse(text)
     except UnexpectedInput as error:

@@ -8,7 +8,7 @@ from functools import partial
 from portamento.errors import some
 from portamento.model import Divergence, Outcome
 from portamento.model.findings import NOT_RUN, PASSED, failed
-from portamento.tensors import Tensors
+from portamento.tensors import Tensor, Tensors
 from portamento.tensors.distance import distance
 from portamento.tensors.dtypes import FLOAT32, is_float
 from portamento.verification.healing import NEARLY
@@ -68,14 +68,20 @@ def check_by_value(comparison: Comparison, mapped: Mapped, made_from: Mapping[st
         made_from = {**made_from, **_refolded(comparison, reference, unknown)}
     found = mapped.sources | {source for sources in made_from.values() for source in sources}
     lost = [name for name in reference if name not in found]
-    extra = [name for name in unlinked if name not in made_from]
+    strangers = [name for name in unlinked if name not in made_from]
+    # A graph holds a recurrent layer's first state too, as zeros.
+    extra = [name for name in strangers if not _is_zero_state(port[name])]
     if not lost and not extra:
         return WeightsFound(PASSED, unreached)
-    for name, twin in _namesakes(comparison, lost, extra) if comparison.failure else ():
+    for name, twin in _namesakes(comparison, lost, strangers) if comparison.failure else ():
         return WeightsFound(failed(_different(name, twin)))
     missing = [f"{some(names, 3)} of the {side}" for side, names in (("reference", lost), ("port", extra)) if names]
     note = f"Weights were not accounted for: no twin was found by value for {', nor '.join(missing)}."
     return WeightsFound(Outcome(notes=(note,)), unreached)
+
+
+def _is_zero_state(tensor: Tensor) -> bool:
+    return len(tensor.shape) > 1 and not any(block.any() for block in tensor.blocks())
 
 
 def _different(name: str, twin: str, *more: str) -> Divergence:

@@ -2,16 +2,25 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from portamento.backends.coreml.mil import activations, layers, noise, shapes, windows
+from portamento.backends.coreml.mil import activations, control, layers, noise, shapes, windows
 from portamento.errors import PortamentoError, some
 from portamento.formats.coreml.constants import EXPANDERS
-from portamento.formats.coreml.program import NARROW_BITS, Argument, Operation, Program, Variable, meant, numpy_type
+from portamento.formats.coreml.program import (
+    NARROW_BITS,
+    Argument,
+    Block,
+    Operation,
+    Program,
+    Variable,
+    meant,
+    numpy_type,
+)
 from portamento.model import Arrays, CannotRun, Overrides
 from portamento.model.randomness import Draws
 from portamento.model.runner import model_errors
@@ -19,23 +28,27 @@ from portamento.tensors import Array, Tensor
 from portamento.tensors.dtypes import FLOAT16, FLOAT32, DType, is_float
 
 OPERATORS: dict[str, Callable[..., Any]] = (
-    activations.OPERATORS | layers.OPERATORS | shapes.OPERATORS | windows.OPERATORS
+    activations.OPERATORS | control.OPERATORS | layers.OPERATORS | shapes.OPERATORS | windows.OPERATORS
 )
+
+# One loop and the loops inside it may run this many blocks, and more for each value that is in memory when it starts.
+_MOST_BLOCKS, _BLOCKS_PER_VALUE = 100_000, 16
 
 Changes = Mapping[int, Mapping[str, Any]]
 """Arguments to replace, by the operation's place in the program."""
 
 
 def _unknown(program: Program) -> Iterator[str]:
+    known = OPERATORS | noise.OPERATORS | control.WITH_BLOCKS | EXPANDERS
     variables = [given.variable for given in program.inputs.values()]
-    for variable in variables + [output for one in program.operations for output in one.outputs]:
+    for variable in variables + [output for one in program.body.walk() for output in one.outputs]:
         if (
-            not re.fullmatch(r"bool|string|fp(16|32|64)|u?int(8|16|32|64)", variable.dtype)
+            not re.fullmatch(r"bool|string|list|fp(16|32|64)|u?int(8|16|32|64)", variable.dtype)
             and variable.dtype not in NARROW_BITS
         ):
             yield f"the type {variable.dtype}"
-    for operation in (one for one in program.operations if one.kind != "const"):
-        function = OPERATORS.get(operation.kind) or noise.OPERATORS.get(operation.kind) or EXPANDERS.get(operation.kind)
+    for operation in (one for one in program.body.walk() if one.kind != "const"):
+        function = known.get(operation.kind)
         if function is None:
             yield f"the operator {operation.kind}"
         else:
@@ -70,6 +83,8 @@ class Machine:
         return _widened(self._loaded[name], self._constants[name].dtype, overrides.dtype)
 
     def stored(self, values: Array, variable: Variable, dtype: DType | None) -> Array:
+        if variable.dtype == "list":
+            return values
         declared, values = numpy_type(variable.dtype), np.asarray(values)
         if len(variable.shape) != values.ndim or any(
             length not in (None, found) for length, found in zip(variable.shape, values.shape, strict=True)
@@ -89,17 +104,45 @@ class Machine:
         return found.item() if found.dtype.kind == "U" else found
 
     def _step(
-        self, operation: Operation, values: Arrays, overrides: Overrides, changed: Mapping[str, Any], draws: Draws
+        self,
+        operation: Operation,
+        values: Arrays,
+        overrides: Overrides,
+        changed: Mapping[str, Any],
+        draws: Draws,
+        turns: Iterator[int] | None = None,
     ) -> None:
+        """`turns` has an item for each block that may still run, inside a loop or a branch."""
         arguments = {key: self._argument(given, values, overrides) for key, given in operation.arguments.items()}
         if operation.kind in noise.OPERATORS:
             results: Any = noise.OPERATORS[operation.kind](draws, **arguments | dict(changed))
+        elif operation.kind in control.WITH_BLOCKS:
+            if turns is None:
+                turns = iter(range(_MOST_BLOCKS + _BLOCKS_PER_VALUE * sum(one.size for one in values.values())))
+            bodies = [partial(self._block, block, values, overrides, draws, turns) for block in operation.blocks]
+            results = control.WITH_BLOCKS[operation.kind](*bodies, **arguments | dict(changed))
         else:
             results = OPERATORS[operation.kind](**arguments | dict(changed))
         for variable, result in zip(
             operation.outputs, results if isinstance(results, list) else [results], strict=True
         ):
             values[variable.name] = self.stored(result, variable, overrides.dtype)
+
+    def _block(
+        self,
+        block: Block,
+        outer: Arrays,
+        overrides: Overrides,
+        draws: Draws,
+        turns: Iterator[int],
+        given: Sequence[Array],
+    ) -> list[Array]:
+        if next(turns, None) is None:
+            raise ValueError("the loop doesn't end: it has taken far more turns than its inputs have values")
+        values = outer | dict(zip(block.inputs, given, strict=True))
+        for operation in block.operations:
+            self._step(operation, values, overrides, {}, draws, turns)
+        return [self._argument(name, values, overrides) for name in block.outputs]
 
     def run(
         self, values: Arrays, overrides: Overrides, changes: Changes, start: int = 0
