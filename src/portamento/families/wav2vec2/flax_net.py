@@ -2,7 +2,7 @@
 
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -221,6 +221,8 @@ class Wav2Vec2(nnx.Module):
         numpy = jnp if isinstance(audio, jax.core.Tracer) else np
         lengths = np.full(batch, samples) if lengths is None else lengths
         lengths = (jnp if isinstance(lengths, jax.core.Tracer) else np).asarray(lengths, np.int32)
+        if jax.config.jax_disable_jit:  # padding only serves to compile fewer lengths
+            return cast(Array, _forward(self, audio, lengths))
         padding = bucket(samples, self.shortest_bucket) - samples
         output = _forward(self, numpy.pad(audio, ((0, 0), (0, padding))), lengths)
         frames = self.config.frames(samples)
