@@ -1,11 +1,17 @@
 """Tapes and settings of graphs that branch, that were quantised, or that a family drives."""
 
+import json
+
 import numpy as np
 import pytest
 from backends.onnx_models import FEATURES, Encoder, dynamic, exported, opened, optimised, tapped, trained, written
 from backends.tape_models import X, assert_no_gaps, in_onnx, sources, writers
+from coreml.test_loops import Recurrent, traced
 from support import close
+from torch import nn
 
+from portamento.backends.coreml.runner import MilRunner
+from portamento.formats.reading import open_checkpoint
 from portamento.model import Overrides
 
 
@@ -49,6 +55,19 @@ def test_values_are_followed_through_branches_and_sequences(tmp_path):
         assert_no_gaps(tape, arrays(runner))
         assert tape.inputs["x"] in sources(tape, writers(tape, wanted)[-1])
         assert tape.steps[2].reads == 2 * tape.steps[1].writes
+
+
+def test_values_are_followed_through_a_core_ml_loop_and_its_lists(tmp_path):
+    runner = MilRunner(open_checkpoint(traced(Recurrent(nn.GRU, 1, False).eval(), tmp_path / "a.mlpackage", "FLOAT32")))
+    inputs = {"x": X[:1, :, :6]}
+    (output,) = runner.run(inputs).values()
+    tape = runner.tape(inputs, ())
+    constants = runner.checkpoint.constants | runner.checkpoint.tensors
+    assert_no_gaps(tape, [tensor.read() for tensor in constants.values() if tensor.dtype.kind != "U"])
+    assert tape.inputs["x"] in sources(tape, writers(tape, output)[-1])
+    assert "while_loop" in {step.operation.name for step in tape.steps}
+    assert all(values.dtype.kind in "fiub" for values in tape.values.values())
+    json.dumps([step.operation.arguments for step in tape.steps], allow_nan=False)
 
 
 def test_a_value_that_leaves_a_sealed_layer_and_comes_back_is_read_after_it_is_written(tmp_path):

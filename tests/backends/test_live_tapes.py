@@ -61,7 +61,7 @@ FORWARDS = {
     "flax spectra": lambda m, x: jnp.einsum("btf,bsf->bts", jnp.abs(jnp.fft.rfft(x)), jax.nn.softmax(x[..., :5])),
     "flax layers": lambda m, x: m.stack(x),
     "paddle operators": lambda m, x: (2 / (1 + abs(-x) ** 2) - x.mT.mT @ m.first.weight)[..., ::-1].double().sum(1),
-    "paddle indexing": lambda m, x: paddle.concat(paddle.split(x[:, paddle.to_tensor([1, 0])].detach(), 2, -1)),
+    "paddle indexing": lambda m, x: paddle.concat(paddle.split(x.data[:, paddle.to_tensor([1, 0])].detach(), 2, -1)),
     "paddle in place": in_place,
     "paddle spectra": lambda m, x: paddle.einsum("btf,bsf->bts", paddle.fft.rfft(x).abs(), F.softmax(x[..., :5])),
     "paddle layers": lambda m, x: m.stack(x)[0],

@@ -115,8 +115,9 @@ class GraphRecorder:
     def shown(self, name: str) -> Any:
         """A value that the node in hand has read, as its argument."""
         keys = self._keys.get(name) or self._read(name)
-        found = [as_argument(self._tape.values[key]) if key in self._tape.values else "tensor" for key in keys]
-        return found[0] if len(found) == 1 else found
+        if len(keys) != 1:
+            return f"{len(keys)} tensors"
+        return as_argument(self._tape.values[keys[0]]) if keys[0] in self._tape.values else "tensor"
 
     def _seal_of(self, name: str) -> Seal | None:
         return self._seals.get(self._makers.get(name, -1))
@@ -138,7 +139,8 @@ class GraphRecorder:
         return (self._constant_keys[name],)
 
     def _write(self, name: str, value: Any) -> tuple[int, ...]:
-        arrays = (leaf for _, leaf in leaves(value) if isinstance(leaf, np.ndarray))
+        is_list = isinstance(value, np.ndarray) and value.dtype == object
+        arrays = (leaf for _, leaf in leaves(value.tolist() if is_list else value) if isinstance(leaf, np.ndarray))
         self._keys[name] = tuple(map(self._tape.add, arrays))
         return self._keys[name]
 

@@ -88,7 +88,11 @@ def taping(recorder: Recorder, sources: list[Any]) -> Iterator[None]:
     library = [
         module for name, module in list(sys.modules.items()) if name.startswith("paddle.") and module is not _C_ops
     ]
-    methods = {name: _heard(recorder, step, getattr(paddle.Tensor, name)) for name, step in _methods().items()}
+    methods: dict[str, Any] = {
+        name: _heard(recorder, step, getattr(paddle.Tensor, name)) for name, step in _methods().items()
+    }
+    data = vars(paddle.Tensor)["data"]
+    methods["data"] = property(_heard(recorder, "data", data.__get__), data.__set__)
     with (
         patched(paddle.Tensor, methods),
         patched(_C_ops, functions(_C_ops), [*library, *sources]),
