@@ -7,6 +7,7 @@ from portamento.model import VARIATIONS, Variation
 from portamento.verification.layers import Comparison
 from portamento.verification.recording import NO_LAYERS, is_output
 from portamento.verification.runs import Replay, Run
+from portamento.verification.streaming import stream_coverage
 from portamento.verification.timing import is_constant, main_input
 from portamento.verification.verdict import Coverage, Skipped
 
@@ -16,6 +17,11 @@ _NONE_MADE = {
     "level": "the main input is not a signal",
     "state": "no input is a state at rest",
     "repeat": "no second call could be made",
+}
+_NONE_FOR_A_STREAM = {
+    "length": "no longer stream is cheap and taken by the reference",
+    "batch": "the reference, or the port's states, take no other batch",
+    "state": "a stream starts from zero states, and makes its own",
 }
 
 
@@ -38,6 +44,7 @@ def coverage_of(comparisons: Sequence[Comparison], vary: Collection[Variation], 
         weights_unreached=list(unreached),
         outputs_only=[name for comparison in comparisons for name in _outputs_only(comparison)],
         windowed=list(dict.fromkeys(case.window_of for case in cases if case.window_of)),
+        stream=stream_coverage(main),
     )
 
 
@@ -60,7 +67,7 @@ def _why_not(variation: Variation, main: Comparison, vary: Collection[Variation]
         return "the port had failed before"
     if isinstance(main.reference, Replay) or isinstance(main.port, Replay):
         return "the trace has no such case"
-    return _NONE_MADE[variation]
+    return (_NONE_MADE | _NONE_FOR_A_STREAM if stream_coverage(main) else _NONE_MADE)[variation]
 
 
 def require_a_signal(comparison: Comparison) -> None:

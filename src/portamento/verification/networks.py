@@ -1,6 +1,7 @@
 """Both models loaded and made level, and their networks compared with the rounding taken out."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -18,6 +19,7 @@ from portamento.verification.probe.trying import LOUD
 from portamento.verification.rows import LeftoverRounding
 from portamento.verification.runs import Replay
 from portamento.verification.spool import Spool
+from portamento.verification.streaming import Stream, suggesting_state
 from portamento.verification.unrounding import Unrounded, as_stored, as_traced, measured_by, restored, unbounded
 from portamento.verification.weights import Accounted, check_account
 
@@ -76,10 +78,13 @@ class Models:
             self.port_rounding = port.rounding()
             loaded = _load(self._reference.artifact, probe.devices[REFERENCE]), _load(port, probe.devices[PORT])
         self.adjustments = list(level(*loaded, evaluate))
-        self.reference = self.adjustments[REFERENCE](loaded[REFERENCE])
-        self.cases = probe.cases(self.reference, self.adjustments[PORT](loaded[PORT]))
-        self.adjustments[PORT] = with_channels(self.adjustments[PORT], *loaded, self.cases[0].inputs)
-        self.port = self.adjustments[PORT](loaded[PORT])
+        self._stream = self._lined_up(*loaded) if probe.state else None
+        self.reference = self._levelled(REFERENCE, loaded[REFERENCE])
+        with self._hinting(loaded[PORT]):
+            self.cases = self._main_cases(self._levelled(PORT, loaded[PORT]))
+        if not self._stream:
+            self.adjustments[PORT] = with_channels(self.adjustments[PORT], *loaded, self.cases[0].inputs)
+        self.port = self._levelled(PORT, loaded[PORT])
         """As its users will run it."""
         self._loaded[REFERENCE, id(self._reference.artifact)] = self._reference.artifact, self.reference
         self._loaded[PORT, id(port)] = port, self.port
@@ -89,17 +94,43 @@ class Models:
             if name in self.reference.parts and (part.separate or self.reference.parts[name].separate)
         ]
 
+    def _lined_up(self, reference: LoadedModel, port: LoadedModel) -> Stream:
+        reference, port = self.adjustments[REFERENCE](reference), self.adjustments[PORT](port)
+        stream = Stream(reference, port, self._probe)
+        if self.port_rounding:
+            whole = stream.whole_reference(reference.runner)
+            weights = whole.weights() or self._reference.artifact.weights()
+            exact = restored(self._port, self.port_rounding, whole, weights, stream.sample(), {}).artifact
+            port = self.adjustments[PORT](_load(exact, self._probe.devices[PORT]))
+        stream.align(reference.runner, port.runner)
+        return stream
+
+    def _levelled(self, side: int, model: LoadedModel) -> LoadedModel:
+        model = self.adjustments[side](model)
+        if self._stream is None:
+            return model
+        return self._stream.port(model) if side == PORT else self._stream.reference(model)
+
+    def _hinting(self, port: LoadedModel) -> AbstractContextManager[None]:
+        return nullcontext() if self._stream or port.front_end else suggesting_state(port.runner)
+
+    def _main_cases(self, port: LoadedModel, whole: bool = False) -> list[Case]:
+        if self._stream:
+            return self._stream.cases(self.reference.runner, self._probe.vary, whole)
+        return self._probe.cases(self.reference, port, whole)
+
     def load(self, side: int, artifact: Artifact) -> LoadedModel:
         """A copy of the reference or of the port, made level as that one is."""
         if (side, id(artifact)) not in self._loaded:
-            loaded = self.adjustments[side](_load(artifact, self._probe.devices[side]))
+            loaded = self._levelled(side, _load(artifact, self._probe.devices[side]))
             self._loaded[side, id(artifact)] = artifact, loaded
         return self._loaded[side, id(artifact)][1]
 
     def compare(self, accounted: Accounted | None, pairs: Mapping[str, str | None], spool: Spool) -> Attempt:
         """Strictly first. Only a failure that leftover rounding may explain is looked at again."""
         run = partial(self._run, pairs=pairs, spool=spool)
-        found = run(self._with_port_restored(self._reference, accounted))
+        with self._hinting(self.port):
+            found = run(self._with_port_restored(self._reference, accounted))
         lossy_reference = self._reference.artifact is not self._reference.original
         if lossy_reference and (found.wrong or (accounted and accounted.outcome.fault)):
             # The port may be the more exact of the two.
@@ -147,7 +178,7 @@ class Models:
             comparison = begin().run(cases)
             if misled_by_the_excerpt(comparison, cases):
                 if "length" not in self._probe.vary:  # the other variations have the excerpt's length too
-                    whole = self._probe.cases(self.reference, self.port, whole=True)
+                    whole = self._main_cases(self.port, whole=True)
                     cases = self._cases(part, whole, sides, only_ordinary)
                 comparison = begin().run([case for case in cases if not case.excerpt])
             networks[part] = comparison

@@ -8,10 +8,15 @@ from portamento.verification.layers import Comparison
 from portamento.verification.networks import PORT, Attempt, Models
 from portamento.verification.probe import Probe
 from portamento.verification.recording import OUTPUT, outputs_of
+from portamento.verification.streaming import step_hint, stream_notes
 
 
 def on(models: Models, attempt: Attempt, probe: Probe, costed: bool) -> tuple[str, ...]:
     notes = [*_adjustments(models), *_rounding(attempt, costed)]
+    if probe.state:
+        notes += stream_notes(attempt.main)
+    elif not models.port.front_end:
+        notes += step_hint(attempt.main)
     for comparison in attempt.networks.values():
         notes += [*_skipped(comparison), *comparison.notes, *_differences(comparison)]
     if not attempt.wrong:

@@ -1,4 +1,4 @@
-"""A stream as one run, so that each chunk's layers and caches are compared like any others."""
+"""A WeNet stream as one run, so that each chunk's layers and caches are compared like any others."""
 
 import math
 from collections.abc import Collection
@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from portamento.model import PLAIN, Arrays, Case, Layer, LoadedModel, Overrides, Streaming, Tap, Variation
+from portamento.model import PLAIN, Arrays, CannotRun, Case, Layer, LoadedModel, Overrides, Streaming, Tap, Variation
 from portamento.model.altered import Altered
+from portamento.model.tape import Tape
 from portamento.speech.stream import Stream, windows
 from portamento.tensors import Array
 from portamento.verification.runs import Replay
@@ -50,6 +51,10 @@ def _filling_the_cache(feats: Array, shape: Streaming) -> Array:
     return np.concatenate(passes)[:needed]
 
 
+def in_chunk(index: int, name: str) -> str:
+    return f"chunk {index}/{name}"
+
+
 def without_chunk(name: str) -> str:
     return name.partition("/")[2] if name.startswith("chunk ") else name
 
@@ -70,7 +75,7 @@ class Streamed(Altered):
         whole, size = size < 0, len(feats) if size < 0 else size
         stream, results = Stream(self._inner, self._shape, size, int(inputs["left_chunks"]), primed=True), []
         for index, window in enumerate(windows([feats], self._shape, size)):
-            prefix = "" if whole else f"chunk {index}/"
+            prefix = "" if whole else in_chunk(index, "")
 
             def heard(name: str, values: Array, prefix: str = prefix) -> None:
                 known = Layer("cache", False, name) if name in _CACHES else self._inner.layer(name)
@@ -87,6 +92,11 @@ class Streamed(Altered):
             results.append({name: values for name, values in outputs.items() if name not in _CACHES})
         return {name: np.concatenate([result[name] for result in results], axis=1) for name in results[0]}
 
+    def tape(self, inputs: Arrays, agreed: Collection[str], overrides: Overrides = PLAIN) -> Tape:
+        if STREAM in inputs:
+            raise CannotRun("a stream's operations are not recorded")
+        return super().tape(inputs, agreed, overrides)
+
     def weights_of(self, layer: str) -> list[str]:
         return super().weights_of(without_chunk(layer))
 
@@ -101,6 +111,7 @@ def _within(overrides: Overrides, prefix: str) -> Overrides:
         settings={without_chunk(name): changes for name, changes in overrides.settings.items()},
         feed={without_chunk(name): values for name, values in overrides.feed.items() if name.startswith(prefix)},
         nudge={without_chunk(name): size for name, size in overrides.nudge.items() if name.startswith(prefix)},
+        substitute={without_chunk(name): how for name, how in overrides.substitute.items() if name.startswith(prefix)},
         watch=frozenset(without_chunk(name) for name in overrides.watch if name.startswith(prefix)),
         only=None,
         until=without_chunk(overrides.until) if overrides.until and overrides.until.startswith(prefix) else None,
