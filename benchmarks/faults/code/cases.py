@@ -18,7 +18,7 @@ _EXPORTED = {
     "masker/reset_before detector/cache_zeroed detector/cache_from_the_start",
     "dynamo": "causal/rope_base_larger causal/scaled_by_width causal/final_norm_left_out local/rope_in_halves "
     "local/window_made_causal local/softmax_over_queries conformer/padded_causally codec/stride_halved",
-    "coreml": "causal/swiglu_halves codec/edge_for_reflect local/scale_without_root",
+    "coreml": "causal/swiglu_halves masker/reset_before local/scale_without_root",
 }
 _BACKWARDS = (
     "causal/not_causal local/window_left_out conformer/shift_left_out codec/dilation_not_passed codec/stride_halved "
