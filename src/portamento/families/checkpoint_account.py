@@ -92,6 +92,21 @@ class StoredLayout:
                 expected.append(Expected(home, stored, whole, tuple(wanted_parts)))
         return Account(expected, faults=faults)
 
+    def holding(self, source: Tensors) -> Tensors:
+        """What is stored, if it is to hold the source's tensors. By stored names, with each weight norm folded."""
+        parts: dict[str, Tensors] = defaultdict(dict)
+        for name, home in self._homes.items():
+            if name in source and source[name].shape == self._comparable[name].shape:
+                parts[home][name] = source[name]
+        wanted: Tensors = {}
+        for home, own in parts.items():
+            stored = self._stored[home]
+            if self._rearranged.isdisjoint(own):
+                wanted[home] = next(iter(own.values()))
+            else:
+                wanted[home] = Computed(stored.shape, FLOAT32, partial(self._as_stored, stored, own))
+        return wanted
+
     def _by_canonical_name(self, name: str, wanted: Tensor) -> Expected:
         """One name must not stand for two layouts, as it would where a library only transposes a tensor."""
         shown = f"{name} (rearranged)" if name in self._stored else name

@@ -62,6 +62,10 @@ class Family(ABC):
         """What surrounds the network, and changes what a user gets."""
         return {}
 
+    def settings_files(self, source: Model, port: Model) -> dict[str, dict[str, Any]]:
+        """What the JSON files beside a port in another layout would hold, by name. No assumption goes into them."""
+        return {}
+
     def open_graph(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact | None:
         """An ONNX file as a model of this family, if it is one."""
         return None

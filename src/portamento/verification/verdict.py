@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, get_args
 
 from portamento.model import Assumption, Cost, Divergence, Overrides, Transcript, Variation
@@ -103,6 +104,27 @@ class Coverage:
     stream: StreamCoverage | None = None
 
 
+@dataclass(frozen=True)
+class Change:
+    file: str
+    name: str
+    """The tensor, attribute or key. Empty for a whole file."""
+    action: str
+
+
+@dataclass(frozen=True)
+class Fix:
+    """What `--fix` did. All of it is said of the files that it wrote, or of the port if it wrote none."""
+
+    output: Path | None
+    passed: bool
+    levels: Levels
+    changes: list[Change] = field(default_factory=list)
+    mended: list[Divergence] = field(default_factory=list)
+    left: list[Divergence] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
 @dataclass
 class Verdict:
     passed: bool | None = None
@@ -123,6 +145,8 @@ class Verdict:
     cost: Cost | None = None
     notes: list[str] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
+    fix: Fix | None = None
+    """The mended port, if one was asked for. The rest of the verdict is of the port as it was given."""
     _pictures: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
     """The first wrong layer on each side, as (channels, time)."""
     _mends: dict[Divergence, Overrides] = field(default_factory=dict, repr=False, compare=False)

@@ -167,6 +167,11 @@ class Wav2Vec2Family(Family):
     def settings(self, model: Model) -> Mapping[str, Setting]:
         return settings_of(model)
 
+    def settings_files(self, source: Model, port: Model) -> dict[str, dict[str, Any]]:
+        from portamento.families.wav2vec2.write import settings_files
+
+        return settings_files(source, port)
+
     def infer_config(self, model: Model, clip: Clip) -> Model:
         open_questions = any(map(model.assumes, ("heads", "norm_first", "vocabulary")))
         in_torch = model.layout not in ("flax", "coreml")

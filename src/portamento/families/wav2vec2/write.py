@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from portamento.errors import PortamentoError
-from portamento.families.wav2vec2 import transformers_files
+from portamento.families.wav2vec2 import torchaudio_files, transformers_files
 from portamento.families.wav2vec2.config import MASK_EMBEDDING, Head
 from portamento.families.wav2vec2.family import Wav2Vec2Family
 from portamento.families.wav2vec2.layouts import naming_for
@@ -60,3 +60,25 @@ def beside_the_weights(model: Model, plan: Plan) -> tuple[dict[str, str], dict[s
     elif model.vocabulary:
         files |= transformers_files.describe_tokenizer(model.vocabulary, model.config)
     return {name: json_text(settings) for name, settings in files.items()}, copies
+
+
+def settings_files(source: Model, port: Model) -> dict[str, dict[str, Any]]:
+    """Where the source's files are silent, the port's own value stays: a guess is no reason to change it."""
+    guessed = {one.key for one in source.assumptions if one.status != "confirmed"}
+
+    def settled(wanted: Any, own: Any, *kept: str) -> Any:
+        return replace(wanted, **{key: value for key, value in vars(own).items() if key in guessed or key in kept})
+
+    config = settled(source.config, port.config, "head", "carried")
+    front_end = settled(source.audio, port.audio)
+    vocabulary = source.vocabulary if source.vocabulary and "vocabulary" not in guessed else port.vocabulary
+    if port.layout == "torchaudio":
+        described = replace(source, config=config, front_end=front_end, vocabulary=vocabulary)
+        return {torchaudio_files.FILE: torchaudio_files.describe(described)}
+    if port.layout not in ("transformers", "flax"):
+        return {}
+    files = {
+        "config.json": transformers_files.describe(config, vocabulary, mask_embedding=True),
+        "preprocessor_config.json": transformers_files.describe_audio(config, front_end),
+    }
+    return files | (transformers_files.describe_tokenizer(vocabulary, config) if vocabulary else {})
