@@ -1,7 +1,7 @@
 """`verify` and `trace`, for anything that can be run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,8 @@ def verify(
     mending = None if fix is None else Mending(Path(fix), force, reference, port, load_options.for_port())
     with showing_tracebacks(reference, port):
         verdict = compare(reference, port, probe, options)
+    verdict.assumptions += probe.assumptions
+    verdict.notes += probe.notes
     if mending:
         mending.write(verdict, probe, options)
     write_report(report, verdict)
@@ -141,9 +143,16 @@ def trace(
     check_output(output, artifact.files, force)
     with Spool() as spool, staged(output) as stage, showing_tracebacks(artifact):
         traced = run_for_trace(artifact, probe, spool)
+        assumptions = (*traced.model.assumptions, *probe.assumptions)
+        traced = replace(traced, model=replace(traced.model, assumptions=assumptions))
         write_trace(stage.path, traced, probe.constants)
         stage.commit()
     cases, layers = [run.case.name for run in traced.runs], list(traced.runs[0].values)
     return Traced(
-        output, traced.model.runner.description, cases, layers, list(traced.model.assumptions), list(artifact.notes)
+        output,
+        traced.model.runner.description,
+        cases,
+        layers,
+        list(traced.model.assumptions),
+        [*artifact.notes, *probe.notes],
     )

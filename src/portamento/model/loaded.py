@@ -8,7 +8,7 @@ from portamento.model.model import Assumption, FrontEnd
 from portamento.model.runner import Arrays, Runner
 from portamento.model.task import Task
 from portamento.model.vocabulary import Vocabulary
-from portamento.tensors import Array
+from portamento.tensors import Shape
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ class LoadedModel:
     """Takes what it needs from a file of inputs, and refuses what it can't be fed."""
     examples: tuple[Arrays, ...] = ()
     """Inputs to try if the user gives none and there is no front end."""
-    around_speech: Callable[[Array], Arrays] | None = None
-    """Makes inputs of the shapes that it declares from 16 kHz speech, if there is no front end."""
+    default_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    """Of a graph's inputs, where it takes several shapes and prefers one."""
     complete: Callable[[Arrays, Sequence[str | None]], Arrays] | None = None
     """Adds what else the network takes, such as targets, to a batch made from clips with these texts."""
     hop_samples: int = 0

@@ -14,7 +14,8 @@ from portamento.model import Artifact, LoadOptions
 from portamento.sources.artifacts import open_artifact
 from portamento.sources.classes import ClassArtifact
 from portamento.sources.fitting import Misfit
-from portamento.sources.probes import listed
+from portamento.sources.probes import listed, state_waveform
+from portamento.sources.rates import stated_rate
 from portamento.sources.source import Place
 from portamento.sources.user_code import class_named
 from portamento.tensors import Checkpoint, Tensor
@@ -110,7 +111,13 @@ def _fingerprints(tensors: Iterable[Tensor]) -> set[tuple[int, int]]:
 
 def open_model(given: Any, load_options: LoadOptions, probe: Probe | None = None) -> Artifact:
     """For one of what `with_classes` returns."""
-    return given if isinstance(given, ClassArtifact) else open_artifact(given, load_options, probe)
+    artifact = given if isinstance(given, ClassArtifact) else open_artifact(given, load_options, probe)
+    if probe is not None:
+        stored = given.weights_file if isinstance(given, ClassArtifact) else getattr(artifact, "checkpoint", None)
+        if probe.inputs is None and (rate := stated_rate(artifact, stored)):
+            probe.stated_rates.append(rate)
+        state_waveform(probe, load_options.settings)
+    return artifact
 
 
 def checkpoint_of(given: Any, weightless: bool = False) -> Checkpoint:

@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import PositiveInt
+
 from portamento.backends.live import as_numpy
 from portamento.backends.structure import leaves
 from portamento.errors import PortamentoError, some, suggest
 from portamento.formats.reading import open_checkpoint
 from portamento.formats.reads import note_read
 from portamento.model import VARIATIONS, Variation
+from portamento.model.facts import typed
 from portamento.sources.source import Place
 from portamento.speech.calibration import spread
 from portamento.speech.manifests import read_manifest
@@ -71,6 +74,14 @@ def state_of(state: Mapping[str, str] | None) -> dict[str, str]:
         if not all(isinstance(name, (str, int)) and str(name).strip() for name in (fed, output)):
             raise PortamentoError(f"--state {fed}={output} lacks a name", "Write it as --state INPUT=OUTPUT")
     return {str(fed): str(output) for fed, output in state.items()}
+
+
+def state_waveform(probe: Probe, settings: Mapping[str, Any]) -> None:
+    """The keys of --set that are for a model of no known family."""
+    given = {key.strip().lower().replace("-", "_"): value for key, value in settings.items()}
+    probe.sample_rate, probe.samples = (
+        typed(given[key], PositiveInt, f"--set {key}") if key in given else None for key in ("sample_rate", "samples")
+    )
 
 
 def probe_of(

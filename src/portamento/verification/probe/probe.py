@@ -8,20 +8,26 @@ from typing import Any
 import numpy as np
 
 from portamento.errors import PortamentoError
-from portamento.model import VARIATIONS, Arrays, Case, FrontEnd, LoadedModel, Variation
+from portamento.model import (
+    VARIATIONS,
+    Arrays,
+    Assumption,
+    Case,
+    FrontEnd,
+    LoadedModel,
+    Runner,
+    Variation,
+)
 from portamento.speech.audio import WHOLE, Clip, Span, around_the_peak, bundled_clip, read_clip
 from portamento.speech.features import network_inputs
 from portamento.tensors import Array
 from portamento.verification.probe.arrays import from_inputs
 from portamento.verification.probe.speech import at_lengths, brief_variations, from_clips
 from portamento.verification.probe.trying import accepts
+from portamento.verification.probe.unprompted import Speech, fixed_lengths, unprompted
 from portamento.verification.runs import Replay
 from portamento.verification.streams import stream_cases, stream_inputs
 from portamento.verification.timing import is_constant
-
-
-class NoInputs(PortamentoError):
-    """Nothing was given to run the model on, and nothing could be made."""
 
 
 @dataclass
@@ -41,6 +47,32 @@ class Probe:
     """For a model that takes a stream a step at a time: the output that is fed back into each of these inputs."""
     files: list[Path] = field(default_factory=list)
     """All that it is read from, which no output may replace."""
+    sample_rate: int | None = None
+    """What the user says of a model with no known front end. So is `samples`, the one length that it takes."""
+    samples: int | None = None
+    stated_rates: list[int] = field(default_factory=list)
+    """The sample rates that such models state for themselves, the reference's first."""
+    assumptions: list[Assumption] = field(default_factory=list)
+    """What had to be guessed to make the cases. Like `notes`, it is known once they are made."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def _sample_rate(self) -> int:
+        return self.sample_rate or next(iter(self.stated_rates), FrontEnd().sample_rate)
+
+    def waveform(self) -> FrontEnd:
+        """The front end of a model that takes samples as they are. Call it only to feed one: it records a guess."""
+        if not self.sample_rate and len(set(self.stated_rates)) > 1:
+            raise PortamentoError(
+                f"the reference states a sample rate of {self.stated_rates[0]} Hz, and the port {self.stated_rates[1]}",
+                "Correct the one that is wrong. To give both the same samples anyway: --set sample_rate=HZ",
+            )
+        if not self.sample_rate and not self.stated_rates:
+            reason = "the model takes a waveform, and doesn't state its rate"
+            self.assumptions = [
+                Assumption("sample_rate", self._sample_rate, reason, f"--set sample_rate={self._sample_rate}")
+            ]
+        return FrontEnd(self._sample_rate)
 
     def clips(self, front_end: FrontEnd, least_samples: int = 1) -> list[Clip]:
         """Bundled speech goes first if the user gave none, or only silence."""
@@ -75,10 +107,11 @@ class Probe:
             return from_inputs(inputs, reference.runner, self.vary, both)
         heard = next((model for model in models if model.front_end), None)
         if heard is None or heard.front_end is None:
-            return from_inputs(self._example(models), reference.runner, self.vary, both)
+            return self._without_a_front_end(models, both)
         least = max(model.least_samples for model in models)
         clips = self.clips(heard.front_end, least)
-        if lengths := next((model.lengths for model in reversed(models) if model.lengths), None):
+        declared = (model.lengths for model in reversed(models) if model.lengths)
+        if lengths := next(declared, None) or fixed_lengths(models, heard.front_end):
             return at_lengths(clips, heard.front_end, lengths, reference.runner, self.vary, whole)
         return from_clips(clips, heard, reference.runner, least, self.vary, whole)
 
@@ -92,17 +125,17 @@ class Probe:
             if case.name in wanted | items
         ]
 
-    def _example(self, models: list[LoadedModel]) -> Arrays:
+    def _without_a_front_end(self, models: list[LoadedModel], both: list[Runner] | None) -> list[Case]:
+        reference = models[0].runner
         examples = [] if self.audio else [example for model in models for example in model.examples]
-        for model in models:
-            if model.around_speech:
-                examples.append(model.around_speech(self.clips(FrontEnd())[0].samples))
-        if example := next((tried for tried in examples if accepts(models[0].runner, tried)), None):
-            return example
-        raise NoInputs(
-            f"it isn't known what to feed {models[0].runner.description}",
-            "Give the network's own inputs: --inputs FILE, or inputs=(x, ...) in Python.",
-        )
+        if example := next((tried for tried in examples if accepts(reference, tried)), None):
+            return from_inputs(example, reference, self.vary, both)
+        speech = Speech(self.clips(FrontEnd(self._sample_rate)), self._sample_rate, self.samples)
+        fed, of_speech = unprompted(models, speech, self.vary, both)
+        if of_speech:
+            self.waveform()
+        self.notes = fed.notes
+        return fed.cases
 
     def _streams(self, model: LoadedModel, inputs: Arrays) -> list[Case]:
         front_end, shape = model.front_end, model.streaming
