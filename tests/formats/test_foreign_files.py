@@ -19,7 +19,6 @@ STARTS = {  # the first six are as h5py, TensorFlow's protos, ctranslate2, gguf 
     "frozen TensorFlow graph": b"\n1\n\x15serving_default_input\x12\x0bPlaceholder*\x0b",
     "CTranslate2": b"\x06\x00\x00\x00\x0c\x00WhisperSpec\x00\x03\x00\x00\x00",
     "GGUF": b"GGUF\x03\x00\x00\x00\x01\x00\x00\x00\x00\x00\x00\x00",
-    "TFLite": b"\x10\x00\x00\x00TFL3\x00\x00\x06\x00",
     "ggml": (0x67676D6C).to_bytes(4, "little") + (51865).to_bytes(4, "little"),
     "OpenVINO": b'<?xml version="1.0"?>\n<net name="Model0" version="11">',
     "Kaldi": b"\0B<TransitionModel> <Topology> ",

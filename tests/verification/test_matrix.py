@@ -4,10 +4,13 @@ import shutil
 import warnings
 from functools import cache
 
+import numpy as np
 import pytest
+import small_net
 import tiny
 import torch
 import transformers
+from tflite_files import edited
 
 import portamento
 from portamento.speech.audio import bundled_clip
@@ -89,3 +92,56 @@ def test_a_right_port_passes_and_a_lost_bias_is_found(form, reference, kind, pre
     wrong = portamento.verify(form(reference), form(kind, precision, "wrong"), INPUTS, vary="level", budget=1)
     assert wrong.passed is False and wrong.levels.outputs == "failed"
     assert FAULTY in wrong.first_divergence.layer
+
+
+SMALL_FORMS = ("live", "trace", "onnx", "mlx", "litert")
+SMALL_PORTS = [(kind, precision) for kind in ("mlx", "litert") for precision in ("float", "half", "int8")]
+SMALL_PAIRS = [(reference, *port) for reference in SMALL_FORMS for port in SMALL_PORTS]
+SMALL_PAIRS += [(reference, kind, "float") for reference in ("mlx", "litert") for kind in SMALL_FORMS[:3]]
+
+
+@pytest.fixture(scope="module")
+def small_form(tmp_path_factory):
+    """For the runtimes that no family is exported to. The wrong one has lost its conv's bias."""
+    import mlx.core as mx
+    import mlx.nn
+
+    root = tmp_path_factory.mktemp("small")
+
+    @cache
+    def make(kind, precision, wrong):
+        model, path = small_net.in_torch(), root / f"{kind} {precision} {wrong}"
+        if wrong:
+            model.conv.bias.data.zero_()
+        if kind == "trace":
+            return portamento.trace(make("litert", precision, wrong), path, (small_net.FEATURES,), vary="level").output
+        if kind == "onnx":
+            torch.onnx.export(model, (torch.from_numpy(small_net.FEATURES),), path, dynamo=False)
+            return path
+        if kind == "litert":
+            exported = small_net.EXPORTED / f"{precision}.tflite"
+            return edited(exported, path, np.zeros_like, "CONV_2D", 2) if wrong else exported
+        if kind == "mlx":
+            model = small_net.in_mlx(model)
+            if precision == "half":
+                model.set_dtype(mx.float16)
+            if precision == "int8":
+                mlx.nn.quantize(model, group_size=32, bits=8)
+        return model
+
+    with warnings.catch_warnings(action="ignore"):
+        yield lambda kind, precision="float", wrong=False: make(kind, precision, wrong)
+
+
+@pytest.mark.parametrize(("reference", "kind", "precision"), SMALL_PAIRS)
+def test_the_same_holds_for_mlx_and_litert(small_form, reference, kind, precision):
+    inputs = (small_net.FEATURES,)
+    right = portamento.verify(small_form(reference), small_form(kind, precision), inputs, vary="level")
+    assert right.passed, right.first_divergence
+    # The export has its norm's gain folded into a matrix, so it doesn't hold what MLX's weights were rounded from.
+    stays_rounded = reference in ("litert", "trace") and kind == "mlx" and precision != "float"
+    assert right.levels.outputs == ("not_run" if stays_rounded else "passed"), right.notes
+    assert (right.cost is None) == (precision == "float")
+
+    wrong = portamento.verify(small_form(reference), small_form(kind, precision, True), inputs, vary="level", budget=1)
+    assert wrong.passed is False and wrong.first_divergence.layer == "conv"

@@ -68,7 +68,6 @@ FOREIGN = (
     TENSORFLOW_CHECKPOINT,
     Foreign("an HDF5 file, as Keras saves", _FROM_KERAS, rb"\x89HDF\r\n", ("*.h5", "*.hdf5")),
     KERAS_ARCHIVE,
-    Foreign("a TFLite (LiteRT) model", _through_onnx("--tflite FILE"), rb".{4}TFL3", ("*.tflite",)),
     Foreign(
         "a TensorFlow.js model",
         _through_onnx("--tfjs model.json"),

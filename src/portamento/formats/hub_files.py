@@ -26,7 +26,7 @@ Sizes = Mapping[str, int]
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".npz", ".pdparams", ".onnx")
 """The most wanted first."""
 
-_READABLE = (".index.json", *WEIGHT_ENDINGS, ".pth.tar", ".pt.tar", ".mlmodel")
+_READABLE = (".index.json", *WEIGHT_ENDINGS, ".pth.tar", ".pt.tar", ".mlmodel", ".tflite")
 _MAYBE_WEIGHTS = (".bin", ".npz")  # also language models, mel banks and feature statistics
 _N_GRAMS = re.compile(r"\barpa\b|\dgram|(\b|_|ken)lm(\b|_)|language.model")
 _NO_PART = re.compile(

@@ -82,6 +82,12 @@ def _read_onnx(path: Path) -> Checkpoint:
     return onnx.read(path)
 
 
+def _read_tflite(path: Path) -> Checkpoint:
+    from portamento.formats.tflite import reader
+
+    return reader.read(path)
+
+
 def _read_coreml(path: Path, compiled: bool) -> Checkpoint:
     from portamento.formats.coreml import bundle
 
@@ -128,6 +134,7 @@ _READERS: dict[str, Callable[[Path], Checkpoint]] = {
     "pdparams": paddle.read,
     "msgpack": msgpack.read,
     "onnx": _read_onnx,
+    "tflite": _read_tflite,
     "mil": lambda path: _read_coreml(path, compiled=True),
     "mlmodel": lambda path: _read_coreml(path, compiled=False),
 }

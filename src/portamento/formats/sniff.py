@@ -46,6 +46,7 @@ _NOT_CHECKPOINTS = (
 _FORMATS = (
     (rb"PK(\x03\x04|\x05\x06)", "zip"),
     (rb"\x93NUMPY", "npy"),
+    (rb"(?s).{4}TFL3", "tflite"),
     (rb'(?s).{4}\0\0\0\0\{|.{8}\{\s*"', "safetensors"),
     (rb"(?s)\x80[\x02-\x05].{0,12}" + re.escape(LEGACY_MAGIC), "torch-legacy"),
     (rb"\x80[\x02-\x05]", "pdparams"),
@@ -58,7 +59,7 @@ _FORMATS = (
 )
 
 
-_SURE = ("zip", "npy", "safetensors", "torch-legacy")
+_SURE = ("zip", "npy", "tflite", "safetensors", "torch-legacy")
 """Their marks are too long for raw values to start with one by chance."""
 
 
@@ -123,5 +124,5 @@ def sniff(path: Path) -> str:
             raise PortamentoError(f"{path} {problem}", advice)
     raise PortamentoError(
         f"{path} is not a checkpoint of any known format (it starts with {head[:16]!r})",
-        "Portamento reads torch, safetensors, npz, Paddle, Flax msgpack, ONNX and Core ML.",
+        "Portamento reads torch, safetensors, npz, Paddle, Flax msgpack, ONNX, Core ML and LiteRT.",
     )

@@ -3,11 +3,13 @@
 import os
 from typing import Any
 
+from portamento import extras
 from portamento.backends.live import LiveArtifact
 from portamento.backends.onnx import require_onnx
 from portamento.families import FAMILIES
 from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.formats.reading import open_checkpoint
+from portamento.formats.tflite.reader import TfliteCheckpoint
 from portamento.model import Artifact, LoadOptions, Model
 from portamento.sources.source import take_from, unknown_architecture
 from portamento.tensors import Checkpoint
@@ -28,6 +30,11 @@ def open_artifact(given: Any, load_options: LoadOptions, probe: Probe | None = N
         return trace
     if whole.format == "onnx":
         return open_graph(whole, load_options)
+    if isinstance(whole, TfliteCheckpoint):
+        extras.require("ai_edge_litert", "running a .tflite file")
+        from portamento.backends.litert.artifact import LiteRtArtifact
+
+        return LiteRtArtifact.of(whole, probe.inputs)
     source = take_from(whole, load_options)
     if family := source.family(load_options):
         return family.artifact(with_inferred_config(source.read(family, load_options), probe))

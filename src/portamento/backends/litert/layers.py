@@ -1,0 +1,84 @@
+"""A graph's layers: the stretches of nodes that came from one call of one of the source model's."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from portamento.backends.litert.graph import MOVES, WEIGHTED, Graph, listed, text
+from portamento.formats.tflite.scopes import Scope, dotted, scopes_in
+from portamento.model import Layer
+
+_KINDS = {"FULLY_CONNECTED": "Linear", "TRANSPOSE_CONV": "ConvTranspose", "LOGISTIC": "Sigmoid"}
+
+
+@dataclass(frozen=True)
+class Stretch:
+    name: str
+    layer: Layer
+    nodes: tuple[int, ...]
+    entrance: int | None
+    """The tensor that is its input."""
+    result: int
+    folded: bool
+    """The converter moved its gain and bias into the weights of the layers that read it."""
+
+
+def _calls(graph: Graph, nodes: list[int], depth: int) -> Iterator[tuple[Scope, list[int]]]:
+    """Inner ones first, as they finish."""
+    for scope, group in groupby(nodes, lambda index: graph.nodes[index].scope[: depth + 1]):
+        if len(scope) > depth:
+            members = list(group)
+            yield from _calls(graph, members, depth + 1)
+            yield scope, members
+
+
+def _kind(scope: Scope, operators: list[str]) -> str:
+    if scope[-1].kind:
+        return scope[-1].kind
+    main = [kind for kind in operators if kind in WEIGHTED] or operators
+    return _KINDS.get(main[0], main[0].title().replace("_", "")) if len(main) == 1 else scope[-1].name
+
+
+def _folded(graph: Graph) -> set[tuple[Scope, int]]:
+    """Each value whose layer left its gain to the weights of the node that reads it, with that layer's scope."""
+    found = set()
+    for node in (node for node in graph.nodes if node.kind in WEIGHTED):
+        reads = [graph.origins.get(index, index) for index in node.reads if index >= 0]
+        named = {
+            scope for index in reads if index in graph.data for scope in scopes_in(text(graph.tensors[index].name))
+        }
+        found |= {(scope, index) for scope in named - {node.scope} for index in reads}
+    return found
+
+
+def stretches_of(graph: Graph) -> list[Stretch]:
+    live = [index for index, node in enumerate(graph.nodes) if not graph.carried.isdisjoint(node.writes)]
+    parents = {graph.nodes[index].scope[:depth] for index in live for depth in range(len(graph.nodes[index].scope))}
+    last_read: dict[int, float] = defaultdict(int)
+    last_read |= {tensor: index for index in live for tensor in graph.nodes[index].reads}
+    last_read |= dict.fromkeys(graph.outputs, math.inf)
+    folded = _folded(graph)
+    calls: Counter[str] = Counter()
+    found = []
+    for scope, members in _calls(graph, live, 0):
+        nodes = [graph.nodes[index] for index in members]
+        operators = [node.kind for node in nodes if node.kind not in MOVES]
+        made = [tensor for node in nodes for tensor in node.writes]
+        results = [tensor for tensor in made if last_read[tensor] > members[-1] and graph.is_real(tensor)]
+        if not operators or not results:
+            continue
+        leaf = scope not in parents
+        # A recurrent layer gives its last state too, which is the smaller.
+        largest = max(reversed(results), key=lambda tensor: math.prod(listed(graph.tensors[tensor].shape)))
+        result = largest if leaf else results[-1]
+        given = (tensor for node in nodes for tensor in node.reads if tensor in graph.carried and tensor not in made)
+        path = dotted(scope)
+        calls[path] += 1
+        name = path if calls[path] == 1 else f"{path}#{calls[path]}"
+        kind = _kind(scope, operators) if leaf else scope[-1].kind or "block"
+        entrance = next(filter(graph.is_real, given), None)
+        is_folded = (scope, graph.origins.get(result, result)) in folded
+        found.append(Stretch(name, Layer(kind, leaf), tuple(members), entrance, result, is_folded))
+    return found
