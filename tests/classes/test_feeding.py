@@ -88,7 +88,7 @@ def test_a_trace_of_a_recording_stands_in_for_the_class(audio, model):
         ([nn.Linear(80, 4)], (1, 300, 80)),
         ([nn.Linear(512, 4)], (1, 512)),
         ([nn.Conv1d(80, 4, 3)], (1, 80, 300)),
-        ([nn.Conv2d(1, 4, 3, padding=1), nn.AdaptiveMaxPool2d(1)], (1, 80, 300)),
+        ([nn.Conv2d(1, 4, 3, padding=1)], (1, 80, 300)),
     ],
 )
 def test_features_are_not_taken_for_a_waveform(audio, layers, shape):

@@ -5,6 +5,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -23,6 +24,8 @@ def test_a_class_verifies_against_its_export_and_not_against_another(model):
     verdict = cli_json("verify", "model.py:Net", "port.onnx", *QUICK)
     assert verdict["passed"] and "loss.weight" in str(verdict["notes"]) and "exp_avg" in str(verdict["notes"])
     assert cli_json("verify", "port.onnx", "model:Net", *QUICK)["passed"]
+    np.savez("dotted.npz", **{"input.1": np.load("x.npz")["x"]})
+    cli("verify", "model.py:Net", "port.onnx", *QUICK, "--inputs", "dotted.npz")
     model.head.bias.data += 0.1
     export(model, (torch.randn(1, 400),), "port.onnx")
     assert cli_json("verify", "model.py:Net", "port.onnx", *QUICK, status=1)["first_divergence"]["layer"] == "head"
@@ -64,6 +67,13 @@ def test_a_package_with_relative_imports_and_a_dataclass(model, init):
         write(Path(folder, "__init__.py"))
     for name in ("src/pack/nets/small.py:build", "src.pack.nets.small:instance"):
         assert all_bits(portamento.open(name, weights="last.ckpt")) == all_bits(model.state_dict())
+
+
+@pytest.mark.parametrize("folder", ["code", "onnx"])
+def test_a_folder_with_the_name_of_another_package(model, folder):
+    write(Path(folder, "layers.py"), NET)
+    write(Path(folder, "helper.py"), "from .layers import Net")
+    assert all_bits(portamento.open(f"{folder}/helper.py:Net", weights="last.ckpt")) == all_bits(model.state_dict())
 
 
 def test_a_loaded_class_is_in_evaluation_mode_and_can_be_pickled(model, monkeypatch):

@@ -87,6 +87,10 @@ def test_weight_norms_tied_weights_and_computed_buffers(model, saved, named):
     assert "tied" in refusal("inspect", f"odd.py:{named}", "--weights", "w.pt")
 
 
+def test_lazy_layers_are_refused_with_the_next_step(model):
+    assert "calls it once" in refusal("inspect", f"{write(Path('odd.py'), ODD)}:lazy")
+
+
 def test_one_checkpoint_is_for_both_classes_and_two_for_one_each(model):
     write(Path("port.py"), NET.replace("self.head", "self.out"), "Same = __import__('model').Net")
     renamed = {name.replace("head", "out"): tensor for name, tensor in model.state_dict().items()}
@@ -98,12 +102,14 @@ def test_one_checkpoint_is_for_both_classes_and_two_for_one_each(model):
     assert "2 times" in refusal("verify", "model.py:Net", "port.pt", "--weights", "last.ckpt", "--weights", "port.pt")
 
 
-@pytest.mark.parametrize("read", ["torch.load('w.pt')", "safetensors.torch.load_file('w.safetensors')"])
-def test_a_port_that_loads_its_own_weights_keeps_their_faults(model, read):
+@pytest.mark.parametrize(
+    ("read", "port"), [("torch.load('w.pt')", "net"), ("safetensors.torch.load_file('w.safetensors')", "net.bfloat16()")]
+)
+def test_a_port_that_loads_its_own_weights_keeps_their_faults(model, read, port):
     state = model.state_dict() | {"head.bias": torch.zeros(4)}
     torch.save(state, "w.pt")
     safetensors.torch.save_file(state, "w.safetensors")
-    factory = f"import safetensors.torch\ndef build():\n  net = Net()\n  net.load_state_dict({read})\n  return net"
+    factory = f"import safetensors.torch\ndef build():\n  net = Net()\n  net.load_state_dict({read})\n  return {port}"
     write(Path("port.py"), NET, factory)
     verdict = cli_json("verify", "model.py:Net", "port.py:build", "--weights", "last.ckpt", *QUICK, status=1)
     assert verdict["first_divergence"]["layer"] == "head"

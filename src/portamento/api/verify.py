@@ -81,10 +81,10 @@ def verify(
     mending = None if fix is None else Mending(Path(fix), force, reference, port, load_options.for_port())
     with showing_tracebacks(reference, port):
         verdict = compare(reference, port, probe, options)
-    verdict.assumptions += probe.assumptions
-    verdict.notes += probe.notes
-    if mending:
-        mending.write(verdict, probe, options)
+        verdict.assumptions += probe.assumptions
+        verdict.notes += probe.notes
+        if mending:
+            mending.write(verdict, probe, options)
     write_report(report, verdict)
     return verdict
 

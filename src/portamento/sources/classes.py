@@ -62,8 +62,19 @@ class ClassArtifact(LiveArtifact):
         self.files = tuple(dict.fromkeys([*([Path(home)] if home else []), *self.code.files]))
         note_read([*self.read, *self.files])
         super().__init__(model, constants)
+        self._require_values()
         if saved_by(self._runner).paths:
             self.notes = (f"{named} got no --weights. Unless its own code loads them, its weights are random.",)
+
+    def _require_values(self) -> None:
+        try:
+            for tensor in sorted(self.weights().values(), key=lambda tensor: tensor.size)[:1]:
+                tensor.read()
+        except RuntimeError as error:
+            raise PortamentoError(
+                f"{self.named} has tensors with no values ({first_line(error)})",
+                "Name a function that builds it on a real device, and calls it once if it has lazy layers.",
+            ) from error
 
     def _traceback(self, error: BaseException) -> list[str]:
         return their_traceback(error, "" if self.named.file else self.named.home.partition(".")[0])
@@ -119,9 +130,7 @@ class ClassArtifact(LiveArtifact):
 
     def fill(self, checkpoint: Checkpoint, load_options: LoadOptions) -> None:
         """Load it strictly."""
-        with self._building("loading the weights of"):
-            saved, own = saved_by(self._runner), self.weights()
-        fitted = fit(checkpoint, load_options, saved, own, str(self.named))
+        fitted = fit(checkpoint, load_options, saved_by(self._runner), self.weights(), str(self.named))
         fill(self._runner, fitted.tensors)
         self.weights_file, self.notes = checkpoint, tuple(fitted.notes)
         self.files = (*self.files, checkpoint.path, *checkpoint.files)

@@ -49,17 +49,20 @@ def _prefixes(longer: Collection[str], shorter: Collection[str]) -> Counter[str]
     return Counter(name[:start] for name, start in starts if name[start:] in shorter)
 
 
-def _placement(stored: Collection[str], wanted: Collection[str], file: str) -> tuple[str, str]:
-    """The prefix that the file has and the class lacks, and the reverse. At least one of them is empty."""
+def _placement(stored: Collection[str], wanted: Collection[str], needed: int, file: str) -> tuple[str, str]:
+    """The prefix that the file has and the class lacks, and the reverse. At least one of them is empty.
+
+    A whole model has `needed` tensors.
+    """
     removed, added = _prefixes(stored, wanted), _prefixes(wanted, stored)
     most = max((removed | added).values(), default=0)
     if removed[""] == most:
         return "", ""
     best = [prefix for prefix, count in removed.items() if count == most]
-    if len(best) > 1 and 2 * most > len(wanted):
+    if len(best) > 1 and most >= needed:
         choices = some((prefix.rstrip(".") for prefix in best), _SHOWN)
         raise PortamentoError(f"{file} holds several models that fit the class", f"Choose one with --take: {choices}")
-    if 2 * most < min(len(wanted), len(stored)) and 2 * most < len(wanted):  # a few names that agree by chance
+    if 2 * most < min(needed, len(stored)):  # a few names that agree by chance
         return "", ""
     return (best[0], "") if best else ("", added.most_common(1)[0][0])
 
@@ -94,12 +97,13 @@ def fit(whole: Checkpoint, load_options: LoadOptions, saved: Saved, own: Tensors
     as_saved = not load_options.take and set(whole) == set(saved.paths)
     plan = unchanged(dict(whole)) if as_saved else take_from(whole, load_options).plan
     stored, wanted = _plain(plan.tensors), _plain([*saved.paths, *saved.computed])
-    removed, added = _placement(stored, wanted, file)
+    needed = {path for path in saved.paths.values() if not path.endswith(_COUNTER)}
+    removed, added = _placement(stored, wanted, len(needed), file)
     inside = {added + short.removeprefix(removed): name for short, name in stored.items() if short.startswith(removed)}
     found = {wanted[short]: plan.tensors[name] for short, name in inside.items() if short in wanted}
     extra = [name for short, name in inside.items() if short not in wanted]
     tensors, faults = _by_path(found, saved, own)
-    missing = [name for name, path in saved.paths.items() if path not in tensors and not name.endswith(_COUNTER)]
+    missing = [name for name, path in saved.paths.items() if path in needed and path not in tensors]
     if missing or extra or faults:
         raise _misfit(whole, owner, missing, extra, faults, bool(found))
 

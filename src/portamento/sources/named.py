@@ -1,7 +1,8 @@
 """The models of one command, of which some may be the user's classes, and which of --weights each gets."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from portamento.sources.probes import listed, state_waveform
 from portamento.sources.rates import stated_rate
 from portamento.sources.source import Place
 from portamento.sources.user_code import class_named
-from portamento.tensors import Checkpoint, Tensor
-from portamento.tensors.dtypes import FLOAT32, is_float
+from portamento.tensors import Checkpoint, Rounded, Tensor
+from portamento.tensors.dtypes import FLOAT32, DType, is_float
 from portamento.verification.probe import Probe
 
 Weights = Place | Sequence[Place | None] | None
@@ -99,14 +100,21 @@ def _loaded_from(artifact: ClassArtifact, shared: Checkpoint) -> Checkpoint | No
         if path.suffix in WEIGHT_ENDINGS:
             with suppress(PortamentoError):
                 candidates.append(open_checkpoint(path))
-    own = _fingerprints(artifact.weights().values()) if candidates else set()
-    return next((one for one in candidates if 2 * len(own & _fingerprints(one.values())) > len(own)), None)
+    floats = [one for one in artifact.weights().values() if is_float(one.dtype) and not isinstance(one, Rounded)]
+    dtypes = {tensor.dtype for tensor in floats}
+    own = _fingerprints(floats, {FLOAT32}) if candidates else set()
+    return next((one for one in candidates if 2 * len(own & _fingerprints(one.values(), dtypes)) > len(own)), None)
 
 
-def _fingerprints(tensors: Iterable[Tensor]) -> set[tuple[int, int]]:
-    """The same in any layout. A new layer's ones and zeros say nothing of where it came from."""
-    floats = (tensor.read().astype(FLOAT32) for tensor in tensors if is_float(tensor.dtype) and tensor.size)
-    return {(values.size, int(values.view(np.uint32).sum(dtype=np.uint64))) for values in floats if np.ptp(values)}
+def _fingerprints(tensors: Iterable[Tensor], dtypes: Collection[DType]) -> set[tuple[int, int]]:
+    """Of their values as each of these dtypes holds them, and the same in any layout."""
+    found = set()
+    for tensor, dtype in product(tensors, dtypes):
+        if is_float(tensor.dtype) and tensor.size:
+            values = tensor.read().astype(dtype).astype(FLOAT32)
+            if np.ptp(values):  # a new layer's ones and zeros say nothing of where it came from
+                found.add((values.size, int(values.view(np.uint32).sum(dtype=np.uint64))))
+    return found
 
 
 def open_model(given: Any, load_options: LoadOptions, probe: Probe | None = None) -> Artifact:

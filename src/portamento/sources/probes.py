@@ -136,3 +136,6 @@ def _read_inputs(probe: Probe, path: Path) -> None:
         probe.constants, probe.traced = dict(trace.arguments), [run.case for run in trace.runs]
     else:
         probe.inputs = {name: tensor.read() for name, tensor in stored.items()}
+        # torch's exporter names an input `input.1`, which a live model would read as an item of a list.
+        if len(stored) == 1:
+            probe.inputs = {re.sub(r"\.([1-9]\d*)$", r"_\1", name): values for name, values in probe.inputs.items()}

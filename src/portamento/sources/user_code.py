@@ -16,6 +16,8 @@ from typing import Any
 from portamento.errors import PortamentoError, some
 from portamento.sources.tracebacks import is_installed
 
+_NEVER_HIDDEN = {"portamento", "__main__"}
+
 
 @dataclass(frozen=True)
 class ClassName:
@@ -117,7 +119,7 @@ class UserCode:
     def _taken_names(self) -> set[str]:
         """Its neighbours' names, under which the calling program has imported something else of its own."""
         homes = {entry.removesuffix(".py"): folder for folder in self._folders[::-1] for entry in os.listdir(folder)}
-        found = {name: _folder_of(sys.modules[name]) for name in homes.keys() & sys.modules.keys() - {"portamento"}}
+        found = {name: _folder_of(sys.modules[name]) for name in homes.keys() & sys.modules.keys() - _NEVER_HIDDEN}
         return {name for name, folder in found.items() if folder and folder != homes[name] and not is_installed(folder)}
 
     @property
@@ -172,13 +174,25 @@ class UserCode:
             return importlib.import_module(self.named.home)
         stem = self._file.stem
         if self._packages and "." not in stem:
-            return importlib.import_module(".".join([*self._packages, stem]).removesuffix(".__init__"))
+            top = self._top_package(self._file.parents[len(self._packages) - 1])
+            return importlib.import_module(".".join([top, *self._packages[1:], stem]).removesuffix(".__init__"))
+        return self._executed(stem, self._file)
+
+    def _top_package(self, folder: Path) -> str:
+        """Its name for importing. That is another where the folder's own leads elsewhere, as `code` or `flax` does."""
+        spec = importlib.util.find_spec(folder.name)
+        if spec and folder in (Path(place).resolve() for place in spec.submodule_search_locations or ()):
+            return folder.name
+        return self._executed(f"{folder.name}_", folder / "__init__.py").__name__
+
+    def _executed(self, name: str, file: Path) -> ModuleType:
         # Under its own name a neighbour can import it too, but it must not take the place of another module.
-        name = re.sub(r"\W", "_", stem)
+        name = re.sub(r"\W", "_", name)
         while name in sys.modules or name in sys.stdlib_module_names:
             name += "_"
-        spec = importlib.util.spec_from_file_location(name, self._file)
+        spec = importlib.util.spec_from_file_location(name, file)
         assert spec is not None
         module = sys.modules[name] = self._modules[name] = importlib.util.module_from_spec(spec)
-        exec(compile(self._file.read_bytes(), self._file, "exec", dont_inherit=True), vars(module))
+        if file.exists():  # a package needs no __init__.py
+            exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
         return module
