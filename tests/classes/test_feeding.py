@@ -1,5 +1,6 @@
 """--audio for any model that takes a waveform, and inputs made for a graph."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,13 @@ def test_all_of_every_recording_reaches_a_graph_of_fixed_length(audio, model):
     audio[100], audio[-100] = 0.9, -0.8
     soundfile.write("b.wav", audio, 16_000, "FLOAT")
     assert "b.wav" in cli_json(*command, "--audio", "b.wav", status=1)["first_divergence"]["case"]
+
+
+def test_a_manifest_feeds_a_class(audio):
+    soundfile.write("b.wav", audio[::-1], 16_000)
+    Path("list.jsonl").write_text("\n".join(json.dumps({"wav": name, "txt": "a"}) for name in ("a.wav", "b.wav")))
+    verdict = portamento.verify("model.py:Net", "model.py:Net", manifest="list.jsonl", weights="last.ckpt", **NONE)
+    assert verdict and verdict.cases == ["a.wav", "b.wav"]
 
 
 def test_a_trace_of_a_recording_stands_in_for_the_class(audio, model):

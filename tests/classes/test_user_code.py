@@ -166,6 +166,14 @@ def test_a_class_is_traced_converted_and_compared(model):
     cli("diff", "out.pt", "model.py:Net", status=1)
 
 
+def test_an_untrained_twin_is_matched_from_the_command_line(model):
+    table = "self.register_buffer('table', torch.arange(3.0), persistent=False)\n        self.drop ="
+    write(Path("port.py"), NET.replace("self.head", "self.out").replace("self.drop =", table))
+    assert cli_json("match", "model.py:Net", "port.py:Net", "-o", "recipe.yaml", *QUICK[:4])["method"] == "order"
+    cli("convert", "model.py:Net", "port.npz", "--to", "npz", "--recipe", "recipe.yaml", *QUICK[:2])
+    cli("verify", "model.py:Net", "port.py:Net", *QUICK, "--weights", "port.npz")
+
+
 def test_the_form_of_a_state_is_checked(model):
     sides = ("verify", "model.py:Net", "model.py:Net")
     assert "twice" in refusal(*sides, "--state", "h=a", "--state", "h=b")
