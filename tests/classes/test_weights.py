@@ -103,7 +103,8 @@ def test_one_checkpoint_is_for_both_classes_and_two_for_one_each(model):
 
 
 @pytest.mark.parametrize(
-    ("read", "port"), [("torch.load('w.pt')", "net"), ("safetensors.torch.load_file('w.safetensors')", "net.bfloat16()")]
+    ("read", "port"),
+    [("torch.load('w.pt')", "net"), ("safetensors.torch.load_file('w.safetensors')", "net.bfloat16()")],
 )
 def test_a_port_that_loads_its_own_weights_keeps_their_faults(model, read, port):
     state = model.state_dict() | {"head.bias": torch.zeros(4)}

@@ -25,6 +25,8 @@ from portamento.verification.verdict import LEVELS, Level
 MANIFEST_CLIPS = 8
 """Spread evenly through the list. Running a whole corpus is `evaluate`'s job."""
 
+_LOWEST_RATE = 1000  # Hz; a lower one was meant in kHz
+
 Words = str | Sequence[str] | None
 """As typed, with commas or spaces between them, or as a list."""
 
@@ -82,6 +84,8 @@ def state_waveform(probe: Probe, settings: Mapping[str, Any]) -> None:
     probe.sample_rate, probe.samples = (
         typed(given[key], PositiveInt, f"--set {key}") if key in given else None for key in ("sample_rate", "samples")
     )
+    if probe.sample_rate and probe.sample_rate < _LOWEST_RATE:
+        raise PortamentoError(f"--set sample_rate={probe.sample_rate} is too low", "Give it in Hz, such as 16000.")
 
 
 def probe_of(
