@@ -9,15 +9,11 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from portamento.backends.litert.graph import Graph, Node, listed
+from portamento.backends.litert.graph import Graph, listed
 from portamento.tensors import Array, Shape, Tensor
 
 _SCHEMA_VERSION = 3
 _BY_BLOCK = schema.QuantizationDetails.BlockwiseQuantization
-
-
-def calls_a_graph(node: Node) -> bool:
-    return node.options is not None and any("subgraph" in key.lower() for key in vars(node.options))
 
 
 class _Builder:
@@ -67,7 +63,7 @@ def interpreter_of(main: Graph, others: Sequence[Graph], shapes: Mapping[int, Sh
     """`others` are the file's graphs after its first, which a loop or a branch calls by number."""
     builder = _Builder()
     builder.add(main, shapes)
-    for graph in others if any(map(calls_a_graph, main.nodes)) else ():
+    for graph in others if any(node.calls for node in main.nodes) else ():
         builder.add(graph, {})
     packer = flatbuffers.Builder()
     packer.Finish(builder.model.Pack(packer), b"TFL3")

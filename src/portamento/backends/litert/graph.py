@@ -81,6 +81,13 @@ class Node:
     def options(self) -> Any:
         return self.operator.builtinOptions or self.operator.builtinOptions2
 
+    @property
+    def calls(self) -> list[int]:
+        """The graphs that a loop, a branch or a composite runs."""
+        options = vars(self.options) if self.options else {}
+        named = (value for key, value in options.items() if "subgraph" in key.lower() and value is not None)
+        return [int(number) for value in named for number in np.atleast_1d(value)]
+
 
 def plain_node(kind: str, read: int, write: int, scope: Scope) -> Node:
     code = schema.OperatorCodeT()

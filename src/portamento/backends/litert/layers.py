@@ -1,15 +1,17 @@
 """A graph's layers: the stretches of nodes that came from one call of one of the source model's."""
 
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
 from portamento.backends.litert.graph import MOVES, WEIGHTED, Graph, listed, text
-from portamento.formats.tflite.scopes import Scope, dotted, scopes_in
+from portamento.formats.tflite.scopes import Level, Scope, dotted, scopes_in
 from portamento.model import Layer
 
+_ACTIVATION = re.compile(r"elu|tanh|sigmoid|softmax|softplus|silu|swish", re.IGNORECASE)
 _KINDS = {"FULLY_CONNECTED": "Linear", "TRANSPOSE_CONV": "ConvTranspose", "LOGISTIC": "Sigmoid"}
 
 
@@ -25,12 +27,30 @@ class Stretch:
     """The converter moved its gain and bias into the weights of the layers that read it."""
 
 
-def _calls(graph: Graph, nodes: list[int], depth: int) -> Iterator[tuple[Scope, list[int]]]:
+def _scopes(graph: Graph, live: list[int]) -> dict[int, Scope]:
+    """A TensorFlow layer with one product at most is taken whole, but for its activation, as other frameworks have it.
+
+    Any other has each of its operations as a layer.
+    """
+    scopes = {index: graph.nodes[index].scope for index in live}
+    layers = {index: scope[:-1] for index, scope in scopes.items() if len(scope) > 1 and scope[-1].operation}
+    outer = {layer[:depth] for layer in layers.values() for depth in range(len(layer))}
+    products = Counter(layer for index, layer in layers.items() if graph.nodes[index].kind in WEIGHTED)
+    for index, layer in layers.items():
+        operation = scopes[index][-1].name
+        if layer in outer or products[layer] > 1:
+            continue
+        apart = products[layer] and _ACTIVATION.search(operation)
+        scopes[index] = (*layer[:-1], Level(f"{layer[-1].name}_{operation}")) if apart else layer
+    return scopes
+
+
+def _calls(scopes: Mapping[int, Scope], nodes: list[int], depth: int) -> Iterator[tuple[Scope, list[int]]]:
     """Inner ones first, as they finish."""
-    for scope, group in groupby(nodes, lambda index: graph.nodes[index].scope[: depth + 1]):
+    for scope, group in groupby(nodes, lambda index: scopes[index][: depth + 1]):
         if len(scope) > depth:
             members = list(group)
-            yield from _calls(graph, members, depth + 1)
+            yield from _calls(scopes, members, depth + 1)
             yield scope, members
 
 
@@ -55,14 +75,15 @@ def _folded(graph: Graph) -> set[tuple[Scope, int]]:
 
 def stretches_of(graph: Graph) -> list[Stretch]:
     live = [index for index, node in enumerate(graph.nodes) if not graph.carried.isdisjoint(node.writes)]
-    parents = {graph.nodes[index].scope[:depth] for index in live for depth in range(len(graph.nodes[index].scope))}
+    scopes = _scopes(graph, live)
+    parents = {scope[:depth] for scope in scopes.values() for depth in range(len(scope))}
     last_read: dict[int, float] = defaultdict(int)
     last_read |= {tensor: index for index in live for tensor in graph.nodes[index].reads}
     last_read |= dict.fromkeys(graph.outputs, math.inf)
     folded = _folded(graph)
     calls: Counter[str] = Counter()
     found = []
-    for scope, members in _calls(graph, live, 0):
+    for scope, members in _calls(scopes, live, 0):
         nodes = [graph.nodes[index] for index in members]
         operators = [node.kind for node in nodes if node.kind not in MOVES]
         made = [tensor for node in nodes for tensor in node.writes]

@@ -81,7 +81,8 @@ class LiteRtRunner(Runner):
         innermost = {index: name for name, one in reversed(self._stretches.items()) for index in one.nodes}
         found: dict[str, Tensors] = {}
         for index, node in enumerate(graph.nodes):
-            read = (graph.names.get(graph.origins.get(tensor, tensor)) for tensor in node.reads)
+            read = [graph.names.get(graph.origins.get(tensor, tensor)) for tensor in node.reads]
+            read += [name for called in node.calls for name in self._program.graphs[called].names.values()]
             own = {name: weights[name] for name in read if name and is_float(weights[name].dtype)}
             found.setdefault(innermost.get(index, ""), {}).update(own)
         return found

@@ -84,8 +84,7 @@ class _Graph:
         """A converter's names for constants are mostly numbers, so each is named for the first use of it."""
         found: dict[int, str] = {}
         for (code, reads, _), scope in zip(self.operators, self.scopes, strict=True):
-            # TensorFlow's last level is the operation, and the one before it is the layer.
-            layer = dotted(scope[:-1] if len(scope) > 1 and not scope[-1].kind else scope)
+            layer = dotted(tuple(level for level in scope if not level.operation))
             for position, read in enumerate(reads):
                 if code == _DEQUANTIZE or (index := self._stands_for.get(read)) is None:
                     continue

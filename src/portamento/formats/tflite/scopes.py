@@ -6,11 +6,13 @@ An operator that stands for several has all their names, with semicolons between
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 _TORCH_ROOT = re.compile(r"[\w.<>]+\._?[A-Z]\w*")
 _TORCH_MODULE = re.compile(r"(?:[\w<>]+\.)*?(_*[A-Z][^_.]*)_(.+)")
+# TensorFlow's functions that open a scope of their own.
+_COMPOSITE = re.compile(r"(Tensordot|convolution|Conv\dD|depthwise|moments|batchnorm|BiasAdd|Gelu|einsum|while)(_\d+)?")
 _ACTIVATION = re.compile(r"relu|tanh|clamp|clip", re.IGNORECASE)
 _FOLDABLE = re.compile(r"norm|bias", re.IGNORECASE)
 
@@ -20,6 +22,8 @@ class Level:
     name: str
     kind: str = ""
     """Its class, where the file says."""
+    operation: bool = False
+    """It is one of TensorFlow's operations, and the level before it is a layer."""
 
 
 Scope = tuple[Level, ...]
@@ -39,6 +43,12 @@ def _module(written: str) -> Level:
     return Level(plain(found[2]), found[1]) if found else Level(plain(written))
 
 
+def _in_tensorflow(names: list[str]) -> Scope:
+    last = len(names) - 1 - (names[-1] == "ReadVariableOp")
+    depth = next((depth for depth in range(1, last) if _COMPOSITE.fullmatch(names[depth])), last)
+    return (*map(Level, names[:depth]), Level(names[depth], operation=True))
+
+
 def scopes_in(name: str) -> list[Scope]:
     """The model's own code has the empty scope."""
     found = []
@@ -47,7 +57,7 @@ def scopes_in(name: str) -> list[Scope]:
         if _TORCH_ROOT.fullmatch(root) and ";" in name:
             found.append(tuple(map(_module, inner)))
         elif inner:
-            found.append(tuple(Level(plain(level)) for level in (root, *inner) if plain(level)))
+            found.append(_in_tensorflow([plain(level) or "_" for level in (root, *inner)]))
     return list(dict.fromkeys(found))
 
 
@@ -108,4 +118,5 @@ def activation_scope(output: str, owner: Scope, function: str) -> Scope:
         return (named or around)[0]
     if scopes_in(output) and (not owner or owner[-1].kind):
         return owner
-    return (*owner[:-1], Level(f"{owner[-1].name if owner else 'output'}_{function}"))
+    last = owner[-1] if owner else Level("output")
+    return (*owner[:-1], replace(last, name=f"{last.name}_{function}"))
