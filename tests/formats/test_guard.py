@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import typing
 from pathlib import Path
@@ -103,7 +104,7 @@ def spellings(path):
         yield link.with_suffix(".folder") / ".." / path.parent.name / path.name
 
 
-WRITES = {("convert", "report"), ("verify", "report"), ("trace", "output"), ("match", "output")}
+WRITES = {("convert", "report"), ("verify", "report"), ("verify", "fix"), ("trace", "output"), ("match", "output")}
 READS = {"audio", "config", "inputs", "manifest", "pairs", "recipe", "text_file", "vocab"}
 SOURCES = [sharded, wenet, external_data, package, corpus, lambda: given("--audio"), lambda: given("--inputs")]
 
@@ -127,13 +128,14 @@ def test_no_flag_that_writes_replaces_a_file_that_is_read(make):
         lambda file: ("convert", source, file, "--to", target, "--no-verify", "--force", *flags),
         lambda file: ("convert", source, "out", "--to", target, "--report", file, *flags),
         lambda file: ("verify", source, source, "--report", file, *flags),
+        lambda file: ("verify", source, source, "--fix", file, "--force", *flags),
         lambda file: ("trace", source, "-o", file, "--force", *flags),
     ]
     if not flags and make is not wenet:  # which `match` reads no config of
         writers.append(lambda file: ("match", source, source, "-o", file, "--force"))
     for turn, file in enumerate(before):
         for writer, spelled in zip(writers, itertools.islice(spellings(file), turn % 4, None), strict=False):
-            assert "would replace" in refusal(*writer(spelled)), writer(spelled)
+            assert re.search("would (replace|write into the port)", refusal(*writer(spelled))), writer(spelled)
     assert contents("in") == before and not Path("out").exists() and not list(Path().rglob("*.partial"))
 
 

@@ -57,7 +57,8 @@ class Probe:
     notes: list[str] = field(default_factory=list)
 
     @property
-    def _sample_rate(self) -> int:
+    def rate(self) -> int:
+        """In Hz, for a model with no known front end."""
         return self.sample_rate or next(iter(self.stated_rates), FrontEnd().sample_rate)
 
     def waveform(self) -> FrontEnd:
@@ -69,10 +70,8 @@ class Probe:
             )
         if not self.sample_rate and not self.stated_rates:
             reason = "the model takes a waveform, and doesn't state its rate"
-            self.assumptions = [
-                Assumption("sample_rate", self._sample_rate, reason, f"--set sample_rate={self._sample_rate}")
-            ]
-        return FrontEnd(self._sample_rate)
+            self.assumptions = [Assumption("sample_rate", self.rate, reason, f"--set sample_rate={self.rate}")]
+        return FrontEnd(self.rate)
 
     def clips(self, front_end: FrontEnd, least_samples: int = 1) -> list[Clip]:
         """Bundled speech goes first if the user gave none, or only silence."""
@@ -130,7 +129,7 @@ class Probe:
         examples = [] if self.audio else [example for model in models for example in model.examples]
         if example := next((tried for tried in examples if accepts(reference, tried)), None):
             return from_inputs(example, reference, self.vary, both)
-        speech = Speech(self.clips(FrontEnd(self._sample_rate)), self._sample_rate, self.samples)
+        speech = Speech(self.clips(FrontEnd(self.rate)), self.rate, self.samples)
         fed, of_speech = unprompted(models, speech, self.vary, both)
         if of_speech:
             self.waveform()
