@@ -11,6 +11,7 @@ import pytest
 import soundfile
 import tiny
 import torch
+from small_net import EXPORTED
 from support import ROOT, cli
 
 import portamento
@@ -52,6 +53,8 @@ def files(tmp_path_factory):
     portamento.convert(folder / "wavlm-ctc", folder / "graph", "onnx", verify=False)
     for name in ("model.onnx", "port.onnx"):
         shutil.copy(folder / "graph/model.onnx", folder / name)
+    shutil.copy(EXPORTED / "float.tflite", folder / "net.tflite")
+    shutil.copy(EXPORTED / "int8.tflite", folder / "net-int8.tflite")
     np.savez(folder / "inputs.npz", audio=bundled_clip(16_000).samples[None, 4000:9000])
     return folder
 
