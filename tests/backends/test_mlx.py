@@ -134,6 +134,17 @@ def test_rounding_is_taken_out_and_hides_no_fault(reference, port, dtype, bits):
     assert type(port.mix) is (nn.QuantizedLinear if bits else nn.Linear)
 
 
+def test_a_quantised_model_loads_packed_weights_and_no_others(port):
+    twin = InMlx().eval()
+    nn.quantize(twin, group_size=32)
+    runner = runner_for(twin, Harness())
+    with pytest.raises(portamento.PortamentoError, match="is quantised"):
+        runner.load({name: np.array(values) for name, values in tree_flatten(port.parameters())})
+    nn.quantize(port, group_size=32)
+    runner.load({name: tensor.read() for name, tensor in runner_for(port, Harness()).as_saved().items()})
+    np.testing.assert_array_equal(run(twin), run(port))
+
+
 def test_rounding_that_stays_in_is_said(reference, port):
     nn.quantize(port, mode="mxfp4")
     verdict = portamento.verify(reference, port, (FEATURES,), vary="none", budget=1)

@@ -102,6 +102,10 @@ class ModuleTree(Runner):
     def weights(self) -> Tensors:
         return self._described(self.model)
 
+    def as_saved(self) -> Tensors:
+        """Its weights in the form that `load` takes, which for a quantised layer may be packed."""
+        return self.weights()
+
     def _described(self, model: Any) -> Tensors:
         def reader(path: str, tensor: Any) -> Callable[[], Array]:
             if self.harness.load:  # to hold on to the tensor would keep it from being unloaded

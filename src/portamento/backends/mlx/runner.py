@@ -100,6 +100,9 @@ class MlxRunner(ModuleRunner):
                 found.pop(_inside(path, part), None)
         return found
 
+    def as_saved(self) -> Tensors:
+        return super().weights()
+
     def float_settings(self) -> Tensors:
         parameters = self.tensors(self.model)
         return super().float_settings() | {
@@ -128,9 +131,10 @@ class MlxRunner(ModuleRunner):
         mx.eval(tensor)
 
     def load(self, weights: Arrays) -> None:
-        if self._quantised:
+        packed = (_inside(path, "weight") for path in self._quantised)
+        if floats := [name for name in packed if name in weights and is_float(weights[name].dtype)]:
             raise PortamentoError(
-                f"{some(path or 'the model' for path in self._quantised)} is quantised, so can't take float weights",
+                f"{some(floats)} is quantised in the model, so can't take float values",
                 "Load the weights first, and call mlx.nn.quantize afterwards.",
             )
         super().load(weights)
