@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from portamento.backends.live import LiveArtifact, runner_for
+from portamento.backends.live import runner_for
 from portamento.backends.modules import Harness, ModuleRunner
 from portamento.errors import PortamentoError, some
 from portamento.formats.guard import claim, guarded
 from portamento.formats.reading import open_checkpoint
 from portamento.formats.staging import check_output, write_text
 from portamento.model import LoadOptions
-from portamento.sources.named import Weights
+from portamento.sources.classes import ClassArtifact, showing_tracebacks
+from portamento.sources.named import Weights, notes_of, open_model, with_classes
 from portamento.sources.probes import probe_of
 from portamento.sources.source import Place, take_from
+from portamento.sources.user_runner import UserRunner
 from portamento.tensors import Tensors
 from portamento.tensors.dtypes import is_float
 from portamento.verification.compare import Options, compare
@@ -50,7 +52,11 @@ class Matching:
         return self.passed
 
 
-def _open(given: Any, load_options: LoadOptions, probe: Probe) -> tuple[Tensors, ModuleRunner | None, tuple[Path, ...]]:
+def _open(
+    given: Any, load_options: LoadOptions, probe: Probe
+) -> tuple[Tensors, ModuleRunner | UserRunner | None, tuple[Path, ...]]:
+    if isinstance(given, ClassArtifact):
+        return given.checkpoint(aliases=not load_options.gaps_only).tensors, given.runner(), given.files
     if isinstance(given, (str, os.PathLike)):
         source = take_from(open_checkpoint(given), load_options)
         return source.plan.tensors, None, (source.whole.path, *source.whole.files)
@@ -78,6 +84,7 @@ def match(
     if output is not None:
         claim(Path(output))
     probe, load_options = probe_of(None, None, inputs, None, False), LoadOptions(take)
+    a, b = with_classes([a, b], weights, load_options, probe, share=False)
     (in_a, first, a_files), (in_b, second, b_files) = (
         _open(a, load_options, probe),
         _open(b, load_options.for_port(), probe),
@@ -89,11 +96,16 @@ def match(
     telling = [name for name, tensor in in_b.items() if is_float(tensor.dtype) and tensor.size > 1]
     telling = [name for name in telling if first and second and np.ptp(in_b[name].read())]
     if first and second and 2 * len(mapped.targets.intersection(telling)) <= len(telling):
-        mapped, method = match_twin(first, second, probe.inputs, mapped), "order"
+        with showing_tracebacks(a, b):
+            mapped, method = match_twin(first, second, probe.inputs, mapped), "order"
+        # A class's checkpoint lacks the buffers that it computes for itself.
+        mapped.links = [
+            link for link in mapped.links if set(link.sources) <= set(in_a) and set(link.targets) <= set(in_b)
+        ]
     if not mapped.links:
         raise PortamentoError(
             "no tensor of A has its values in B, so they are not two saves of one model",
-            "For a trained model and its untrained twin, call portamento.match(model, twin, inputs=(x,)) in Python.",
+            "For a trained model and its untrained twin, name both classes, and give --weights and --inputs.",
         )
     used, filled = mapped.sources, mapped.targets
     unused, unfilled = [name for name in in_a if name not in used], [name for name in in_b if name not in filled]
@@ -108,9 +120,13 @@ def match(
     result = Matching(not learned, method, text, len(recipe.rules), len(filled), mapped.ambiguous, unused, unfilled)
     if first and second and method == "order":
         second.load({name: tensor.read() for name, tensor in planned.items()})
+        if isinstance(b, ClassArtifact):
+            b.notes = ()  # of weights that it no longer has
+    result.notes = notes_of(a, b)
     if first and second and probe.inputs is not None:
-        twins = LiveArtifact(a, probe.constants), LiveArtifact(b, probe.constants)
-        result.verdict = compare(*twins, probe, Options(evaluate=True))
+        twins = open_model(a, load_options, probe), open_model(b, load_options, probe)
+        with showing_tracebacks(*twins):
+            result.verdict = compare(*twins, probe, Options(evaluate=True))
         result.passed = result.passed and bool(result.verdict)
     if output is not None:
         result.output = Path(output)

@@ -74,8 +74,11 @@ def _units(runner: Runner, inputs: Arrays, other: Tensors) -> list[Unit]:
 def _to_torch(framework: str, kind: str, rank: int) -> tuple[int, ...]:
     """The axes that bring a weight into torch's layout. They come from the layer's type, never from a shape."""
     kernel = tuple(range(rank - 2))
-    if kind == "linear" and framework != "torch":
+    if kind == "linear" and framework not in ("torch", "mlx"):
         return (1, 0)
+    if framework == "mlx" and kind in ("conv", "transposed conv"):
+        middle = range(1, rank - 1)
+        return (0, rank - 1, *middle) if kind == "conv" else (rank - 1, 0, *middle)
     if framework == "flax" and kind in ("conv", "transposed conv"):
         return (rank - 1, rank - 2, *kernel) if kind == "conv" else (rank - 2, rank - 1, *kernel)
     return tuple(range(rank))
@@ -143,7 +146,7 @@ def _align(in_a: list[Unit], in_b: list[Unit], found: Mapped) -> list[tuple[Unit
 
 def _packed(shapes: list[Shape], framework: str, part: str) -> tuple[int, Shape]:
     """The axis on which separate q, k and v tensors would be joined, and the shape of the result."""
-    axis = int(part == "weight" and framework != "torch")
+    axis = int(part == "weight" and framework not in ("torch", "mlx"))
     return axis, (*shapes[0][:axis], 3 * shapes[0][axis], *shapes[0][axis + 1 :])
 
 

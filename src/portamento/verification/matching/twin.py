@@ -1,15 +1,25 @@
 """Match a trained model to its untrained twin."""
 
+from functools import partial
+
 from portamento.errors import PortamentoError
 from portamento.model import Arrays, CannotRun, Overrides, Runner
 from portamento.model.altered import Altered
 from portamento.tensors.dtypes import is_float
+from portamento.verification.levelling import _channels_moved as channels_moved
 from portamento.verification.matching.by_order import match_order
 from portamento.verification.matching.links import Link, Mapped
+from portamento.verification.probe import accepts
 
 
 def _evaluated(runner: Runner) -> Runner:
     return Altered(runner, Overrides(evaluate=True)) if runner.training else runner
+
+
+def _with_its_channels(twin: Runner, inputs: Arrays) -> Runner:
+    """Frameworks put channels first or last, so a twin that refuses the inputs gets them the other way."""
+    moved = (Altered(twin, inputs=partial(channels_moved, *axes)) for axes in ((1, -1), (-1, 1)))
+    return next((runner for runner in (twin, *moved) if accepts(runner, inputs)), twin)
 
 
 def match_twin(a: Runner, b: Runner, inputs: Arrays | None, by_value: Mapped) -> Mapped:
@@ -17,10 +27,10 @@ def match_twin(a: Runner, b: Runner, inputs: Arrays | None, by_value: Mapped) ->
     if inputs is None:
         raise PortamentoError(
             "the two models have different values, so their layers have to be matched by running them",
-            "Give inputs=(x, ...).",
+            "Give --inputs FILE, or inputs=(x, ...) in Python.",
         )
     try:
-        mapped = match_order(_evaluated(a), _evaluated(b), inputs)
+        mapped = match_order(_evaluated(a), _with_its_channels(_evaluated(b), inputs), inputs)
     except CannotRun as error:
         raise PortamentoError(
             f"both models must run on the inputs, and one raised {error}", "Check the inputs."
