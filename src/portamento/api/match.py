@@ -24,6 +24,7 @@ from portamento.tensors.dtypes import is_float
 from portamento.verification.compare import Options, compare
 from portamento.verification.matching.by_value import match_values
 from portamento.verification.matching.compress import recipe_of
+from portamento.verification.matching.fused import with_fused
 from portamento.verification.matching.twin import match_twin
 from portamento.verification.probe import Probe
 from portamento.verification.verdict import Verdict
@@ -91,7 +92,7 @@ def match(
     )
     if output is not None:
         check_output(Path(output), [*a_files, *b_files], force)
-    mapped, method = match_values(in_a, in_b), "value"
+    mapped, method = with_fused(match_values(in_a, in_b), in_a, in_b), "value"
     # Untrained layers share their ones and zeros, and both sides may compute the same tables.
     telling = [name for name, tensor in in_b.items() if is_float(tensor.dtype) and tensor.size > 1]
     telling = [name for name in telling if first and second and np.ptp(in_b[name].read())]

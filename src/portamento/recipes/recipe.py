@@ -12,7 +12,8 @@ from portamento.formats.text import read_yaml
 from portamento.recipes.index import PatternIndex
 from portamento.recipes.ledger import Plan
 from portamento.recipes.rule import Rule
-from portamento.tensors import Tensor
+from portamento.tensors import Tensor, ops
+from portamento.tensors.dtypes import DTYPES
 
 VERSION = 1
 
@@ -90,7 +91,13 @@ class Recipe(BaseModel):
                 ) from error
             plan.put(sources, dict(zip(targets, results, strict=True)), rule.operations)
         for number, rule in enumerate(self.rules, 1):
-            if strict and number not in used and not rule.optional:
+            if rule.zeros is not None:
+                zeros = ops.constant(rule.zeros, DTYPES[rule.dtype or "float32"])
+                for name in (pattern.fill({}) for pattern in rule.gives):
+                    if name in plan.tensors:
+                        raise PortamentoError(f"rule {number} of {title} fills {name} a second time", "Mend the rule.")
+                    plan.make(name, zeros, rule.reason or "zeros")
+            elif strict and number not in used and not rule.optional:
                 raise PortamentoError(
                     f"rule {number} of {title} takes no tensor: {rule.takes[0].text}",
                     suggest(rule.takes[0].text, unmatched or tensors),
@@ -118,6 +125,8 @@ class Recipe(BaseModel):
         data = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
         for rule in data["rules"]:
             rule |= {key: rule[key][0] for key in ("from", "to", "keep", "drop") if len(rule.get(key, ())) == 1}
+            if "pick" in rule:
+                rule["pick"] = [pick[0] if len(pick) == 1 else pick for pick in rule["pick"]]
         return data
 
     def as_yaml(self, remarks: Collection[str] = ()) -> str:
@@ -129,7 +138,7 @@ class Recipe(BaseModel):
                 return self.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
 
             def represent_list(self, items: Any) -> yaml.SequenceNode:
-                numbers = all(isinstance(item, int) for item in items)
+                numbers = all(isinstance(item, (int, list)) for item in items)
                 return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=numbers)
 
         Dumper.add_representer(list, Dumper.represent_list)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from portamento.recipes import fusing
 from portamento.recipes.pattern import Pattern
 from portamento.tensors import Tensor, ops
 from portamento.tensors.dtypes import DTYPES
@@ -16,10 +17,11 @@ def _listed(value: Any) -> Any:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Axes = Annotated[tuple[int, ...], BeforeValidator(_listed)]
+Role = Literal["weight", "bias", "gain", "shift", "mean", "variance"]
 
 
 class Rule(BaseModel):
-    """Operations run in one order: join or fold, from_shape, transpose, flip, reshape, dtype, split or unfold."""
+    """Operations run in one order: join or fold, from_shape, pick, transpose, flip, reshape, dtype, split or unfold."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, populate_by_name=True, coerce_numbers_to_str=True)
 
@@ -36,6 +38,12 @@ class Rule(BaseModel):
     split: int | None = None
     sizes: tuple[int, ...] | None = None
     weight_norm: Literal["fold", "unfold"] | None = None
+    batch_norm: tuple[Role, ...] | None = None
+    """What each name in `from` is. They give a weight and a bias, and only the weight is then rearranged."""
+    epsilon: float = Field(1e-5, ge=0)
+    blocks: int | None = Field(None, gt=0)
+    pick: tuple[Axes, ...] | None = None
+    """`axis` is cut into `blocks`. Each block of the result is the sum of those listed for it, which may be none."""
     axis: int = 0
     transpose: tuple[int, ...] | Literal[True] | None = None
     flip: Axes | None = None
@@ -45,6 +53,8 @@ class Rule(BaseModel):
     dtype: str | None = None
     repeat: bool = False
     """Every name in `to` gets the same tensor."""
+    zeros: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    """The shape of a tensor that has no source, such as a recurrent layer's first state."""
 
     @cached_property
     def takes(self) -> list[Pattern]:
@@ -56,12 +66,15 @@ class Rule(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.dtype not in (None, *DTYPES):
+            raise ValueError(f"`dtype` is one of {', '.join(DTYPES)}")
+        if self.zeros is not None:
+            return self._check_zeros()
         if sum(map(bool, (self.sources, self.keep, self.drop))) != 1 or bool(self.sources) != bool(self.to):
             raise ValueError("a rule has either `from` and `to`, or `keep`, or `drop`")
         if self.drop and not self.reason:
             raise ValueError("a `drop` rule needs a `reason`")
-        if self.dtype not in (None, *DTYPES):
-            raise ValueError(f"`dtype` is one of {', '.join(DTYPES)}")
+        self._check_fusing()
         if self.sizes and min(self.sizes) < 0:
             raise ValueError("`sizes` can't be negative")
         for names, count, word, key, norm in (
@@ -70,7 +83,7 @@ class Rule(BaseModel):
         ):
             if self.weight_norm == norm and count != 2:
                 raise ValueError(f"to {norm} weight norm, `{names}` lists the gain and then the direction")
-            if self.weight_norm != norm and (count > 1) != (key is not None):
+            if self.weight_norm != norm and self.batch_norm is None and (count > 1) != (key is not None):
                 raise ValueError(f"`{word}: AXIS` goes with several names in `{names}`, and they with it")
         known = set(self.takes[0].fields)
         if self.sources and any(set(pattern.fields) != known for pattern in self.takes):
@@ -81,15 +94,41 @@ class Rule(BaseModel):
             raise ValueError(f"`to` uses {{{min(unknown)}}}, which `from` doesn't have")
         return self
 
+    def _check_zeros(self) -> Self:
+        others = self.model_dump(exclude_defaults=True).keys() - {"to", "zeros", "dtype", "reason", "when"}
+        if others or not self.to or any(pattern.fields or pattern.wild for pattern in self.gives):
+            raise ValueError("a `zeros` rule has only `to`, with whole names, and a `dtype` and a `reason`")
+        return self
+
+    def _check_fusing(self) -> None:
+        if (self.blocks is None) != (not self.pick):
+            raise ValueError("`blocks: COUNT` and `pick` go together")
+        if any(not 0 <= index < (self.blocks or 0) for pick in self.pick or () for index in pick):
+            raise ValueError(f"`pick` counts the blocks from 0 to {(self.blocks or 0) - 1}")
+        if (roles := self.batch_norm) is None:
+            return
+        if (
+            len(set(roles)) != len(roles)
+            or len(roles) != len(self.sources)
+            or {"weight", "mean", "variance"} - {*roles}
+        ):
+            raise ValueError("`batch_norm` says what each name in `from` is, and needs weight, mean and variance")
+        if len(self.to) != 2 or self.repeat or self.weight_norm or self.join is not None or self.split is not None:
+            raise ValueError("`batch_norm` gives just two names in `to`: the weight and then the bias")
+
     @property
     def _wild(self) -> bool:
         return any(pattern.wild for pattern in self.takes)
 
     @property
     def operations(self) -> str:
+        unused = sorted(set(range(self.blocks or 0)).difference(*self.pick or ()))
         done = {
             "joined": self.join is not None,
             "weight norm folded": self.weight_norm == "fold",
+            "batch norm folded": self.batch_norm is not None,
+            "blocks rearranged": self.pick is not None,
+            f"blocks {unused} of {self.blocks} left out": bool(unused),
             "transposed": self.transpose is not None,
             "flipped": self.flip is not None,
             "reshaped": self.reshape is not None,
@@ -106,8 +145,12 @@ class Rule(BaseModel):
             tensor = ops.join(tensors, self.join)
         if self.weight_norm == "fold":
             tensor = ops.fold_weight_norm(*tensors)
+        if self.batch_norm is not None:
+            tensor, bias = fusing.folded(dict(zip(self.batch_norm, tensors, strict=True)), self.axis, self.epsilon)
         if self.from_shape is not None:
             tensor = ops.reshape(tensor, self.from_shape)
+        if self.blocks and self.pick:
+            tensor = fusing.picked(tensor, self.axis, self.blocks, self.pick)
         if self.transpose is not None:
             tensor = ops.transpose(tensor, range(len(tensor.shape))[::-1] if self.transpose is True else self.transpose)
         if self.flip is not None:
@@ -116,6 +159,8 @@ class Rule(BaseModel):
             tensor = ops.reshape(tensor, self.reshape)
         if self.dtype is not None:
             tensor = ops.cast(tensor, DTYPES[self.dtype], name)
+        if self.batch_norm is not None:
+            return [tensor, ops.cast(bias, tensor.dtype, name)]
         if self.split is not None:
             return ops.split(tensor, self.split, len(self.to), self.sizes)
         return (
@@ -126,6 +171,8 @@ class Rule(BaseModel):
 
     def inverse(self) -> "Rule":
         """For a rule that isn't a drop. Raises ValueError if it forgets something that going back needs."""
+        if self.zeros is not None or self.batch_norm or self.pick:
+            raise ValueError("`zeros`, `batch_norm` and `pick` can't be undone")
         first = self.takes[0]
         if self.sources and (self._wild or any(set(p.fields) != set(first.fields) for p in self.gives)):
             raise ValueError("`to` leaves out a part of the name")

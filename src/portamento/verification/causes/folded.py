@@ -14,7 +14,7 @@ from portamento.tensors.size import numeric
 from portamento.verification.causes.gates import alike, distance
 from portamento.verification.causes.unpaired import blamed, mends_at, unproven
 from portamento.verification.layout import Layout, layouts
-from portamento.verification.matching.norms import EPSILONS, Roles, batch_norms, by_layer, epsilon_of
+from portamento.verification.matching.norms import EPSILONS, FOLDABLE, Roles, batch_norms, by_layer, epsilon_of
 from portamento.verification.pairing import kind_of
 from portamento.verification.suspect import Finding, Suspect
 
@@ -75,7 +75,7 @@ def _folds(suspect: Suspect) -> Iterator[Fold]:
     norms, layers = batch_norms(weights), by_layer(weights)
     weighted = [name for name in suspect.failure.reference.values if name in layers]
     for layer, norm in pairwise(weighted):
-        foldable = kind_of(reference.layer(layer).kind) in ("conv", "transposed conv", "linear")
+        foldable = kind_of(reference.layer(layer).kind) in FOLDABLE
         if not foldable or norm not in norms or "weight" not in layers[layer]:
             continue
         if layer == suspect.victim.reference or unproven(suspect, norm):

@@ -2,73 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 
 from portamento.errors import some
 from portamento.model import Arrays, Runner
-from portamento.tensors import Array, Shape, Tensors
-from portamento.tensors.dtypes import is_float
+from portamento.recipes.fusing import holds_channels
+from portamento.tensors import Shape, Tensors
+from portamento.verification.matching.by_cells import match_cells
+from portamento.verification.matching.by_folds import fold_link
 from portamento.verification.matching.links import Link, Mapped, Operations
-from portamento.verification.matching.names import WEIGHT_NORM, packing_place, part_of
+from portamento.verification.matching.names import packing_place
 from portamento.verification.matching.namesakes import Namesakes
+from portamento.verification.matching.norms import Roles, batch_norms, epsilon_of
 from portamento.verification.matching.sequences import aligned
-from portamento.verification.pairing import kind_of
-
-
-@dataclass(frozen=True)
-class Unit:
-    """One layer with weights; or a third of torch's packed attention input, which others keep as a layer."""
-
-    path: str
-    kind: str
-    parts: dict[str, tuple[str, ...]]
-    """Each tensor by its job. Weight norm has two names."""
-    size: tuple[tuple[str, int], ...]
-    third: int | None = None
-
-
-def _units(runner: Runner, inputs: Arrays, other: Tensors) -> list[Unit]:
-    """`other` are the twin's weights: a linear layer that is three of them wide counts as packed."""
-    weights = runner.weights()
-    other_sizes = {tensor.size for tensor in other.values()}
-    ran: dict[str, int] = {}
-
-    def hear(name: str, _: Array) -> None:
-        ran.setdefault(name.partition("#")[0], len(ran))
-
-    runner.run(inputs, hear)
-    owned: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)
-    for name in (name for name, tensor in weights.items() if is_float(tensor.dtype)):
-        spelled = next(((g, v) for g, v in WEIGHT_NORM if name.endswith((g, v))), None)
-        if spelled:
-            stem = name.removesuffix(spelled[0]).removesuffix(spelled[1])
-            owned[stem[:-1]]["weight"] = (stem + spelled[0], stem + spelled[1])
-        else:
-            owned[name.rpartition(".")[0]][part_of(name)] = (name,)
-
-    def place(path: str) -> tuple[int, int]:
-        """A layer that isn't called itself, such as torch's out_proj, goes with the nearest one that is."""
-        owner = path
-        while owner and owner not in ran:
-            owner = owner.rpartition(".")[0]
-        return (ran[owner] if owner else len(ran)), len(path)
-
-    units = []
-    for path in sorted(owned, key=place):
-        parts, kind = owned[path], kind_of(runner.layer(path).kind)
-        shape = sorted(weights[parts["weight"][-1]].shape) if "weight" in parts else []
-        wide = kind == "linear" and len(shape) == 2 and shape[1] == 3 * shape[0]
-        if "in_proj_weight" in parts or (wide and shape[0] * shape[1] not in other_sizes):
-            parts = {part.removeprefix("in_proj_"): names for part, names in parts.items()}
-            size = tuple(sorted((part, weights[names[-1]].size // 3) for part, names in parts.items()))
-            units += [Unit(f"{path}.{letter}", "linear", parts, size, n) for n, letter in enumerate("qkv")]
-        else:
-            size = tuple(sorted((part, weights[names[-1]].size) for part, names in parts.items()))
-            units.append(Unit(path, kind if runner.layer(path).leaf or kind == "recurrent" else "other", parts, size))
-    return units
+from portamento.verification.matching.tables import match_tables
+from portamento.verification.matching.units import Unit, count_norms, turns, units_of, with_norms_attached
 
 
 def _to_torch(framework: str, kind: str, rank: int) -> tuple[int, ...]:
@@ -151,13 +101,21 @@ def _packed(shapes: list[Shape], framework: str, part: str) -> tuple[int, Shape]
 
 
 def match_order(a: Runner, b: Runner, inputs: Arrays) -> Mapped:
-    found, in_a, in_b = Mapped(), a.weights(), b.weights()
-    pairs = _align(_units(a, inputs, in_b), _units(b, inputs, in_a), found)
+    in_a, in_b = a.weights(), b.weights()
+    ran_in_a, ran_in_b = turns(a, inputs), turns(b, inputs)
+    found = match_cells(a, b, ran_in_a, ran_in_b)
+    of_a, of_b = units_of(a, ran_in_a, in_b, found.sources), units_of(b, ran_in_b, in_a, found.targets)
+    if count_norms(of_a) > count_norms(of_b):
+        of_a, of_b = with_norms_attached(of_a), with_norms_attached(of_b)
+    pairs = _align(of_a, of_b, found)
+    pairs += [(source.norm, target.norm) for source, target in pairs if source.norm and target.norm]
     thirds: dict[tuple[str, ...], list[tuple[Unit, Unit]]] = defaultdict(list)
     for source, target in pairs:
         packed = source if source.third is not None else target if target.third is not None else None
         if packed:
             thirds[packed.parts["weight"]].append((source, target))
+        elif source.norm and not target.norm and (fold := _fold(source, source.norm, target, a, b, in_a, in_b)):
+            found.links.append(fold)
         else:
             found.links += _links(source, target, a, b, in_a, in_b, found)
     for group in (group for group in thirds.values() if len(group) == 3):
@@ -171,7 +129,23 @@ def match_order(a: Runner, b: Runner, inputs: Arrays) -> Mapped:
                 operations["split"], want = _packed([want], b.framework, part)
             kind = "linear" if part == "weight" else "other"
             found.links.append(Link(sources, targets, operations | _layout(kind, a, b, have, want, True)))
+    match_tables(a, b, found)
     return found
+
+
+def _fold(source: Unit, norm: Unit, target: Unit, a: Runner, b: Runner, in_a: Tensors, in_b: Tensors) -> Link | None:
+    """None if the twin's layer has no place for the result."""
+    if "bias" not in target.parts or len(source.parts["weight"]) > 1 or len(target.parts["weight"]) > 1:
+        return None
+    roles: Roles = {role: source.parts[role][0] for role in ("weight", "bias") if role in source.parts}
+    roles |= batch_norms(names[0] for names in norm.parts.values())[norm.path]
+    (weight,), (bias,) = target.parts["weight"], target.parts["bias"]
+    have = in_a[roles["weight"]].shape
+    axis = _to_torch(a.framework, source.kind, len(have))[1 if source.kind == "transposed conv" else 0]
+    if not holds_channels(have, axis, in_a[roles["mean"]].size) or in_b[bias].shape != in_a[roles["mean"]].shape:
+        return None
+    layout = _layout(source.kind, a, b, have, in_b[weight].shape, False)
+    return fold_link(roles, weight, bias, axis, epsilon_of(a, norm.path), layout)
 
 
 def _links(source: Unit, target: Unit, a: Runner, b: Runner, in_a: Tensors, in_b: Tensors, found: Mapped) -> list[Link]:

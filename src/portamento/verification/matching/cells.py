@@ -127,7 +127,7 @@ def _cell(path: str, tail: str, names: Mapping[Key, str], tensors: Tensors) -> C
 
 def _is_stacked(shape: Shape) -> bool:
     """ONNX's R: (directions, gates * units, units)."""
-    return len(shape) == 3 and shape[0] <= 2 and shape[1] in (3 * shape[2], 4 * shape[2])
+    return len(shape) == 3 and shape[0] <= 2 and all(shape) and shape[1] in (3 * shape[2], 4 * shape[2])
 
 
 def _stacked_cells(path: str, names: Sequence[str], tensors: Tensors) -> Iterator[Cell]:
@@ -158,10 +158,20 @@ def _stacked_cells(path: str, names: Sequence[str], tensors: Tensors) -> Iterato
         layer += 1
 
 
+def named_cells(tensors: Tensors) -> list[Cell]:
+    named = (_cell(path, tail, names, tensors) for (path, tail), names in _by_spelling(tensors).items())
+    return list(filter(None, named))
+
+
+def widths_in(tensors: Tensors) -> set[int]:
+    """The units of each cell that the tensors may have."""
+    stacked = {tensor.shape[2] for tensor in tensors.values() if _is_stacked(tensor.shape)}
+    return stacked | {cell.units for cell in named_cells(tensors)}
+
+
 def cells_of(runner: Runner) -> list[Cell]:
     tensors = runner.weights()
-    named = (_cell(path, tail, names, tensors) for (path, tail), names in _by_spelling(tensors).items())
-    cells = list(filter(None, named))
+    cells = named_cells(tensors)
     if any(_is_stacked(tensor.shape) for tensor in tensors.values()):
         cells += [cell for layer in runner.layers for cell in _stacked_cells(layer, runner.weights_of(layer), tensors)]
     return cells

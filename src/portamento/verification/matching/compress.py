@@ -138,7 +138,9 @@ def recipe_of(links: Sequence[Link], dropped: Mapping[str, str], description: st
     """`dropped` gives the reason for each source that has no link."""
     simple = [link for link in links if len(link.sources) == len(link.targets) == 1]
     others: list[Item] = [([name], (), {"reason": reason}) for name, reason in dropped.items()]
-    others += [(link.sources, link.targets, link.operations) for link in links if len(link.sources + link.targets) > 2]
+    grouped = (link for link in links if link.sources and len(link.sources + link.targets) > 2)
+    others += [(link.sources, link.targets, link.operations) for link in grouped]
+    made = [{"to": list(map(escape, link.targets))} | link.operations for link in links if not link.sources]
     everything = {*dropped, *(name for link in links for name in link.sources)}
-    rules = _grouped_rules(others, everything) + _simple_rules(simple)
+    rules = _grouped_rules(others, everything) + _simple_rules(simple) + made
     return Recipe.model_validate({"version": VERSION, "description": description, "rules": rules})

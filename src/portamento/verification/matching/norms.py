@@ -9,6 +9,8 @@ from portamento.verification.matching.names import part_of
 EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6, 1.001e-5, 2e-5, 1e-2, 1e-1, 1e-8, 0.0)
 """The frameworks' defaults first."""
 
+FOLDABLE = ("conv", "transposed conv", "linear")
+
 Roles = dict[str, str]
 """A tensor's name for each of `weight`, `bias`, `gain`, `shift`, `mean` and `variance` that there is."""
 

@@ -38,7 +38,9 @@ def match_twin(a: Runner, b: Runner, inputs: Arrays | None, by_value: Mapped) ->
     used, filled, in_a, in_b = mapped.sources, mapped.targets, a.weights(), b.weights()
     # What is left is not learned: tables that both sides compute, and counters.
     mapped.links += [
-        link for link in by_value.links if used.isdisjoint(link.sources) and filled.isdisjoint(link.targets)
+        link
+        for link in by_value.links
+        if link.sources and used.isdisjoint(link.sources) and filled.isdisjoint(link.targets)
     ]
     used, filled = mapped.sources, mapped.targets
     counters = [

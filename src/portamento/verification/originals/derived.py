@@ -9,6 +9,7 @@ import numpy as np
 from portamento.tensors import Array, Computed, Held, ops
 from portamento.tensors.dtypes import FLOAT32, FLOAT64
 from portamento.tensors.tensor import leeway
+from portamento.verification.matching.norms import EPSILONS
 from portamento.verification.originals.bounds import ARITHMETIC
 from portamento.verification.originals.match import Source, joined
 from portamento.verification.originals.names import Namesakes, layer_and_role, words
@@ -16,8 +17,6 @@ from portamento.verification.originals.names import Namesakes, layer_and_role, w
 _WEIGHT_NORM = {"g": "v", "original0": "original1"}
 _ROLES = {"mean": "mean", "var": "variance", "variance": "variance"}
 _ROLES |= {"weight": "gain", "scale": "gain", "gamma": "gain", "bias": "bias", "beta": "bias", "offset": "bias"}
-# The frameworks' defaults first. A port that folded with the wrong one is restored with it, so that its layer differs.
-_EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6, 1.001e-5, 2e-5, 1e-2, 1e-1, 1e-8, 0.0)
 
 
 def _by_words(sources: Sequence[Source]) -> dict[tuple[str, ...], Source]:
@@ -113,7 +112,8 @@ def batch_norms(weights: Sequence[Source], epsilons: Callable[[], Mapping[str, f
     for layer, roles in norms.items():
         if len({source.size for source in roles.values()}) == 1:
             own = [known[path] for path in paths.of(".".join(layer))[:1] or [""] if path in known]
-            for rank, epsilon in enumerate(dict.fromkeys((*own, *_EPSILONS, *known.values()))):
+            # A port that folded with the wrong epsilon is restored with it, so that its layer differs.
+            for rank, epsilon in enumerate(dict.fromkeys((*own, *EPSILONS, *known.values()))):
                 yield from _scales_and_shifts(roles, epsilon, rank)
 
 

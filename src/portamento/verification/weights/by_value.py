@@ -8,12 +8,13 @@ from functools import partial
 from portamento.errors import some
 from portamento.model import Divergence, Outcome
 from portamento.model.findings import NOT_RUN, PASSED, failed
-from portamento.tensors import Tensor, Tensors
+from portamento.tensors import Tensors
 from portamento.tensors.distance import distance
 from portamento.tensors.dtypes import FLOAT32, is_float
 from portamento.verification.healing import NEARLY
 from portamento.verification.layers import Comparison
 from portamento.verification.matching.by_value import match_values
+from portamento.verification.matching.fused import with_fused
 from portamento.verification.matching.links import Mapped
 from portamento.verification.matching.names import part_of
 from portamento.verification.originals import find_originals
@@ -64,24 +65,20 @@ def check_by_value(comparison: Comparison, mapped: Mapped, made_from: Mapping[st
         # Other values may be another way to compute the same. But outputs vouch only for what the probe reached.
         if fault := _unreached_fault(comparison, mapped, unreached) or unseen_rows(comparison, reference, unlinked):
             return WeightsFound(failed(fault), unreached)
+        fused = with_fused(mapped, reference, port).links[len(mapped.links) :]
+        made_from = {**made_from, **{name: link.sources for link in fused for name in link.targets}}
         unknown = {name: tensor for name, tensor in unlinked.items() if name not in made_from}
         made_from = {**made_from, **_refolded(comparison, reference, unknown)}
     found = mapped.sources | {source for sources in made_from.values() for source in sources}
     lost = [name for name in reference if name not in found]
-    strangers = [name for name in unlinked if name not in made_from]
-    # A graph holds a recurrent layer's first state too, as zeros.
-    extra = [name for name in strangers if not _is_zero_state(port[name])]
+    extra = [name for name in unlinked if name not in made_from]
     if not lost and not extra:
         return WeightsFound(PASSED, unreached)
-    for name, twin in _namesakes(comparison, lost, strangers) if comparison.failure else ():
+    for name, twin in _namesakes(comparison, lost, extra) if comparison.failure else ():
         return WeightsFound(failed(_different(name, twin)))
     missing = [f"{some(names, 3)} of the {side}" for side, names in (("reference", lost), ("port", extra)) if names]
     note = f"Weights were not accounted for: no twin was found by value for {', nor '.join(missing)}."
     return WeightsFound(Outcome(notes=(note,)), unreached)
-
-
-def _is_zero_state(tensor: Tensor) -> bool:
-    return len(tensor.shape) > 1 and not any(block.any() for block in tensor.blocks())
 
 
 def _different(name: str, twin: str, *more: str) -> Divergence:
