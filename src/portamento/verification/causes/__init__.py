@@ -27,10 +27,10 @@ from portamento.verification.suspect import Finding, Suspect
 CAUSES: tuple[Callable[[Suspect], Finding | None], ...] = (
     training.training_mode,
     precision.overflow,
-    recurrent.directions,
-    recurrent.gate_order,
     recurrent.second_bias,
     gru.gru_formula,
+    recurrent.directions,
+    recurrent.gate_order,
     folded.statistics,
     rearranged.packed_order,
     rearranged.transposed,

@@ -119,8 +119,8 @@ def _finding(suspect: Suspect, path: str, right: Formula, used: Formula) -> Find
     evidence = f"If it resets {wrong} the hidden projection, the reference's GRU gives what the port does."
     formula = "W(r * h) + b" if right.resets_first else "r * (W h + b)"
     setting = {"linear_before_reset": int(not right.resets_first)}
-    if setting.keys() <= suspect.port.settings(suspect.victim.port).keys():
-        suspect.mends(Overrides(settings={suspect.victim.port: setting}))
+    if suspect.victim.port in suspect.port.layers and suspect.mends(Overrides(settings={suspect.victim.port: setting})):
+        evidence += " With its linear_before_reset changed, the port's error goes."
     fix = f"Give the candidate {formula}. In ONNX, that is linear_before_reset={int(not right.resets_first)}."
     return Finding(f"GRU reset {wrong} the hidden projection", fix, evidence, at)
 
