@@ -21,7 +21,7 @@ class Stretch:
     layer: Layer
     nodes: tuple[int, ...]
     entrance: int | None
-    """The tensor that is its input."""
+    """The tensor that is its input, unless that lacks a folded gain and so is not what the source's layer gets."""
     result: int
     folded: bool
     """The converter moved its gain and bias into the weights of the layers that read it."""
@@ -81,6 +81,7 @@ def stretches_of(graph: Graph) -> list[Stretch]:
     last_read |= {tensor: index for index in live for tensor in graph.nodes[index].reads}
     last_read |= dict.fromkeys(graph.outputs, math.inf)
     folded = _folded(graph)
+    without_gains: set[int] = set()
     calls: Counter[str] = Counter()
     found = []
     for scope, members in _calls(scopes, live, 0):
@@ -100,6 +101,10 @@ def stretches_of(graph: Graph) -> list[Stretch]:
         name = path if calls[path] == 1 else f"{path}#{calls[path]}"
         kind = _kind(scope, operators) if leaf else scope[-1].kind or "block"
         entrance = next(filter(graph.is_real, given), None)
-        is_folded = (scope, graph.origins.get(result, result)) in folded
+        if entrance is not None and graph.origins.get(entrance, entrance) in without_gains:
+            entrance = None
+        is_folded = leaf and (scope, graph.origins.get(result, result)) in folded
+        if is_folded:
+            without_gains.add(graph.origins.get(result, result))
         found.append(Stretch(name, Layer(kind, leaf), tuple(members), entrance, result, is_folded))
     return found

@@ -141,6 +141,8 @@ class Walk:
         """Whether the run may stop here."""
         name, overrides, tensor = stretch.name, self._overrides, self.graph.tensors[stretch.result]
         result = as_real(tensor, values[stretch.result])
+        if name in overrides.substitute and stretch.folded:
+            raise CannotRun(f"{name} has its gain in later weights, so another model's values can't stand in for it")
         if name in overrides.substitute or name in overrides.nudge:
             substitute: Callable[[Array], Array] = overrides.substitute.get(name, np.asarray)
             result = np.asarray(substitute(result), result.dtype)
