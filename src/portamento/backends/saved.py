@@ -21,7 +21,7 @@ class Saved:
 def saved_by(runner: ModuleTree) -> Saved:
     held = runner.tensors(runner.model)
     if not hasattr(runner.model, "state_dict"):
-        return Saved({path: path for path in runner.weights()}, [], [])
+        return Saved({path: path for path in runner.as_saved()}, [], [])
     path_of = {id(tensor): path for path, tensor in held.items()}
     state = runner.model.state_dict(keep_vars=True)
     paths = {name: path_of[id(tensor)] for name, tensor in state.items() if id(tensor) in path_of}

@@ -1,6 +1,7 @@
 """The user's own class as an artifact: built, put in evaluation mode, and given its weights."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +14,8 @@ from typing import Any
 from portamento.backends.harness import Harness
 from portamento.backends.live import LiveArtifact, runner_for
 from portamento.backends.saved import fill, saved_by
-from portamento.errors import PortamentoError, first_line, raise_if_out_of_memory, some, suggest
+from portamento.errors import MissingExtra, PortamentoError, first_line, raise_if_out_of_memory, some, suggest
+from portamento.extras import EXTRA_OF
 from portamento.formats.reads import files_read, note_read, noting_reads
 from portamento.model import (
     Artifact,
@@ -98,7 +100,12 @@ class ClassArtifact(LiveArtifact):
                     f"{self.named} does not exist: it is no path, and there is no module {absent}",
                     "Install the module, or name its file: path/to/model.py:NAME",
                 ) from error
-            raise PortamentoError(f"{subject} raised {first_line(error)}", *self._traceback(error)) from error
+            problem = f"{subject} raised {first_line(error)}"
+            package = (absent or "").partition(".")[0]
+            if sys.modules.get(package) is None and (extra := EXTRA_OF.get(package)):
+                advice = f"Install it with: pip install 'portamento[{extra}]'"
+                raise MissingExtra(problem, *self._traceback(error), advice) from error
+            raise PortamentoError(problem, *self._traceback(error)) from error
 
     def _find(self, module: ModuleType) -> Any:
         found: Any = module
@@ -130,14 +137,14 @@ class ClassArtifact(LiveArtifact):
 
     def fill(self, checkpoint: Checkpoint, load_options: LoadOptions) -> None:
         """Load it strictly."""
-        fitted = fit(checkpoint, load_options, saved_by(self._runner), self.weights(), str(self.named))
+        fitted = fit(checkpoint, load_options, saved_by(self._runner), self._runner.as_saved(), str(self.named))
         fill(self._runner, fitted.tensors)
         self.weights_file, self.notes = checkpoint, tuple(fitted.notes)
         self.files = (*self.files, checkpoint.path, *checkpoint.files)
 
     def checkpoint(self, aliases: bool = True) -> Checkpoint:
         """Its tensors as its own library would save them. Without `aliases`, a tied weight has one name."""
-        saved, own = saved_by(self._runner), self.weights()
+        saved, own = saved_by(self._runner), self._runner.as_saved()
         if saved.opaque:
             raise PortamentoError(
                 f"{self.named} saves {some(saved.opaque)} in a form of its own",
