@@ -11,7 +11,7 @@ from tflite_files import File, edited, schema
 
 import portamento
 from portamento.errors import PortamentoError
-from portamento.model import LoadOptions, Overrides
+from portamento.model import CannotRun, LoadOptions, Overrides
 from portamento.sources.artifacts import open_artifact
 
 FLOAT = EXPORTED / "float.tflite"
@@ -104,6 +104,13 @@ def test_a_layer_can_be_fed_replaced_and_nudged():
     assert "head" not in nudged and np.array_equal(nudged["relu"], plain["relu"])
     assert np.abs(nudged["block"] - plain["block"]).max() > 0.01
     np.testing.assert_array_equal(heard(runner, Overrides())["head"], plain["head"])
+
+
+def test_a_norm_whose_gain_was_folded_takes_no_other_values():
+    runner = runner_of(FLOAT)
+    assert "block.mix<" not in heard(runner, Overrides(watch=frozenset({"block.mix"})))
+    with pytest.raises(CannotRun, match="gain"):
+        heard(runner, Overrides(substitute={"block.norm": np.zeros_like}))
 
 
 def test_a_tape_has_arguments_names_and_dataflow():
