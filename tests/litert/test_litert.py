@@ -79,7 +79,7 @@ def test_a_wrong_epsilon_is_found_in_its_norm(tmp_path):
 def test_free_lengths_are_varied(tmp_path):
     verdict = portamento.verify(dense_model(), as_tensorflow_writes(dense_model(), tmp_path / "a.tflite"), (ROWS,))
     assert verdict.passed and {"length", "batch"} <= set(verdict.coverage.variations)
-    assert [row.port_name for row in verdict.layers][:2] == ["model.dense.MatMul", "model.dense.Relu"]
+    assert [row.port_name for row in verdict.layers][:2] == ["model.dense", "model.dense_Relu"]
 
 
 def test_causes_are_proven_in_the_file(tmp_path):
