@@ -95,7 +95,8 @@ def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: 
     require_a_signal(main)
     pictures, mends = None, {}
     if wrong and wrong.failure:
-        fault, pictures, mend = diagnose(wrong, wrong.failure)
+        found = diagnose(wrong, wrong.failure)
+        fault, pictures, mend = found.divergence, found.pictures, found.mend
         mends = {fault: mend} if mend else {}
         layers = failed(fault)
     else:

@@ -1,60 +1,126 @@
 """From the first case that failed to the layer at fault, and its cause."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
+
 import numpy as np
 
 from portamento import progress
 from portamento.model import Divergence, Overrides
 from portamento.tensors import Array
 from portamento.verification.causes import CAUSES, CAUSES_ON_A_VARIATION, CAUSES_PAST_AN_EXCERPT
+from portamento.verification.causes.precision import overflowing_mask
 from portamento.verification.causes.returned import wrongly_returned
 from portamento.verification.causes.varied import variation_cause, way_out
+from portamento.verification.explain import Explainer
 from portamento.verification.layers import Comparison, Failure
-from portamento.verification.pairing import kind_of
+from portamento.verification.operations.parting import Parting
+from portamento.verification.pairing import Pair, kind_of
 from portamento.verification.recording import OUTPUT
-from portamento.verification.suspect import Finding, Suspect, View
+from portamento.verification.suspect import Finding, Suspect, View, is_within
 
 Pictures = tuple[Array, Array] | None
 
 _PICTURE = 1000  # rows and columns at most
 
 
-def diagnose(comparison: Comparison, failure: Failure) -> tuple[Divergence, Pictures, Overrides | None]:
-    row, case = failure.first, failure.reference.case
-    measured = row.problem or f"off by {row.error:.2g}, {row.times_noise:.3g} times the reference's own noise"
-    evidence = [f"{row.name} on {case.name}: {measured}."]
-    name, port_name, pictures = row.name, row.port_name, None
-    mend = None
-    varied = failure.after_passes and case.derived
-    finding = wrongly_returned(failure)
-    if finding is None and (varied or case.items):
-        finding = variation_cause(comparison, failure)
-    if case.items:
-        name = _first_inside(comparison, failure)
-        port_name = row.port_name if name == row.name else ""
-    elif row.port_name in failure.port.values and not failure.port.error and not case.earlier:
+@dataclass(frozen=True)
+class Diagnosis:
+    divergence: Divergence
+    pictures: Pictures = None
+    mend: Overrides | None = None
+    """What was shown to make the port right there."""
+    parting: Parting | None = None
+
+
+def diagnose(comparison: Comparison, failure: Failure) -> Diagnosis:
+    return Inquiry(comparison, failure).diagnosis()
+
+
+class Inquiry:
+    def __init__(self, comparison: Comparison, failure: Failure, unsealed: Collection[str] = ()) -> None:
+        self._comparison, self._failure = comparison, failure
+        row, self._case = failure.first, failure.reference.case
+        self._varied = failure.after_passes and self._case.derived
+        ran = not (failure.port.error or failure.reference.error) and row.port_name in failure.port.values
+        with np.errstate(all="ignore"):
+            self.suspect = Suspect(comparison, failure, unsealed) if ran and not self._case.earlier else None
+
+    def diagnosis(self) -> Diagnosis:
+        failure, suspect = self._failure, self.suspect
+        row, case = failure.first, self._case
+        measured = row.problem or f"off by {row.error:.2g}, {row.times_noise:.3g} times the reference's own noise"
+        evidence = [f"{row.name} on {case.name}: {measured}."]
         with progress.task("Looking for the cause"), np.errstate(all="ignore"):
-            suspect = Suspect(comparison, failure)
-            causes = CAUSES
-            if varied:
-                causes = CAUSES_ON_A_VARIATION
-            elif failure.after_passes and case.outputs_only:
-                causes = CAUSES_PAST_AN_EXCERPT
-            found: Finding | None = (
-                None if finding and not varied else next(filter(None, (cause(suspect) for cause in causes)), None)
-            )
-            finding = found or finding
-            mend = suspect.mended_by if found else None
-            culprit = finding.at if finding and finding.at else suspect.culprit
-            name, port_name = culprit.reference, culprit.port
-            evidence += suspect.evidence + ([] if finding else _describe(suspect.views[-1]))
-            pictures = _pictures(suspect.views[-1], suspect)
-    if name.removeprefix(OUTPUT) in comparison.reference.listed:
-        name += _first_wrong_element(failure)
-    cause, fixes = "unknown", [way_out(case)] if varied else []
-    if finding:
-        cause, fixes = finding.cause, [finding.fix, *fixes]
-        evidence.append(finding.evidence)
-    return Divergence(name, cause, " ".join(fixes), tuple(evidence), port_name, case.name), pictures, mend
+            finding, refuted = self._finding()
+            name, port_name = self._culprit(finding)
+            parting = suspect.parting if suspect else None
+            if suspect and not case.items:
+                evidence += suspect.evidence + ([] if finding else [*refuted, *_describe(suspect.views[-1])])
+            pictures = _pictures(suspect.views[-1], suspect) if suspect and not case.items else None
+        if name.removeprefix(OUTPUT) in self._comparison.reference.listed:
+            name += _first_wrong_element(failure)
+        cause, fixes = "unknown", [way_out(case)] if self._varied else []
+        if finding:
+            cause, fixes = finding.cause, [finding.fix, *fixes]
+            evidence.append(finding.evidence)
+        operation = parting.operations() if parting else None
+        divergence = Divergence(name, cause, " ".join(fixes), tuple(evidence), port_name, case.name, operation)
+        return Diagnosis(divergence, pictures, finding.mend if finding else None, parting)
+
+    def _finding(self) -> tuple[Finding | None, list[str]]:
+        """And the causes that were ruled out by another case."""
+        failure, case = self._failure, self._case
+        finding = wrongly_returned(failure)
+        if finding and not self._varied:
+            return finding, []
+        if finding is None and (self._varied or case.items):
+            finding = variation_cause(self._comparison, failure)
+        if self.suspect is None:
+            return finding, []
+        if case.items:
+            return overflowing_mask(self.suspect) or finding, []
+        if finding and not finding.general:
+            return finding, []
+        causes = CAUSES
+        if self._varied:
+            causes = CAUSES_ON_A_VARIATION
+        elif failure.after_passes and case.outputs_only:
+            causes = CAUSES_PAST_AN_EXCERPT
+        explainer = Explainer(self.suspect, self._comparison.cases)
+        return explainer.explain(causes) or finding, explainer.refuted[:2]
+
+    def _culprit(self, finding: Finding | None) -> tuple[str, str]:
+        """Its name in each model."""
+        row, suspect = self._failure.first, self.suspect
+        if self._case.items:
+            name = _first_inside(self._comparison, self._failure)
+            return name, row.port_name if name == row.name else ""
+        if suspect is None:
+            return row.name, row.port_name
+        culprit = suspect.culprit
+        if finding and finding.at:
+            culprit = finding.at if finding.at.port else _for_a_layer_left_out(finding.at, suspect)
+        elif not (finding and finding.mend):
+            culprit = _where_the_operations_part(suspect) or culprit
+        return culprit.reference, culprit.port
+
+
+def _for_a_layer_left_out(left_out: Pair, suspect: Suspect) -> Pair:
+    """If the port has the layer and doesn't call it, the fault is in the code around it."""
+    around = suspect.culprit
+    uncalled = left_out.reference in suspect.port.layers and is_within(left_out.reference, around.reference)
+    return around if uncalled else left_out
+
+
+def _where_the_operations_part(suspect: Suspect) -> Pair | None:
+    """A mask, a table or a state comes into a layer beside its input, so its maker shows only in the operations."""
+    reference, port = suspect.parting.first_steps()
+    if reference is None or port is None or is_within(reference.layer, suspect.culprit.reference):
+        return None
+    twins = (pair for pair in suspect.pairs if (pair.reference, pair.port) == (reference.layer, port.layer))
+    made_elsewhere = reference.layer not in (suspect.victim.reference, "")
+    return next(twins, None) if made_elsewhere else None
 
 
 def _first_wrong_element(failure: Failure) -> str:

@@ -40,6 +40,7 @@ class Failure:
 
 @dataclass
 class Comparison(Rows):
+    cases: list[Case] = field(default_factory=list)
     worst: dict[str, Compared] = field(default_factory=dict)
     failure: Failure | None = None
     skipped: list[Skipped] = field(default_factory=list)
@@ -55,6 +56,7 @@ class Comparison(Rows):
 
     def run(self, cases: list[Case]) -> "Comparison":
         """Stops at the first case that fails."""
+        self.cases = cases
         self._padded_items = {name for case in cases if case.items and self._port_takes(case) for name in case.items}
         self._given = {name for case in cases if not case.derived for name in case.items or (case.name,)}
         with progress.task("Running both models", len(cases)) as advance:

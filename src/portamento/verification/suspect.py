@@ -1,24 +1,32 @@
 """The first wrong layer, told apart from its victims, and the experiments that causes may run on it."""
 
-from collections.abc import Iterator
+import copy
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from portamento.model import PLAIN, Arrays, Overrides, Runner
+from portamento.model import PLAIN, Arrays, CannotRun, Case, Overrides, Runner
 from portamento.tensors import Array
 from portamento.tensors.size import Size, gap, masked, numeric, size_of
 from portamento.verification.judging import rounding_noise
 from portamento.verification.layers import Comparison, Failure
 from portamento.verification.layout import aligned, best_layout
+from portamento.verification.operations.parting import Parting, Wrong, find_parting
 from portamento.verification.pairing import Pair, kind_of
-from portamento.verification.recording import tapped
-from portamento.verification.tolerance import Tolerance, unmasked
+from portamento.verification.recording import as_real, is_output, record, tapped
+from portamento.verification.runs import Run, refusal
+from portamento.verification.tolerance import SUSPICIOUS, signal_of
+from portamento.verification.view import GONE, View
+
+__all__ = ["Finding", "Suspect", "View"]
 
 _RECENT = 6
-_GONE = 0.02  # a formula's own rounding is allowed for, so long as it leaves no more than this share of the error
-_FORMULA_NOISE = 1e-5
+_SLACK, _SLACK_AT_EXTREMES = 1e-4, 1e-2
+_EQUAL_AT_MOST = 1e-4
 
 
 @dataclass(frozen=True)
@@ -28,34 +36,12 @@ class Finding:
     evidence: str
     at: Pair | None = None
     """The layer at fault, if it is an earlier one than the suspect."""
-
-
-@dataclass(frozen=True)
-class View:
-    """One value, as each side has it. `port` is in the reference's layout, if its shape allows."""
-
-    what: str
-    reference: Array
-    port: Array
-    tolerance: Tolerance
-
-    @cached_property
-    def error(self) -> Size:
-        return gap(self.reference, self.port) if self.reference.shape == self.port.shape else self.tolerance.scale
-
-    def agree(self, a: Array, b: Array) -> bool:
-        """Whether a correction that leaves these two has removed the error."""
-        if a.shape != b.shape or not a.size:
-            return False
-        left = gap(a, b)
-        small = self.tolerance.allows(left) or left.rms < _FORMULA_NOISE * size_of(b).rms
-        return left.finite and small and left.rms < (0.5 if self.tolerance.allows(left) else _GONE) * self.error.rms
-
-
-def _view_of(what: str, reference: Array, port: Array, noise: Size) -> View:
-    found = aligned(port, reference)
-    reference, port = unmasked(reference, port if found is None else found)
-    return View(what, numeric(reference), numeric(port), Tolerance.of(reference, noise))
+    holds: Callable[["Suspect"], bool] | None = None
+    """The same correction, tried on another case."""
+    general: bool = False
+    """It is true, and another cause may say more."""
+    mend: Overrides | None = None
+    """What makes the port right there."""
 
 
 def _entrance(name: str) -> str:
@@ -63,7 +49,9 @@ def _entrance(name: str) -> str:
 
 
 class Suspect:
-    def __init__(self, comparison: Comparison, failure: Failure) -> None:
+    def __init__(self, comparison: Comparison, failure: Failure, unsealed: Collection[str] = ()) -> None:
+        """`unsealed` are layers of the reference whose operations are to be looked at even if they agree."""
+        self._spool, self._unsealed = comparison.spool, unsealed
         self.reference, self.port, self.failure = comparison.reference, comparison.port, failure
         self.inputs, self.row = failure.reference.case.inputs, failure.first
         self._pairs = {pair.reference: pair for pair in comparison.pairs}
@@ -73,18 +61,27 @@ class Suspect:
         self.at_entrance = False
         """The error was made by code that is in no layer, just before the victim."""
         self.evidence: list[str] = []
-        self.mended_by: Overrides | None = None
+        self.last_success: tuple[bool, Overrides, bool] | None = None
+        """Of `mends` or `reproduces` on the case's own inputs: whether it was the port, the change, and `loose`."""
+        self._slack = 0.0
         self.views = [self._view(self.victim)]
-        self._masked = masked(failure.reference.values[self.victim.reference].read())
-        """Where the victim holds a mask's values, which the views have zeros for."""
         self._isolate()
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return list(self._pairs.values())
+
+    @cached_property
+    def _masked(self) -> Array | None:
+        """Where the victim holds a mask's values, which the views have zeros for."""
+        return masked(self.failure.reference.values[self.victim.reference].read())
 
     def _view(self, pair: Pair) -> View:
         reference, port = (
             self.failure.reference.values[pair.reference].read(),
             self.failure.port.values[pair.port].read(),
         )
-        return _view_of("output", reference, port, self._noise(pair))
+        return View.of("output", reference, port, self._noise(pair), self._slack)
 
     def _noise(self, pair: Pair) -> Size:
         noise = self.failure.reference.noise.get(pair.reference, Size())
@@ -136,7 +133,7 @@ class Suspect:
         """An input has no measured noise, so it borrows the victim's, in proportion."""
         measured = self.views[-1].tolerance
         noise = size_of(reference) * (measured.noise.rms / measured.scale.rms if measured.scale.rms else 0.0)
-        return _view_of("input", reference, port, noise)
+        return View.of("input", reference, port, noise, self._slack)
 
     def _maker(self, entered: Array) -> Pair | None:
         """The layer whose output this is: its own error was too small to fail, until the victim magnified it."""
@@ -171,28 +168,97 @@ class Suspect:
             yield name, numeric(values[name].read())
         yield from ((f"input {name}", numeric(array)) for name, array in self.inputs.items())
 
-    def _matches(
-        self, runner: Runner, name: str, wanted: Array, overrides: Overrides, inputs: Arrays | None, loose: bool
-    ) -> bool:
+    def like(self, found: Array, wanted: Array) -> Array | None:
+        """One of the victim's outputs, as the views hold it."""
+        laid_out = aligned(as_real(found), wanted)
+        if laid_out is not None and self._masked is not None and self._masked.shape == laid_out.shape:
+            return np.where(self._masked, 0, laid_out)
+        return laid_out
+
+    def _matches(self, on_port: bool, overrides: Overrides, inputs: Arrays | None, loose: bool) -> bool:
+        view = self.views[-1]
+        runner, name = (self.port, self.victim.port) if on_port else (self.reference, self.victim.reference)
+        wanted = view.reference if on_port else view.port
         found = tapped(runner, inputs or self.inputs, {name}, replace(overrides, until=name)).get(name)
-        found = None if found is None else aligned(found, wanted)
+        found = None if found is None else self.like(found, wanted)
         if found is None:
             return False
-        view = self.views[-1]
-        if self._masked is not None and self._masked.shape == found.shape:
-            found = np.where(self._masked, 0, found)
         left = gap(wanted, found)
-        return view.tolerance.allows(left) or (
-            loose and left.rms < _GONE * min(view.error.rms, view.tolerance.scale.rms)
-        )
+        nearly = left.rms < GONE * min(view.error.rms, view.tolerance.scale.rms)
+        matches = view.allows(left) or (nearly and bool(loose or view.slack))
+        if matches and inputs is None and not overrides.feed:
+            self.last_success = on_port, overrides, loose
+        return matches
 
     def mends(self, overrides: Overrides = PLAIN, inputs: Arrays | None = None, loose: bool = False) -> bool:
         """Whether the port, so changed, gives the reference's value."""
-        mended = self._matches(self.port, self.victim.port, self.views[-1].reference, overrides, inputs, loose)
-        if mended and (overrides.weights or overrides.settings):
-            self.mended_by = overrides
-        return mended
+        return self._matches(True, overrides, inputs, loose)
 
     def reproduces(self, overrides: Overrides = PLAIN, inputs: Arrays | None = None, loose: bool = False) -> bool:
         """Whether the reference, so changed, gives the port's value: for a port that can't be changed."""
-        return self._matches(self.reference, self.victim.reference, self.views[-1].port, overrides, inputs, loose)
+        return self._matches(False, overrides, inputs, loose)
+
+    @cached_property
+    def parting(self) -> Parting:
+        """Both models' operations up to the victim, without those inside the layers that agree."""
+        view = self.views[-1]
+        noise = view.tolerance.relative(view.tolerance.noise) if view.tolerance.scale.rms else 0.0
+        error = min(view.tolerance.relative(view.error), 1.0)
+        share = max(min(math.sqrt(noise * error), max(_EQUAL_AT_MOST, 10 * noise)), 3 * noise, 1e-6)
+        unsealed = {*self._unsealed, self.culprit.reference}
+        rows = [row for row in self.failure.rows if row.passed and not is_output(row.name)]
+        rows = [row for row in rows if not any(is_within(layer, row.name) for layer in unsealed)]
+        reference, port = self.failure.reference, self.failure.port
+        return find_parting(
+            Wrong(self.reference, self.row.name, reference.values[self.row.name].read(), {row.name for row in rows}),
+            Wrong(self.port, self.row.port_name, port.values[self.row.port_name].read(), {r.port_name for r in rows}),
+            reference.case,
+            share,
+        )
+
+    def on(self, case: Case) -> "Suspect | None":
+        """The same layer on another case, where it may be right. None if the case can't show anything."""
+        reference = self._run(self.reference, self.victim.reference, case)
+        port = reference and self._run(self.port, self.victim.port, case)
+        if not reference or not port or not size_of(signal_of(reference.values[self.row.name].read())).finite:
+            return None
+        other = copy.copy(self)
+        for cached in ("parting", "_masked"):
+            vars(other).pop(cached, None)
+        other.inputs, other.failure = case.inputs, replace(self.failure, reference=reference, port=port)
+        tolerance = self.views[-1].tolerance
+        noise = tolerance.relative(tolerance.noise) if tolerance.scale.rms else 0.0
+        other._slack = max(_SLACK_AT_EXTREMES if case.extreme else _SLACK, SUSPICIOUS * noise)
+        other.views = [other._view(self.victim)]
+        entered = [
+            tapped(runner, case.inputs, {_entrance(name)}, Overrides(watch=frozenset([name]), until=name))
+            for runner, name in ((self.reference, self.victim.reference), (self.port, self.victim.port))
+            if self.entered is not None and (runner is self.reference or self.views[0].what == "input")
+        ]
+        given = [values for found in entered for values in found.values()]
+        other.entered = numeric(given[0]) if given else None
+        if self.views[0].what == "input":
+            if len(given) < 2:
+                return None
+            other.views.insert(0, other._loose_view(*given))
+        elif len(self.views) > 1:
+            other.views.insert(0, other._view(self.culprit))
+        return other
+
+    def _run(self, runner: Runner, until: str, case: Case) -> Run | None:
+        run = Run(case)
+        if not refusal(runner, case):
+            with suppress(CannotRun):
+                record(runner, case.inputs, self._spool, run.values, Overrides(until=until))
+        return run if until in run.values else None
+
+    def is_wrong_earlier(self) -> bool:
+        """On another case: a layer that agreed on the first one doesn't here, so this one has a fault of its own."""
+        reference, port = self.failure.reference.values, self.failure.port.values
+        pairs = [pair for pair in self.earlier if pair != self.culprit and pair.reference in reference]
+        views = (self._view(pair) for pair in pairs[:_RECENT] if pair.port in port)
+        return any(view.wrong for view in views)
+
+
+def is_within(layer: str, outer: str) -> bool:
+    return layer == outer or layer.startswith(f"{outer}.")

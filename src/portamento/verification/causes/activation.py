@@ -63,6 +63,8 @@ def other_activation(suspect: Suspect) -> Finding | None:
         erring = gap(reference, port).rms > _ERROR_IN_THE_SAMPLE * view.error.rms
         for argument in _arguments(suspect, view) if erring else ():
             x = argument.reshape(-1)[chosen].astype(np.float64)
+            if not np.ptp(x):
+                continue  # any two functions differ by some constant there
             results = {name: function(x) for name, function in FUNCTIONS.items()}
             pairs = list(permutations(results.items(), 2))
             # Those that give the reference's value outright go first: several pairs can share one difference.

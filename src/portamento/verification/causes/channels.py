@@ -1,6 +1,7 @@
 """The port has the reference's channels, or labels, in another order."""
 
 import re
+from functools import partial
 
 import numpy as np
 
@@ -19,22 +20,31 @@ def _order(reference: Array, port: Array) -> Array:
     return np.concatenate([(lengths - 2 * a[n : n + 256] @ b.T).argmin(axis=1) for n in range(0, len(a), 256)])
 
 
+def _is_permuted(nth: int, axis: int, order: Array, suspect: Suspect) -> bool:
+    view = suspect.views[nth]
+    return view.port.shape[axis : axis + 1] == order.shape and view.agree(view.reference, view.port.take(order, axis))
+
+
 def permuted(suspect: Suspect) -> Finding | None:
-    for view in (view for view in suspect.views if view.reference.shape == view.port.shape and view.error.finite):
+    for nth, view in enumerate(suspect.views):
+        if view.reference.shape != view.port.shape or not view.error.finite:
+            continue
         for axis, length in reversed(list(enumerate(view.reference.shape))):
             if not 1 < length <= min(_MOST_CHANNELS, view.reference.size // 2):
                 continue
             reference, port = (np.moveaxis(side, axis, 0).reshape(length, -1) for side in (view.reference, view.port))
             order = _order(reference, port)
-            if not view.agree(reference, port[order]):
+            # Both ways round, since a reflected edge also holds nothing but the other side's frames.
+            if not (view.agree(reference, port[order]) and view.agree(reference[_order(port, reference)], port)):
                 continue
+            holds = partial(_is_permuted, nth, axis, order)
             moved = np.flatnonzero(order != np.arange(length))
             evidence = (
                 f"{moved.size} of {length} places on axis {axis} of the {view.what} have moved: "
                 f"the reference's {moved[0]} is the port's {order[moved[0]]}."
             )
             if length % 3 == 0 and re.search(r"qkv|in_proj|c_attn|query_key", suspect.culprit.reference):
-                return Finding("q, k, v order", "Pack q, k and v as the reference does.", evidence)
+                return Finding("q, k, v order", "Pack q, k and v as the reference does.", evidence, holds=holds)
             fix = "Put the layer's outputs, or the labels, in the reference's order."
-            return Finding("permuted channels or vocabulary", fix, evidence)
+            return Finding("permuted channels or vocabulary", fix, evidence, holds=holds)
     return None

@@ -3,6 +3,7 @@
 import math
 
 from portamento.model import Overrides, Runner
+from portamento.verification.pairing import Pair
 from portamento.verification.suspect import Finding, Suspect
 
 _USUAL = (1e-5, 1e-6, 1e-12, 1e-3, 1e-8, 1e-4, 1e-7, 1e-2, 1e-1, 0.0)
@@ -13,20 +14,27 @@ def _epsilon(runner: Runner, layer: str) -> tuple[str, float] | None:
     return next(((key, float(value)) for key, value in found if "eps" in key and type(value) in (int, float)), None)
 
 
+def _mistake(suspect: Suspect, pair: Pair) -> tuple[str, float, float] | None:
+    """The port's attribute, its right value, and the one that it has."""
+    reference, port = _epsilon(suspect.reference, pair.reference), _epsilon(suspect.port, pair.port)
+    if reference and port and not math.isclose(reference[1], port[1], rel_tol=1e-6):
+        return port[0], reference[1], port[1]
+    return None
+
+
 def norm_epsilon(suspect: Suspect) -> Finding | None:
     return _everywhere(suspect) or _here(suspect)
 
 
 def _everywhere(suspect: Suspect) -> Finding | None:
     """One epsilon is usually wrong in every norm, each by too little to fail, until the errors add up."""
-    wrong = {}
-    for pair in [*suspect.earlier[::-1], suspect.victim]:
-        reference, port = _epsilon(suspect.reference, pair.reference), _epsilon(suspect.port, pair.port)
-        if reference and port and not math.isclose(reference[1], port[1], rel_tol=1e-6):
-            wrong[pair] = port[0], reference[1], port[1]
-    if not wrong or not suspect.mends(
-        Overrides(settings={pair.port: {key: right} for pair, (key, right, _) in wrong.items()})
-    ):
+    so_far = [*suspect.earlier[::-1], suspect.victim]
+    wrong = {pair: mistake for pair in so_far if (mistake := _mistake(suspect, pair))}
+    if not wrong:
+        return None
+    mistakes = set(wrong.values())
+    wrong |= {pair: mistake for pair in suspect.pairs if (mistake := _mistake(suspect, pair)) in mistakes and mistake}
+    if not suspect.mends(Overrides(settings={pair.port: {key: right} for pair, (key, right, _) in wrong.items()})):
         return None
     first, (_, right, used) = next(iter(wrong.items()))
     evidence = f"The port uses {used:.3g}. With {right:.3g}, in {len(wrong)} of its norms, the error goes."

@@ -3,14 +3,19 @@
 import numpy as np
 
 from portamento.model import Overrides
-from portamento.tensors.dtypes import DTYPES, HALVES, ulp
-from portamento.tensors.size import gap, size_of
+from portamento.model.tape import Step, Tape
+from portamento.tensors.dtypes import DTYPES, FLOAT16, HALVES, is_float, ulp
+from portamento.tensors.size import gap, masked, numeric, size_of
 from portamento.verification.layout import aligned, best_layout
+from portamento.verification.operations.equals import visible_in
 from portamento.verification.recording import tapped
 from portamento.verification.suspect import Finding, Suspect
 
 FLOAT16_MAX = 65_504.0
 OVERFLOW_FIX = "Compute that layer in float32 or bfloat16, or scale its input down."
+
+MASK_OVERFLOW = "float16 overflow of a mask"
+MASK_FIX = "Mask with a number that float16 holds, such as -1e4, and don't add two masks together."
 
 _SHRINK = 2.0**-10
 _ENOUGH_VALUES = 8  # fewer may be round numbers by chance
@@ -59,6 +64,27 @@ def overflow(suspect: Suspect) -> Finding | None:
         return Finding(
             "float16 overflow", OVERFLOW_FIX, f"Its input reaches {peak:.4g}. Scaled down, both sides agree."
         )
+    return None
+
+
+def mask_beyond_float16(tape: Tape) -> Step | None:
+    """The step at which a mask's large number became infinite, if that is where the run first left the numbers."""
+    for step in tape.steps:
+        made = [tape.values[key] for key in step.writes if key in tape.values]
+        if any(is_float(values.dtype) and not size_of(values).finite for values in made):
+            read = [tape.values[key] for key in step.reads if key in tape.values]
+            numbers = [one for one in step.operation.arguments.values() if type(one) in (int, float)]
+            hides = any(visible_in(values) is not None or masked(values) is not None for values in read) or not read
+            lowest = min([*numbers, *(float(numeric(one).min()) for one in read if one.size)], default=0)
+            return step if made[0].dtype == FLOAT16 and hides and -np.inf < lowest <= -FLOAT16_MAX else None
+    return None
+
+
+def overflowing_mask(suspect: Suspect) -> Finding | None:
+    port = None if suspect.views[-1].error.finite else suspect.parting.port
+    if step := port and mask_beyond_float16(port.tape):
+        evidence = f"The port's first infinity is a mask's, made by {step.operation.name}, and NaN follows from it."
+        return Finding(MASK_OVERFLOW, MASK_FIX, evidence)
     return None
 
 

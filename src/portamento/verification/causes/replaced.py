@@ -59,6 +59,15 @@ def wrong_values(suspect: Suspect) -> Finding | None:
     return None
 
 
+def _base_of(frequencies: Array) -> float | None:
+    """If they fall from 1 as `base ** -(i / n)` does."""
+    falling = frequencies.ravel().astype(np.float64)
+    if falling.size < 3 or falling[0] != 1 or not 0 < falling[1] < 1:
+        return None
+    geometric = np.allclose(falling, falling[1] ** np.arange(falling.size), 1e-3, 0)
+    return float(f"{falling[1] ** -falling.size:.3g}") if geometric else None
+
+
 def _describe(name: str, have: Array, right: Array) -> Finding:
     evidence = f"With the reference's values in {name}, the error goes."
     load = f"Load {name}: check that its key is in the mapping, and load strictly."
@@ -69,6 +78,9 @@ def _describe(name: str, have: Array, right: Array) -> Finding:
         return Finding(cause, load, f"{name} is all zeros. {evidence}")
     if have.size > 1 and not np.ptp(have):
         return Finding("tensor left at its initial value", load, f"{name} is all {have.flat[0]:g}. {evidence}")
+    if (base := _base_of(have)) and (right_base := _base_of(right)):
+        fix = f"Make {name} with a base of {right_base:g}, not {base:g}."
+        return Finding("base of RoPE's or the sinusoids' frequencies (different weights)", fix, evidence)
     if _same_values(have, right):
         cause = "q, k, v order" if re.search(r"qkv|in_proj", name) else "permuted channels or vocabulary"
         return Finding(cause, f"Put the rows or columns of {name} in the reference's order.", evidence)
@@ -88,8 +100,9 @@ def _describe(name: str, have: Array, right: Array) -> Finding:
         and np.ptp(right)
         and abs(np.corrcoef(have.ravel(), right.ravel())[0, 1]) < min(4 / have.size**0.5 + 0.05, 0.9)
     ):
-        return Finding("tensor left random", load, f"{name} is unrelated to the reference's. {evidence}")
-    return Finding("different weights", f"Load {name} from the same checkpoint as the reference.", evidence)
+        return Finding("tensor left random", load, f"{name} is unrelated to the reference's. {evidence}", general=True)
+    fix = f"Load {name} from the same checkpoint as the reference."
+    return Finding("different weights", fix, evidence, general=True)
 
 
 def swapped_nearby(suspect: Suspect) -> Finding | None:

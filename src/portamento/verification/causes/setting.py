@@ -23,5 +23,5 @@ def other_setting(suspect: Suspect) -> Finding | None:
                 (cause for pattern, cause in _CAUSES.items() if re.search(pattern, key)), f"another {key.strip('_')}"
             )
             evidence = f"The port has {key} = {port[key]!r}. With the reference's value the error goes."
-            return Finding(cause, f"Set {key} to {reference[key]!r}.", evidence)
+            return Finding(cause, f"Set {key} to {reference[key]!r}.", evidence, general=True)
     return None

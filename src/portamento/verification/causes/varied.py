@@ -31,12 +31,7 @@ def variation_cause(comparison: Comparison, failure: Failure) -> Finding | None:
     if case.items:
         return _padding(comparison, failure)
     if case.variation == "length" and not case.extreme:
-        shapes = ", ".join(str(values.shape) for values in case.inputs.values())
-        return Finding(
-            "holds only at one length",
-            "Look for a length or a mask that was fixed when the port was traced.",
-            f"The port is right on {next(iter(comparison.port_runs))}, and wrong on inputs of shape {shapes}.",
-        )
+        return _one_length(comparison, failure)
     tests = {"batch": _batching, "state": _state_ignored, "repeat": _state_kept}
     return tests[case.variation](comparison, failure) if case.variation in tests else None
 
@@ -49,6 +44,26 @@ def _port_value(comparison: Comparison, failure: Failure, inputs: Arrays) -> Arr
 
 def _agrees(failure: Failure, wanted: Array, found: Array | None) -> bool:
     return found is not None and agree(wanted, found, Size(failure.first.noise, failure.first.noise))
+
+
+def _one_length(comparison: Comparison, failure: Failure) -> Finding | None:
+    """A window that ends, or padding that depends on the length, is right at some other lengths too."""
+    case, name = failure.reference.case, failure.first.name
+    right = {run.case.length for run in comparison.port_runs.values() if run.case is not case and not run.case.items}
+    if len(right - {0}) > 1:
+        return None
+    others = (one for one in comparison.cases if one.variation == "length" and one.length not in (*right, case.length))
+    for other in (one for one in others if not (one.outputs_only or one.items)):
+        wanted = tapped(comparison.reference, other.inputs, {name}, Overrides(until=name)).get(name)
+        if wanted is not None and _agrees(failure, wanted, _port_value(comparison, failure, other.inputs)):
+            return None
+    shapes = ", ".join(str(values.shape) for values in case.inputs.values())
+    return Finding(
+        "holds only at one length",
+        "Look for a length or a mask that was fixed when the port was traced.",
+        f"The port is right on {next(iter(comparison.port_runs))}, and wrong on inputs of shape {shapes}.",
+        general=True,
+    )
 
 
 def _padding(comparison: Comparison, failure: Failure) -> Finding | None:

@@ -1,0 +1,74 @@
+"""Which of the causes that fit one case is the one to name."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+from portamento.model import Case, Overrides
+from portamento.verification import rewrites
+from portamento.verification.causes.norm_order import norm_order
+from portamento.verification.causes.precision import overflowing_mask
+from portamento.verification.causes.scale import conjugate
+from portamento.verification.causes.states import ignored_input, stale_state
+from portamento.verification.suspect import Finding, Suspect
+
+Cause = Callable[[Suspect], Finding | None]
+
+_MOST_OTHER_CASES = 8
+
+
+class Explainer:
+    def __init__(self, suspect: Suspect, cases: Sequence[Case]) -> None:
+        self._suspect, self._cases = suspect, cases
+        self.refuted: list[str] = []
+        """Causes that fitted the case that failed, and not another."""
+
+    def explain(self, causes: Sequence[Cause]) -> Finding | None:
+        """A weight or a setting that mends the port comes first. Then a change to the code, then a formula."""
+        by_value = self._first(self._tried([stale_state, overflowing_mask, *causes, conjugate]))
+        if by_value and by_value.mend and not by_value.general:
+            return by_value
+        in_code = self._first(self._tried([norm_order, ignored_input]))
+        in_code = in_code or self._first(rewrites.findings(self._suspect, rewrites.PARTICULAR))
+        if in_code and by_value and by_value.mend:
+            return replace(by_value, cause=in_code.cause)
+        return in_code or by_value or self._first(rewrites.findings(self._suspect, rewrites.GENERAL))
+
+    def _tried(self, causes: Sequence[Cause]) -> Iterator[Finding]:
+        suspect = self._suspect
+        for cause in causes:
+            suspect.last_success = None
+            if finding := cause(suspect):
+                yield _with_its_proof(finding, cause, suspect.last_success)
+
+    def _first(self, findings: Iterable[Finding]) -> Finding | None:
+        return next(filter(self._stands, findings), None)
+
+    @cached_property
+    def _others(self) -> list[Suspect]:
+        failed = self._suspect.failure.reference.case
+        plain = [case for case in self._cases if not (case.outputs_only or case.items or case.earlier)]
+        chosen = [case for case in plain if case is not failed and not case.reference_only][:_MOST_OTHER_CASES]
+        return list(filter(None, map(self._suspect.on, chosen)))
+
+    def _stands(self, finding: Finding) -> bool:
+        for other in self._others:
+            if finding.holds and not finding.holds(other) and not other.is_wrong_earlier():
+                self.refuted.append(f"It looks like {finding.cause}, but not on {other.failure.reference.case.name}.")
+                return False
+        return True
+
+
+def _with_its_proof(finding: Finding, cause: Cause, success: tuple[bool, Overrides, bool] | None) -> Finding:
+    if finding.holds:
+        return finding
+    if success is None:
+        return replace(finding, holds=partial(_is_found_again, cause, finding.cause))
+    on_port, overrides, loose = success
+    holds = partial(Suspect.mends if on_port else Suspect.reproduces, overrides=overrides, loose=loose)
+    return replace(finding, holds=holds, mend=overrides if on_port else None)
+
+
+def _is_found_again(cause: Cause, name: str, suspect: Suspect) -> bool:
+    again = cause(suspect) if suspect.views[-1].wrong else None
+    return not suspect.views[-1].wrong or (again is not None and again.cause == name)

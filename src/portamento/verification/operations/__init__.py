@@ -1,0 +1,1 @@
+"""Where two models' operations part: on each side, the first whose result the other side has no equal of."""

@@ -1,0 +1,207 @@
+"""Which keys each query sees, and how attention's scores are scaled."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from portamento.model.tape import Call, Edits
+from portamento.tensors import Array
+from portamento.tensors.size import masked
+from portamento.verification.operations.equals import visible_in
+from portamento.verification.rewrites.experiment import MOVES, Experiment, Rewrite
+
+FUSED = "scaled_dot_product_attention"
+PRODUCTS = ("matmul", "bmm", "einsum", "baddbmm")
+_MASKING = {"add", "masked_fill", "where", *MOVES}
+_MOST_MASKS = 4
+
+Visible = Callable[[Experiment, Array], Array]
+"""From the (..., queries, keys) that a model sees, to those that it is to see."""
+
+
+@dataclass(frozen=True)
+class Band:
+    """Each query sees the keys from `back` before its own place to `ahead` after it. None is no limit."""
+
+    back: int | None
+    ahead: int | None
+    from_the_start: bool = False
+    """The first query's place is the first key's. Otherwise the last query's is the last key's, as with a cache."""
+
+    @staticmethod
+    def _distances(shape: tuple[int, ...], from_the_start: bool = False) -> Array:
+        queries, keys = shape[-2:]
+        return np.arange(keys) - np.arange(queries)[:, None] - (0 if from_the_start else keys - queries)
+
+    @classmethod
+    def around(cls, visible: Array) -> "Band":
+        distances = cls._distances(visible.shape)
+        seen = distances[visible.reshape(-1, *distances.shape).any(axis=0)]
+        if not seen.size:
+            return cls(None, None)
+        back, ahead = -int(seen.min()), int(seen.max())
+        return cls(None if back == -distances.min() else back, None if ahead == distances.max() else ahead)
+
+    def __call__(self, experiment: Experiment, visible: Array) -> Array:
+        distances = self._distances(visible.shape, self.from_the_start)
+        back, ahead = (math.inf if limit is None else limit for limit in (self.back, self.ahead))
+        # A key that the old band allows and no query sees is padding, which stays hidden.
+        allowed = Band.around(visible).limits(visible.shape).any(axis=0)
+        real = visible.any(axis=-2, keepdims=True) | ~allowed
+        return np.asarray(real & (-back <= distances) & (distances <= ahead))
+
+    def limits(self, shape: tuple[int, ...]) -> Array:
+        distances = self._distances(shape, self.from_the_start)
+        back, ahead = (math.inf if limit is None else limit for limit in (self.back, self.ahead))
+        return np.asarray((-back <= distances) & (distances <= ahead))
+
+    def __str__(self) -> str:
+        back = "all earlier keys" if self.back is None else f"{self.back} earlier keys"
+        ahead = {None: "all later ones", 0: "no later one"}.get(self.ahead, f"{self.ahead} later ones")
+        ahead = "not its own" if self.ahead == -1 else ahead
+        counted = ", counted from the first key" if self.from_the_start else ""
+        return f"a mask that shows each query {back} and {ahead}{counted}"
+
+
+def _fused_visible(arguments: Any) -> Array:
+    query, key, mask = arguments["query"], arguments["key"], arguments.get("attn_mask")
+    visible = np.ones((query.shape[-2], key.shape[-2]), bool)
+    if arguments.get("is_causal"):
+        visible = np.tril(visible)
+    if mask is None:
+        return visible
+    hidden = ~mask if mask.dtype == bool else masked(mask)
+    return visible if hidden is None else visible & ~hidden
+
+
+def _fused_seeing(seeing: Callable[[Array], Array], call: Call) -> Any:
+    mask, dtype = call.arguments.get("attn_mask"), call.arguments["query"].dtype
+    before = _fused_visible(call.arguments)
+    bias = 0 if mask is None or mask.dtype == bool else np.where(before, mask, 0)
+    return call(attn_mask=np.where(seeing(before), bias, -np.inf).astype(dtype), is_causal=False)
+
+
+def _open_visible(scores: Array) -> Array:
+    hidden = masked(scores)
+    return np.ones(scores.shape, bool) if hidden is None else ~hidden
+
+
+def _unmasked_scores(experiment: Experiment, key: int) -> int | None:
+    """The key of a softmax's input from before any mask, if that is the product of two values."""
+    branch = experiment.branch
+    scores = branch.value(key)
+    if scores is None or scores.ndim < 3 or not any(branch.name(at) in PRODUCTS for at in branch.upstream([key])[-24:]):
+        return None
+    while (values := branch.value(key)) is not None and masked(values) is not None:
+        reads = branch.steps[branch.makers[key]].reads if branch.made_by(key) in _MASKING else ()
+        fitting = [one for one in reads if np.size(branch.tape.values.get(one, 0)) == scores.size]
+        signals = [one for one in fitting if visible_in(branch.tape.values[one]) is None]
+        if not signals:
+            return None
+        key = signals[0]
+    return key
+
+
+class Attention:
+    """One attention on a tape: a fused call, or a softmax over products."""
+
+    def __init__(self, experiment: Experiment, index: int, unmasked: int | None) -> None:
+        self.experiment, self.index, self._unmasked = experiment, index, unmasked
+        branch = experiment.branch
+        step = branch.steps[index]
+        if unmasked is None:
+            tensors = iter(branch.tape.values[key] for key in step.reads)
+            given = {k: next(tensors) if str(v).startswith("tensor") else v for k, v in step.operation.arguments.items()}
+            self.visible = _fused_visible(given | {"attn_mask": np.asarray(mask) if (mask := given.get("attn_mask")) is not None else None})
+        else:
+            self.visible = _open_visible(branch.tape.values[step.reads[0]])
+
+    def seeing(self, visible: Visible) -> Callable[[Experiment], Edits]:
+        def edits(other: Experiment) -> Edits:
+            def with_the_new_mask(call: Call, raw: Array) -> Any:
+                scores = call.arguments["input"]
+                return call(input=np.where(visible(other, _open_visible(scores)), raw.reshape(scores.shape), -np.inf))
+
+            if self._unmasked is None:
+                return self.experiment.at(self.index, partial(_fused_seeing, partial(visible, other)))(other)
+            return self.experiment.using(self.index, self._unmasked, with_the_new_mask)(other)
+
+        return edits
+
+    def scaled(self, factor: float) -> Callable[[Experiment], Edits]:
+        key = "query" if self._unmasked is None else "input"
+        return self.experiment.at(self.index, lambda call: call(**{key: call.arguments[key] * factor}))
+
+
+def attentions(experiment: Experiment) -> Iterator[Attention]:
+    for index, step in experiment.steps([FUSED, "softmax"]):
+        if any(experiment.branch.value(key) is None for key in step.reads):
+            continue
+        if step.operation.name == FUSED:
+            yield Attention(experiment, index, None)
+        elif (unmasked := _unmasked_scores(experiment, step.reads[0])) is not None:
+            yield Attention(experiment, index, unmasked)
+
+
+def _others_masks(experiment: Experiment, shape: tuple[int, ...]) -> list[Array]:
+    """Those that the other model's unequal steps read or make, latest first. True may mean seen or hidden."""
+    other, found = experiment.other, []
+    keys = [key for at in other.unequal for key in (*other.steps[at].reads, *other.steps[at].writes)] if other else []
+    for key in dict.fromkeys(reversed(keys)):
+        values = other.value(key) if other else None
+        fits = values is not None and values.ndim >= 2 and values.shape[-2:] in (shape[-2:], (1, shape[-1]))
+        if fits and values is not None and (visible := visible_in(values)) is not None:
+            found += [visible] if masked(values) is not None else [visible, ~visible]
+    return found[: 2 * _MOST_MASKS]
+
+
+def _as_the_other(nth: int, experiment: Experiment, visible: Array) -> Array:
+    return _others_masks(experiment, visible.shape)[nth] & np.ones(visible.shape, bool)
+
+
+def _cause(old: Band, new: Band) -> str:
+    causal = old.ahead != new.ahead or new.from_the_start
+    if new.from_the_start:
+        return "causal mask that ignores the cache's position"
+    if causal and old.back != new.back:
+        return "causal or sliding-window mask"
+    if causal and {old.ahead, new.ahead} & {0, -1}:
+        return "causal mask"
+    return "sliding-window mask" if old != new else "attention mask"
+
+
+def attention_mask(experiment: Experiment) -> Iterator[Rewrite]:
+    for attention in attentions(experiment):
+        old, shape = Band.around(attention.visible), attention.visible.shape
+        others = _others_masks(experiment, shape)
+        spread = [Band.around(np.broadcast_to(mask, (*mask.shape[:-2], *shape[-2:]))) for mask in others]
+        backs = [None] if old.back is None else [None, old.back + 1, old.back - 1, old.back // 2, 2 * old.back + 1]
+        aheads = [None, 0, 1, -1] if old.ahead is None else [None, 0, old.ahead + 1, old.ahead - 1, old.back]
+        bands = [replace(old, back=back) for back in backs] + [replace(old, ahead=ahead) for ahead in aheads]
+        bands += [*spread, Band(None, None), Band(old.ahead, old.back)]
+        if old.back and old.ahead:
+            bands += [Band(old.back + more, old.ahead + more) for more in (1, -1)]
+        if shape[-2] != shape[-1]:
+            bands.append(Band(old.back, old.ahead or 0, from_the_start=True))
+        for band in (band for band in dict.fromkeys(bands) if band != old):
+            yield Rewrite(_cause(old, band), str(old), str(band), attention.index, attention.seeing(band))
+        if not np.all(attention.visible == old.limits(shape)):
+            unpadded = attention.seeing(lambda _, visible: Band.around(visible).limits(visible.shape))
+            yield Rewrite("padding that leaks: no mask", "a mask for the padding", "none", attention.index, unpadded)
+        for nth, band in enumerate(spread):
+            edits = attention.seeing(partial(_as_the_other, nth))
+            yield Rewrite(_cause(old, band), "its own mask", "the other model's mask", attention.index, edits)
+
+
+def attention_scale(experiment: Experiment) -> Iterator[Rewrite]:
+    for attention in attentions(experiment):
+        starts = [2.0**power for power in (-3, -1.5, -0.5, 0.5, 1.5, 3)]
+        if factor := experiment.fit(attention.scaled, starts):
+            ratio = 1 / factor if experiment.on_port else factor
+            right, wrong = "the reference's scale for the scores", f"one {ratio:.4g} times as large"
+            was, becomes = (wrong, right) if experiment.on_port else (right, wrong)
+            yield Rewrite("attention scale (a constant scale)", was, becomes, attention.index, attention.scaled(factor))

@@ -1,0 +1,140 @@
+"""Steps that are left out, and steps that are given another of the model's values."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from portamento.model.tape import Call
+from portamento.tensors import Array
+from portamento.verification.operations.branch import Branch
+from portamento.verification.pairing import kind_of
+from portamento.verification.rewrites.experiment import MOVES, Experiment, Rewrite
+from portamento.verification.suspect import is_within
+
+_MOST_BYPASSES = 96
+_RECENT = 8
+
+
+def _in_its_place(call: Call, values: Array) -> Array:
+    return values
+
+
+def _whole_layer(branch: Branch, steps: list[int]) -> str:
+    """The layer that these steps are all of, the outermost if there are several. Empty if they are no such thing."""
+    computing = [index for index in steps if branch.name(index) not in MOVES] or steps
+    parts = branch.steps[computing[0]].layer.split(".")
+    known = {step.layer for step in branch.steps}
+    needed = set(branch.upstream(branch.steps[steps[-1]].writes)) | {steps[-1]}
+    for layer in (".".join(parts[:end]) for end in range(1, len(parts) + 1)):
+        inside = {at for at, step in enumerate(branch.steps) if is_within(step.layer, layer)}
+        own = {at for at in inside if branch.name(at) not in MOVES and branch.steps[at].writes[0] in branch.varying}
+        if layer in known and inside.issuperset(computing) and own <= needed and min(own, default=-1) >= steps[0]:
+            return layer
+    return ""
+
+
+def _bypasses(experiment: Experiment) -> Iterator[tuple[int, int]]:
+    """A value that both models have, and a later step that gives one of its shape."""
+    branch = experiment.branch
+    unequal = set(branch.unequal)
+    reads = (key for index in branch.unequal for key in branch.steps[index].reads)
+    for key in [key for key in dict.fromkeys(reads) if key in branch.varying and branch.has_equal(key)][:_RECENT]:
+        values = branch.value(key)
+        for index in (index for index in branch.downstream([key]) if index in unequal):
+            made = branch.result(index)
+            if made is not None and values is not None and (made.shape, made.dtype) == (values.shape, values.dtype):
+                yield key, index
+
+
+def layer_left_out(experiment: Experiment) -> Iterator[Rewrite]:
+    return (rewrite for rewrite in _left_out(experiment) if rewrite.layer)
+
+
+def step_left_out(experiment: Experiment) -> Iterator[Rewrite]:
+    return (rewrite for rewrite in _left_out(experiment) if not rewrite.layer)
+
+
+def _left_out(experiment: Experiment) -> Iterator[Rewrite]:
+    branch = experiment.branch
+    runner = experiment.suspect.port if experiment.on_port else experiment.suspect.reference
+    for key, index in list(_bypasses(experiment))[:_MOST_BYPASSES]:
+        skipped = branch.between(key, branch.steps[index].writes[0])
+        edits = experiment.using(index, key, _in_its_place)
+        # A residual branch goes together with the sum that it ends in.
+        layer = _whole_layer(branch, skipped) or (len(skipped) > 1 and branch.name(index) == "add" and _whole_layer(branch, skipped[:-1])) or ""
+        names = list(dict.fromkeys(branch.name(at) for at in skipped if branch.name(at) not in MOVES))
+        if layer and layer != (experiment.suspect.victim.port if experiment.on_port else experiment.suspect.victim.reference):
+            kind = kind_of(runner.layer(layer).kind)
+            what = f"{kind} layer" if kind in ("norm", "batch norm", "activation") else "layer"
+            cause = f"extra {what}" if experiment.on_port else f"{what} left out (skipped)"
+            yield Rewrite(cause, layer, "nothing", index, edits, layer)
+        elif len(names) == 1 and names[0] not in ("mul", "div", "add", "sub"):
+            cause = f"extra {names[0]}" if experiment.on_port else f"{names[0]} left out (skipped)"
+            yield Rewrite(cause, names[0], "nothing", index, edits)
+        elif names:
+            yield Rewrite("unknown", " and ".join(names[:3]), "nothing", index, edits)
+
+
+def _only(kept: str, call: Call) -> Array:
+    return np.broadcast_to(call.arguments[kept], np.shape(call())).copy()
+
+
+def term_left_out(experiment: Experiment) -> Iterator[Rewrite]:
+    branch = experiment.branch
+    for index, step in experiment.steps(["add", "sub"]):
+        if len(step.reads) != 2:
+            continue
+        for name, kept, dropped in (("input", *step.reads), ("other", *step.reads[::-1])):
+            residual = step.operation.name == "add" and any(dropped in branch.steps[at].reads for at in branch.upstream([kept]))
+            cause = "unknown"
+            if residual and dropped in branch.varying:
+                cause = "extra residual" if experiment.on_port else "missing residual"
+            was = f"both terms of the {step.operation.name}"
+            yield Rewrite(cause, was, f"only its {name}", index, experiment.at(index, partial(_only, name)))
+
+
+def _given(name: str, call: Call, values: Array) -> Any:
+    return call(**{name: values})
+
+
+def _is_norm_of(experiment: Experiment, key: int, other: int) -> bool:
+    branch = experiment.branch
+    step = branch.steps[branch.makers[key]] if key in branch.makers else None
+    runner = experiment.suspect.port if experiment.on_port else experiment.suspect.reference
+    if step is None or other not in step.reads:
+        return False
+    return "norm" in kind_of(step.operation.name) or "norm" in kind_of(runner.layer(step.layer).kind)
+
+
+def residual_and_norm(experiment: Experiment) -> Iterator[Rewrite]:
+    """The residual is taken from the other side of a norm."""
+    branch = experiment.branch
+    for index, step in experiment.steps(["add"]):
+        earlier = [key for at in branch.upstream(step.reads)[::-1] for key in (*branch.steps[at].writes, *branch.steps[at].reads)]
+        for name, own in zip(("input", "other"), step.reads, strict=False):
+            for key in dict.fromkeys(earlier):
+                after = _is_norm_of(experiment, key, own)
+                if after or _is_norm_of(experiment, own, key):
+                    said = "the residual from before the norm", "the residual from after the norm"
+                    edits = experiment.using(index, key, partial(_given, name))
+                    yield Rewrite("norm order (the residual is taken across it)", said[not after], said[after], index, edits)
+
+
+def _joined_backwards(call: Call) -> Any:
+    return call(tensors=list(call.arguments["tensors"])[::-1])
+
+
+def _read_in_order(call: Call) -> Array:
+    return np.asarray(call.arguments["input"]).reshape(np.shape(call()))
+
+
+def order(experiment: Experiment) -> Iterator[Rewrite]:
+    for index, _ in experiment.steps(["transpose", "permute"]):
+        cause = "reshape in place of a transpose (a permuted order)"
+        yield Rewrite(cause, "a transpose there", "none", index, experiment.at(index, _read_in_order))
+    for index, step in experiment.steps(["cat", "concat", "stack"]):
+        if len(step.reads) == 2:
+            cause = "parts concatenated in another order (swapped)"
+            yield Rewrite(cause, "its own order", "the opposite one", index, experiment.at(index, _joined_backwards))
