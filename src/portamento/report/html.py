@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from portamento.recipes.ledger import Entry
+from portamento.report.faults import side_by_side
 from portamento.report.text import assumed, ledger_lines
 from portamento.report.verdict import describe_cost, describe_coverage, headline
 from portamento.tensors import Array
@@ -63,6 +64,7 @@ def page(verdict: Verdict, ledger: Sequence[Entry] = ()) -> str:
     return template.render(
         verdict=verdict,
         headline=headline(verdict),
+        faults=[(found, side_by_side(found.operation)) for found in verdict.divergences],
         levels=vars(verdict.levels),
         assumptions=assumed(verdict.assumptions),
         coverage=describe_coverage(verdict.coverage),

@@ -12,6 +12,7 @@ from portamento.errors import some
 from portamento.measure.sensitivity import Choice
 from portamento.model import Cost
 from portamento.recipes.ledger import Entry, SourcePart
+from portamento.report.faults import print_faults
 from portamento.report.text import assumed, count, ledger_lines, plain, section, table
 from portamento.verification.tolerance import MULTIPLE
 from portamento.verification.verdict import Compared, Coverage, Verdict
@@ -161,10 +162,7 @@ def print_verdict(
     console.print()
     style = "yellow" if verdict.passed is None else "bold green" if verdict.passed else "bold red"
     console.print(plain(headline(verdict), style), soft_wrap=True)
-    if found := verdict.first_divergence:
-        section(console, "In the port", [found.port_layer] if found.port_layer not in ("", found.layer) else [])
-        section(console, "Evidence", filter(None, found.evidence))
-        section(console, "Fix", [found.fix] if found.fix else [])
+    print_faults(console, verdict.divergences)
 
 
 def as_text(verdict: Verdict) -> str:

@@ -1,11 +1,12 @@
 """The one path of every verification: stages that each return a result, and the verdict that is made from them."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from portamento import extras
 from portamento.errors import MissingExtra, PortamentoError, within_memory
-from portamento.model import Artifact, Assumption, Outcome
+from portamento.model import Artifact, Assumption, Divergence, Outcome
 from portamento.model.findings import NOT_RUN, PASSED, Status, failed
 from portamento.model.residency import taking_turns
 from portamento.model.task import Judgement
@@ -13,8 +14,9 @@ from portamento.room import require_memory
 from portamento.verification import cost, remarks
 from portamento.verification.controls import check_controls
 from portamento.verification.coverage import coverage_of, require_a_signal
-from portamento.verification.diagnose import diagnose
+from portamento.verification.faults.search import Faults, find_faults
 from portamento.verification.gradients import Gradients, check_gradients
+from portamento.verification.layers import Comparison
 from portamento.verification.matching.links import Mapped
 from portamento.verification.networks import MAIN, REFERENCE, Attempt, Models, loaded_bytes, network
 from portamento.verification.overflow import check_overflow
@@ -28,6 +30,7 @@ from portamento.verification.weights import Accounted, WeightsFound, check_accou
 from portamento.verification.weights.unreached import unreached_weights
 
 _SAME_ROUNDING_DB = 80  # two models that are this close have rounded alike, and neither costs anything
+_AROUND_THE_NETWORK = ("vocabulary", "decoding")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,9 @@ def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options)
         front_ends = models.reference.front_end, models.port.front_end
         surroundings = check_surroundings(reference.settings(), port.settings(), front_ends)
         if surroundings.input.fault:
-            verdict = _verdict(accounted.outcome if accounted else NOT_RUN, [surroundings.input], [])
+            decoding = _only_if_failed(surroundings.decoding)
+            verdict = _verdict(accounted.outcome if accounted else NOT_RUN, [surroundings.input], [decoding])
+            verdict.divergences[1:1] = _behind_the_front_end(models, accounted, options, verdict)
         else:
             with Spool() as spool:
                 verdict = _judge(models, models.compare(accounted, options.pairs, spool), surroundings, probe, options)
@@ -68,6 +73,19 @@ def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options)
     verdict.conclude(options.require)
     verdict.assumptions = _assumptions(reference, port, bool(verdict) and verdict.levels.outputs == "passed")
     return verdict
+
+
+def _behind_the_front_end(
+    models: Models, accounted: Accounted | None, options: Options, verdict: Verdict
+) -> list[Divergence]:
+    """The network's own faults, on what the reference's front end makes. How a batch is padded is the front end's."""
+    models.cases = [case for case in models.cases if not case.items]
+    with Spool() as spool, suppress(PortamentoError):
+        wrong = models.compare(accounted, options.pairs, spool).wrong
+        faults = find_faults(wrong).found if wrong else []
+        verdict._mends = {fault.told(): fault.mend for fault in faults if fault.mend}
+        return [fault.told() for fault in faults]
+    return []
 
 
 def require_memory_for(*artifacts: Artifact) -> None:
@@ -93,12 +111,9 @@ def _without_running(reference: Artifact, port: Artifact, accounted: Accounted |
 def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: Probe, options: Options) -> Verdict:
     main, wrong = attempt.main, attempt.wrong
     require_a_signal(main)
-    pictures, mends = None, {}
-    if wrong and wrong.failure:
-        found = diagnose(wrong, wrong.failure)
-        fault, pictures, mend = found.divergence, found.pictures, found.mend
-        mends = {fault: mend} if mend else {}
-        layers = failed(fault)
+    faults = find_faults(wrong) if wrong else Faults([], main)
+    if faults.found:
+        layers = failed(faults.found[0].told(), *faults.notes)
     else:
         layers = NOT_RUN if attempt.still_rounded else PASSED
     mapped = link_weights(main) if probe.gradients or not attempt.accounted else Mapped()
@@ -134,9 +149,20 @@ def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: 
     verdict.transcripts = as_it_is if as_it_is and task.transcripts else list(task.transcripts or as_it_is)
     verdict.cost = costed.cost
     verdict.coverage = coverage_of(comparisons, probe.vary, weights.unreached)
-    verdict._pictures = pictures
-    verdict._mends = mends
+    if faults.found:
+        past_them = _past_the_layers(models, faults.past_them) if faults.past_them and wrong is main else []
+        around = [outcome.fault for outcome in (surroundings.decoding, *past_them) if outcome.fault]
+        verdict.divergences = [*(fault.told() for fault in faults.found), *around]
+        verdict._pictures = faults.found[0].pictures
+        verdict._mends = {fault.told(): fault.mend for fault in faults.found if fault.mend}
     return verdict
+
+
+def _past_the_layers(models: Models, mended: Comparison) -> list[Outcome]:
+    """What is still wrong once every layer is right: weights that no input reached, and labels."""
+    weights = check_by_value(mended, link_weights(mended), {}).outcome
+    row = main_row(mended)
+    return [weights, check_task(mended, row, models.reference, models.port).outcome if row else NOT_RUN]
 
 
 def _weights(attempt: Attempt, mapped: Mapped) -> WeightsFound:
@@ -193,7 +219,9 @@ def _status(outcomes: list[Outcome]) -> Status:
 def _verdict(weights: Outcome, outputs: list[Outcome], task: list[Outcome]) -> Verdict:
     # A wrong layer says more than a wrong tensor, and a wrong tensor more than its cost.
     by_weight = [*outputs, weights, *task]
-    faults = [outcome.fault for outcome in by_weight if outcome.fault][:1]
+    faults = [outcome.fault for outcome in by_weight if outcome.fault]
+    # Transcripts and a cost go wrong with whatever is wrong before them. Labels are wrong by themselves.
+    faults = faults[:1] + [fault for fault in faults[1:] if fault.layer in _AROUND_THE_NETWORK]
     return Verdict(
         levels=Levels(weights.status, _status(outputs), _status(task)),
         first_divergence=next(iter(faults), None),

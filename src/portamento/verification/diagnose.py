@@ -14,7 +14,6 @@ from portamento.verification.causes.returned import wrongly_returned
 from portamento.verification.causes.varied import variation_cause, way_out
 from portamento.verification.explain import Explainer
 from portamento.verification.layers import Comparison, Failure
-from portamento.verification.operations.parting import Parting
 from portamento.verification.pairing import Pair, kind_of
 from portamento.verification.recording import OUTPUT
 from portamento.verification.suspect import Finding, Suspect, View, is_within
@@ -30,11 +29,6 @@ class Diagnosis:
     pictures: Pictures = None
     mend: Overrides | None = None
     """What was shown to make the port right there."""
-    parting: Parting | None = None
-
-
-def diagnose(comparison: Comparison, failure: Failure) -> Diagnosis:
-    return Inquiry(comparison, failure).diagnosis()
 
 
 class Inquiry:
@@ -66,7 +60,7 @@ class Inquiry:
             evidence.append(finding.evidence)
         operation = parting.operations() if parting else None
         divergence = Divergence(name, cause, " ".join(fixes), tuple(evidence), port_name, case.name, operation)
-        return Diagnosis(divergence, pictures, finding.mend if finding else None, parting)
+        return Diagnosis(divergence, pictures, finding.mend if finding else None)
 
     def _finding(self) -> tuple[Finding | None, list[str]]:
         """And the causes that were ruled out by another case."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from portamento.model import Case, Overrides
+from portamento.model import Case
 from portamento.verification import rewrites
 from portamento.verification.causes.norm_order import norm_order
 from portamento.verification.causes.precision import overflowing_mask
@@ -37,9 +37,9 @@ class Explainer:
     def _tried(self, causes: Sequence[Cause]) -> Iterator[Finding]:
         suspect = self._suspect
         for cause in causes:
-            suspect.last_success = None
+            suspect.last_success = suspect.mended_by = None
             if finding := cause(suspect):
-                yield _with_its_proof(finding, cause, suspect.last_success)
+                yield _with_its_proof(finding, cause, suspect)
 
     def _first(self, findings: Iterable[Finding]) -> Finding | None:
         return next(filter(self._stands, findings), None)
@@ -59,12 +59,14 @@ class Explainer:
         return True
 
 
-def _with_its_proof(finding: Finding, cause: Cause, success: tuple[bool, Overrides, bool] | None) -> Finding:
+def _with_its_proof(finding: Finding, cause: Cause, suspect: Suspect) -> Finding:
     if finding.holds:
         return finding
-    if success is None:
+    if suspect.mended_by:
+        return replace(finding, mend=suspect.mended_by)  # it is tried on the other cases when the search goes on
+    if suspect.last_success is None:
         return replace(finding, holds=partial(_is_found_again, cause, finding.cause))
-    on_port, overrides, loose = success
+    on_port, overrides, loose = suspect.last_success
     holds = partial(Suspect.mends if on_port else Suspect.reproduces, overrides=overrides, loose=loose)
     return replace(finding, holds=holds, mend=overrides if on_port else None)
 

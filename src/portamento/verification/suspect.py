@@ -60,9 +60,13 @@ class Suspect:
         self.culprit = self.victim
         self.at_entrance = False
         """The error was made by code that is in no layer, just before the victim."""
+        self.right_when_fed = False
+        self.given_a_wrong_input = False
         self.evidence: list[str] = []
         self.last_success: tuple[bool, Overrides, bool] | None = None
         """Of `mends` or `reproduces` on the case's own inputs: whether it was the port, the change, and `loose`."""
+        self.mended_by: Overrides | None = None
+        """Set by a cause whose correction is judged at another layer than the victim."""
         self._slack = 0.0
         self.views = [self._view(self.victim)]
         self._isolate()
@@ -107,6 +111,8 @@ class Suspect:
             return
         layout = best_layout(port, reference)
         fed = layout.undo(reference, port.shape) if layout else reference
+        given = self._loose_view(reference, port)
+        self.given_a_wrong_input = given.wrong
         # A dropout that is off does nothing, so whatever the port does in its place is the parent's own code.
         idle = kind_of(self.reference.layer(name).kind) == "identity" and self.victim.by == "order"
         if idle and around:
@@ -115,13 +121,14 @@ class Suspect:
         if not self.mends(Overrides(feed={self.victim.port: fed})):
             self.evidence.append("Fed the reference's input it is still wrong, so the error is its own.")
             return
+        self.right_when_fed = True
         self.evidence.append(f"{self.victim.reference} is right when fed the reference's input: it inherits the error.")
         if maker := self._maker(port):
             self.culprit = maker
             self.views.insert(0, self._view(maker))
             return
         self.at_entrance = True
-        self.views.insert(0, self._loose_view(reference, port))
+        self.views.insert(0, given)
         for pair, a, b in zip(around, reference_outer, port_outer, strict=True):
             if a is None or b is None or (view := self._loose_view(a, b)).tolerance.allows(view.error):
                 self.culprit = pair

@@ -32,7 +32,9 @@ def scale_or_offset(suspect: Suspect) -> Finding | None:
             continue
         if not port.any():
             holds = partial(_is_affine, nth, 0.0, 0.0)
-            return Finding("left zero (a scale of 0)", "Compute it.", f"The port's {view.what} is all zeros.", holds=holds)
+            return Finding(
+                "left zero (a scale of 0)", "Compute it.", f"The port's {view.what} is all zeros.", holds=holds
+            )
         gain, offset = float(np.vdot(reference, port) / np.vdot(reference, reference)), float(np.mean(port - reference))
         varied = reference.size > 2 and np.ptp(reference) and np.ptp(port)
         # Any one number is some multiple of another. But lengths are few, and the other cases will tell.

@@ -22,7 +22,7 @@ def _beside_the_main_one(suspect: Suspect) -> dict[str, str]:
 def _is_returned(name: str, suspect: Suspect) -> bool:
     """With noise in that input, since a state at rest is as much a zero as it is unchanged."""
     given, output = suspect.inputs[name], suspect.victim.port
-    noise = np.random.default_rng(0).standard_normal(given.shape).astype(given.dtype)
+    noise = np.asarray(np.random.default_rng(0).standard_normal(given.shape), given.dtype)
     found = tapped(suspect.port, suspect.inputs | {name: noise}, {output}, Overrides()).get(output)
     return found is not None and found.size == noise.size and np.allclose(found.ravel(), noise.ravel(), 1e-3, 1e-3)
 

@@ -77,7 +77,9 @@ class Pool:
     def _masks(self) -> list[tuple[bool, Array]]:
         """Whether each is one that is added, and its pattern."""
         found = ((values, visible_in(values)) for values in self._tape.values.values() if values.size > 1)
-        return [(masked(values) is not None, _unbroadcast(seen).squeeze()) for values, seen in found if seen is not None]
+        return [
+            (masked(values) is not None, _unbroadcast(seen).squeeze()) for values, seen in found if seen is not None
+        ]
 
     def _has_as_a_mask(self, values: Array) -> bool:
         """One mask may be added and the other chosen by, and either may be spread over heads."""

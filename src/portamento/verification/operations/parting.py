@@ -62,7 +62,8 @@ class Parting:
 def _told_apart(reference: Step, port: Step) -> Operations:
     """In a function that both models call, it is the calls that differ."""
     stacks = ([(step.operation.file, step.operation.line), *step.callers] for step in (reference, port))
-    places = next((pair for pair in zip(*stacks, strict=False) if pair[0] != pair[1]), None)
+    differing = [pair for pair in zip(*stacks, strict=False) if pair[0] != pair[1]]
+    places = next((pair for pair in differing if pair[0][0] != pair[1][0]), next(iter(differing), None))
     if places is None:
         return Operations(reference.operation, port.operation)
     reference_place, port_place = places
@@ -105,7 +106,9 @@ def _branch(wrong: Wrong, case: Case) -> Branch | None:
 
 def _key_of(values: Array, tape: Tape) -> int | None:
     alike = (key for key in reversed(tape.values) if as_real(tape.values[key]).size == values.size)
-    return next((key for key in alike if close(values, as_real(tape.values[key]).reshape(values.shape), _SAME_RUN)), None)
+    return next(
+        (key for key in alike if close(values, as_real(tape.values[key]).reshape(values.shape), _SAME_RUN)), None
+    )
 
 
 def _one_sided(parting: Parting) -> Parting:

@@ -10,7 +10,7 @@ from functools import partial
 
 from portamento.model import CannotRun
 from portamento.verification.pairing import Pair
-from portamento.verification.rewrites import arguments, convolution, masks, numbers, relative, rotary, wiring
+from portamento.verification.rewrites import arguments, convolution, gates, masks, numbers, relative, rotary, wiring
 from portamento.verification.rewrites.experiment import Experiment, Rewrite
 from portamento.verification.suspect import Finding, Suspect
 
@@ -26,7 +26,7 @@ PARTICULAR: tuple[Rewrites, ...] = (
     numbers.floors,
     numbers.positions,
     numbers.wave_base,
-    arguments.halves,
+    gates.halves,
     arguments.variance,
     arguments.choices,
     arguments.window,
@@ -64,7 +64,10 @@ def _finding(experiment: Experiment, rewrite: Rewrite) -> Finding:
     if experiment.on_port:
         fix, evidence = f"Use {rewrite.becomes}, not {rewrite.was}.", f"{change}, the port's error goes."
     else:
-        fix, evidence = f"Use {rewrite.was}, not {rewrite.becomes}.", f"{change}, the reference gives what the port does."
+        fix, evidence = (
+            f"Use {rewrite.was}, not {rewrite.becomes}.",
+            f"{change}, the reference gives what the port does.",
+        )
     if rewrite.becomes == "nothing":
         fix = f"Take out {rewrite.was}." if experiment.on_port else f"Apply {rewrite.was}, as the reference does."
     left_out = Pair(rewrite.layer, "", "name", False) if rewrite.layer and not experiment.on_port else None

@@ -1,6 +1,6 @@
 """One call is given another argument, or is to another function."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,19 @@ from portamento.tensors import Array
 from portamento.verification.causes.activation import FUNCTIONS
 from portamento.verification.rewrites.experiment import Experiment, Rewrite
 
-_ACTIVATIONS = {"relu", "relu6", "gelu", "silu", "sigmoid", "tanh", "elu", "softplus", "mish", "hardswish", "leaky_relu"}
+ACTIVATIONS = {
+    "relu",
+    "relu6",
+    "gelu",
+    "silu",
+    "sigmoid",
+    "tanh",
+    "elu",
+    "softplus",
+    "mish",
+    "hardswish",
+    "leaky_relu",
+}
 _ALONG_AN_AXIS = {"softmax", "log_softmax", "mean", "sum", "std", "var", "amax", "cumsum", "normalize", "norm", "glu"}
 _AVERAGE = ("padding counted in a pool's average", (True, False))
 _CEILING = ("a pool's ceil mode (another length)", (True, False))
@@ -31,7 +43,12 @@ _CHOICES: Mapping[str, Mapping[str, tuple[str, tuple[Any, ...]]]] = {
     "max_pool2d": {"ceil_mode": _CEILING},
 }
 """For each function's argument: the cause, and the values to try."""
-_WINDOWS = {"Hann": np.hanning, "Hamming": np.hamming, "Blackman": np.blackman, "rectangular": np.ones}
+_WINDOWS: Mapping[str, Callable[[int], Array]] = {
+    "Hann": np.hanning,
+    "Hamming": np.hamming,
+    "Blackman": np.blackman,
+    "rectangular": np.ones,
+}
 
 
 def choices(experiment: Experiment) -> Iterator[Rewrite]:
@@ -92,7 +109,7 @@ def _activated(function: str, call: Call) -> Array:
 
 def activation(experiment: Experiment) -> Iterator[Rewrite]:
     branch = experiment.branch
-    for index, step in experiment.steps(_ACTIVATIONS):
+    for index, step in experiment.steps(ACTIVATIONS):
         given, made = branch.value(step.reads[0]), branch.result(index)
         if given is None or made is None:
             continue
@@ -106,44 +123,3 @@ def activation(experiment: Experiment) -> Iterator[Rewrite]:
             for steps in dict.fromkeys([(index,), tuple(alike)]):
                 edits = experiment.at_each(dict.fromkeys(steps, partial(_activated, function)))
                 yield Rewrite("another activation", was, function, index, edits)
-
-
-def _other_half_gates(call: Call) -> Any:
-    axis = call.arguments.get("dim", -1)
-    return call(input=np.concatenate(np.split(call.arguments["input"], 2, axis)[::-1], axis))
-
-
-def _neighbours_gate(call: Call) -> Any:
-    values, axis = call.arguments["input"], call.arguments.get("dim", -1)
-    order = np.arange(values.shape[axis]).reshape(-1, 2).T.ravel()
-    return call(input=values.take(order, axis))
-
-
-def halves(experiment: Experiment) -> Iterator[Rewrite]:
-    cause, was, becomes = "GLU halves swapped (the gate's order)", "the gate in its own half", "the other half as the gate"
-    for index, _ in experiment.steps(["glu"]):
-        yield Rewrite(cause, was, becomes, index, experiment.at(index, _other_half_gates))
-        edits = experiment.at(index, _neighbours_gate)
-        yield Rewrite("GLU halves interleaved", "two halves", "even and odd channels", index, edits)
-    branch = experiment.branch
-    for index, step in experiment.steps(["mul"]):
-        # Written out, each factor is a half, or the activation of one.
-        gated = [(key, branch.steps[branch.makers[key]].reads[0] if branch.made_by(key) in _ACTIVATIONS else key) for key in step.reads]
-        if len(gated) != 2 or all(key == half for key, half in gated):
-            continue
-        (first, first_half), (second, second_half) = gated
-
-        def swapped(other: Experiment, index: int = index, gated: Any = gated) -> Any:
-            (first, first_half), (second, second_half) = gated
-            edits: dict[int, Any] = {}
-            for key, half, opposite, slot in ((first, first_half, second_half, "input"), (second, second_half, first_half, "other")):
-                at, name = (index, slot) if key == half else (branch.makers[key], "input")
-                edits |= experiment.using(at, opposite, partial(_given, name))(other)
-            return edits
-
-        if first_half != second_half and all(half in branch.makers for half in (first_half, second_half)):
-            yield Rewrite(cause, was, becomes, index, swapped)
-
-
-def _given(name: str, call: Call, values: Array) -> Any:
-    return call(**{name: values})

@@ -12,7 +12,13 @@ from portamento.tensors import Array
 from portamento.verification.rewrites.experiment import Experiment, Rewrite
 
 KIND, SIDE = "another kind of padding", "padding on another side (a shift in time)"
-_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap", "symmetric": "symmetric"}
+_MODES = {
+    "constant": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+    "symmetric": "symmetric",
+}
 """torch's names, and NumPy's."""
 _CONVS = ("conv1d", "conv2d")
 _POOLS = ("avg_pool1d", "max_pool1d", "avg_pool2d", "max_pool2d")
@@ -70,7 +76,9 @@ def padding(experiment: Experiment) -> Iterator[Rewrite]:
             for share, sides in _shares(left + right, left).items() if left or right else ():
                 if sides != (left, right):
                     edit = partial(_pad_shared, share, axis)
-                    yield Rewrite(SIDE, f"padding of {(left, right)}", f"padding of {sides}", index, experiment.at(index, edit))
+                    yield Rewrite(
+                        SIDE, f"padding of {(left, right)}", f"padding of {sides}", index, experiment.at(index, edit)
+                    )
 
 
 class _Window:
@@ -147,7 +155,9 @@ def convolution(experiment: Experiment) -> Iterator[Rewrite]:
             for sides in (one for one in dict.fromkeys(shares) if one != (left, right)):
                 cause = SIDE if sum(sides) == left + right else "another amount of padding (a shift in time)"
                 changed = _with_entry(window.sides, axis, sides)
-                yield Rewrite(cause, was, f"padding of {_shown(changed)}", index, at(partial(_conv_with_sides, changed)))
+                yield Rewrite(
+                    cause, was, f"padding of {_shown(changed)}", index, at(partial(_conv_with_sides, changed))
+                )
         yield from _spacings(experiment, index, window)
 
 

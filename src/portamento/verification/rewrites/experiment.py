@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from portamento.model import CannotRun
-from portamento.model.tape import Edit, Edits, Step
+from portamento.model.tape import Call, Edit, Edits, Step
 from portamento.tensors import Array
 from portamento.tensors.size import numeric, size_of
 from portamento.verification.operations.branch import Branch, Site
@@ -94,9 +94,9 @@ class Experiment:
         def find(experiment: "Experiment", before: int) -> Array:
             found = experiment.branch.tape.inputs.get(given or "")
             if maker is not None:
-                earlier = [index for index in experiment.branch.at(branch.sites[maker]) if index < before]
-                nth = branch.steps[maker].writes.index(key)
-                found = experiment.branch.steps[earlier[-1]].writes[nth] if earlier else None
+                made = experiment.branch.at(branch.sites[maker])
+                nearest = [index for index in made if index < before][-1:] or made
+                found = experiment.branch.steps[nearest[0]].writes[branch.steps[maker].writes.index(key)]
             return experiment.branch.tape.values[found or 0]
 
         return find
@@ -135,7 +135,9 @@ class Experiment:
         flat = (one for value in given for one in (value if isinstance(value, list) else [value]))
         return list(dict.fromkeys(one for one in flat if type(one) in (int, float)))[:_MOST_SITES]
 
-    def fit(self, edits_for: Callable[[float], Callable[["Experiment"], Edits]], starts: Iterable[float]) -> float | None:
+    def fit(
+        self, edits_for: Callable[[float], Callable[["Experiment"], Edits]], starts: Iterable[float]
+    ) -> float | None:
         """The number, of the sign of the best start, with which the edit succeeds."""
 
         def misses(number: float) -> Array | None:
@@ -160,6 +162,10 @@ class Experiment:
                 return None
             number *= math.exp(min(max(stride, -3), 1.5))
         return None
+
+
+def given_as(argument: str, call: Call, values: Array) -> Any:
+    return call(**{argument: values})
 
 
 def _roundings(number: float) -> list[float]:

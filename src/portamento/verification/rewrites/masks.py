@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -47,12 +47,10 @@ class Band:
         return cls(None if back == -distances.min() else back, None if ahead == distances.max() else ahead)
 
     def __call__(self, experiment: Experiment, visible: Array) -> Array:
-        distances = self._distances(visible.shape, self.from_the_start)
-        back, ahead = (math.inf if limit is None else limit for limit in (self.back, self.ahead))
         # A key that the old band allows and no query sees is padding, which stays hidden.
         allowed = Band.around(visible).limits(visible.shape).any(axis=0)
         real = visible.any(axis=-2, keepdims=True) | ~allowed
-        return np.asarray(real & (-back <= distances) & (distances <= ahead))
+        return np.asarray(real & self.limits(visible.shape))
 
     def limits(self, shape: tuple[int, ...]) -> Array:
         distances = self._distances(shape, self.from_the_start)
@@ -111,14 +109,16 @@ class Attention:
 
     def __init__(self, experiment: Experiment, index: int, unmasked: int | None) -> None:
         self.experiment, self.index, self._unmasked = experiment, index, unmasked
-        branch = experiment.branch
-        step = branch.steps[index]
-        if unmasked is None:
-            tensors = iter(branch.tape.values[key] for key in step.reads)
-            given = {k: next(tensors) if str(v).startswith("tensor") else v for k, v in step.operation.arguments.items()}
-            self.visible = _fused_visible(given | {"attn_mask": np.asarray(mask) if (mask := given.get("attn_mask")) is not None else None})
-        else:
-            self.visible = _open_visible(branch.tape.values[step.reads[0]])
+
+    @cached_property
+    def visible(self) -> Array:
+        branch = self.experiment.branch
+        step = branch.steps[self.index]
+        tensors = [branch.tape.values[key] for key in step.reads]
+        if self._unmasked is not None:
+            return _open_visible(tensors[0])
+        given = dict(zip(("query", "key", "value", "attn_mask"), tensors, strict=False))
+        return _fused_visible(given | {"is_causal": step.operation.arguments.get("is_causal")})
 
     def seeing(self, visible: Visible) -> Callable[[Experiment], Edits]:
         def edits(other: Experiment) -> Edits:

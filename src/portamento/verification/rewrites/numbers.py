@@ -143,7 +143,7 @@ def _slice_moved(axis: int, by: int | None, call: Call) -> Any:
 def positions(experiment: Experiment) -> Iterator[Rewrite]:
     """Counted by `arange`, or taken as a slice of a table."""
     branch, cause = experiment.branch, "position offset (a cache's position, shifted)"
-    for index, step in experiment.steps(["arange", "add", "radd", "cumsum"]):
+    for index, _ in experiment.steps(["arange", "add", "radd", "cumsum"]):
         made = branch.result(index)
         counts = made is not None and made.size and np.all(np.diff(np.atleast_1d(made.squeeze())) == 1)
         if made is None or not counts or made.dtype.kind not in "if" or np.any(made != np.rint(made)):

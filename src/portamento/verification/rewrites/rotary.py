@@ -13,7 +13,10 @@ from portamento.tensors.dtypes import is_float
 from portamento.verification.rewrites.experiment import Experiment, Rewrite
 
 Layout = Literal["halves", "interleaved"]
-_LAYOUTS: dict[Layout, str] = {"halves": "channel i turned with i + d/2", "interleaved": "channel 2i turned with 2i + 1"}
+_LAYOUTS: dict[Layout, str] = {
+    "halves": "channel i turned with i + d/2",
+    "interleaved": "channel 2i turned with 2i + 1",
+}
 _JOINS = ("add", "cat", "concat", "flatten", "reshape", "view", "setitem", "addcmul")
 """What a rotation can end in."""
 _USUAL_BASES = (1e2, 1e3, 1e4, 5e4, 1e5, 5e5, 1e6)
@@ -159,4 +162,6 @@ def rotary(experiment: Experiment) -> Iterator[Rewrite]:
         return everywhere(partial(Rotation.with_base, base=base))
 
     if base := experiment.fit(with_base, _USUAL_BASES):
-        yield Rewrite("RoPE base", f"a base of {float(f'{first.base:.3g}'):g}", f"one of {base:g}", index, with_base(base))
+        yield Rewrite(
+            "RoPE base", f"a base of {float(f'{first.base:.3g}'):g}", f"one of {base:g}", index, with_base(base)
+        )

@@ -10,7 +10,7 @@ from portamento.model.tape import Call
 from portamento.tensors import Array
 from portamento.verification.operations.branch import Branch
 from portamento.verification.pairing import kind_of
-from portamento.verification.rewrites.experiment import MOVES, Experiment, Rewrite
+from portamento.verification.rewrites.experiment import MOVES, Experiment, Rewrite, given_as
 from portamento.verification.suspect import is_within
 
 _MOST_BYPASSES = 96
@@ -63,9 +63,15 @@ def _left_out(experiment: Experiment) -> Iterator[Rewrite]:
         skipped = branch.between(key, branch.steps[index].writes[0])
         edits = experiment.using(index, key, _in_its_place)
         # A residual branch goes together with the sum that it ends in.
-        layer = _whole_layer(branch, skipped) or (len(skipped) > 1 and branch.name(index) == "add" and _whole_layer(branch, skipped[:-1])) or ""
+        layer = (
+            _whole_layer(branch, skipped)
+            or (len(skipped) > 1 and branch.name(index) == "add" and _whole_layer(branch, skipped[:-1]))
+            or ""
+        )
         names = list(dict.fromkeys(branch.name(at) for at in skipped if branch.name(at) not in MOVES))
-        if layer and layer != (experiment.suspect.victim.port if experiment.on_port else experiment.suspect.victim.reference):
+        if layer and layer != (
+            experiment.suspect.victim.port if experiment.on_port else experiment.suspect.victim.reference
+        ):
             kind = kind_of(runner.layer(layer).kind)
             what = f"{kind} layer" if kind in ("norm", "batch norm", "activation") else "layer"
             cause = f"extra {what}" if experiment.on_port else f"{what} left out (skipped)"
@@ -87,16 +93,14 @@ def term_left_out(experiment: Experiment) -> Iterator[Rewrite]:
         if len(step.reads) != 2:
             continue
         for name, kept, dropped in (("input", *step.reads), ("other", *step.reads[::-1])):
-            residual = step.operation.name == "add" and any(dropped in branch.steps[at].reads for at in branch.upstream([kept]))
+            residual = step.operation.name == "add" and any(
+                dropped in branch.steps[at].reads for at in branch.upstream([kept])
+            )
             cause = "unknown"
             if residual and dropped in branch.varying:
                 cause = "extra residual" if experiment.on_port else "missing residual"
             was = f"both terms of the {step.operation.name}"
             yield Rewrite(cause, was, f"only its {name}", index, experiment.at(index, partial(_only, name)))
-
-
-def _given(name: str, call: Call, values: Array) -> Any:
-    return call(**{name: values})
 
 
 def _is_norm_of(experiment: Experiment, key: int, other: int) -> bool:
@@ -112,14 +116,20 @@ def residual_and_norm(experiment: Experiment) -> Iterator[Rewrite]:
     """The residual is taken from the other side of a norm."""
     branch = experiment.branch
     for index, step in experiment.steps(["add"]):
-        earlier = [key for at in branch.upstream(step.reads)[::-1] for key in (*branch.steps[at].writes, *branch.steps[at].reads)]
+        earlier = [
+            key
+            for at in branch.upstream(step.reads)[::-1]
+            for key in (*branch.steps[at].writes, *branch.steps[at].reads)
+        ]
         for name, own in zip(("input", "other"), step.reads, strict=False):
             for key in dict.fromkeys(earlier):
                 after = _is_norm_of(experiment, key, own)
                 if after or _is_norm_of(experiment, own, key):
                     said = "the residual from before the norm", "the residual from after the norm"
-                    edits = experiment.using(index, key, partial(_given, name))
-                    yield Rewrite("norm order (the residual is taken across it)", said[not after], said[after], index, edits)
+                    edits = experiment.using(index, key, partial(given_as, name))
+                    yield Rewrite(
+                        "norm order (the residual is taken across it)", said[not after], said[after], index, edits
+                    )
 
 
 def _joined_backwards(call: Call) -> Any:

@@ -1,0 +1,189 @@
+"""Carry on past each fault until the port is right, or nothing more can be learnt."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+from portamento.errors import PortamentoError, some
+from portamento.model import Case, Divergence, Overrides
+from portamento.verification.diagnose import Diagnosis, Inquiry, Pictures
+from portamento.verification.faults.kinship import Mark
+from portamento.verification.faults.patched import Patched, Patches, joined
+from portamento.verification.layers import Comparison, Failure
+from portamento.verification.pairing import Pair
+from portamento.verification.recording import is_output
+from portamento.verification.runs import Replay
+
+MOST_FAULTS = 12
+_MOST_ROUNDS = 60
+_REPEATS_SEEN = 2  # after so many, a mistake is taken to be in every block
+
+
+@dataclass
+class Fault:
+    divergence: Divergence
+    victim: Pair
+    pictures: Pictures
+    mend: Overrides | None
+    marks: list[Mark] = field(default_factory=list)
+    """Its own, and those of its repeats."""
+    repeats: list[str] = field(default_factory=list)
+    """Other layers with the same mistake."""
+
+    def told(self) -> Divergence:
+        repeats = [layer for layer in dict.fromkeys(self.repeats) if layer != self.divergence.layer]
+        again = [f"The same mistake is in {some(repeats)}."] if repeats else []
+        return replace(self.divergence, evidence=(*self.divergence.evidence, *again))
+
+
+@dataclass(frozen=True)
+class Faults:
+    found: list[Fault]
+    """In the order that the reference runs."""
+    past_them: Comparison | None
+    """Of the patched port, if that is right."""
+    notes: tuple[str, ...] = ()
+
+
+def find_faults(comparison: Comparison) -> Faults:
+    return _Search(comparison).run()
+
+
+class _Search:
+    def __init__(self, first: Comparison) -> None:
+        self._first, self._cases = first, first.cases
+        self._pairs = dict(first.given_pairs)
+        self._patches = Patches()
+        self._faults: list[Fault] = []
+
+    def run(self) -> Faults:
+        comparison: Comparison | None = self._first
+        for _ in range(_MOST_ROUNDS):
+            if comparison is None or comparison.failure is None or len(self._faults) >= MOST_FAULTS:
+                break
+            self._look_into(comparison, comparison.failure)
+            comparison = self._again(self._patches, self._cases)
+        order = list(next(iter(self._first.reference_runs.values())).values)
+        found = sorted(self._faults, key=lambda fault: _place(fault.victim.reference, order))
+        if comparison and not comparison.failure:
+            return Faults(found, comparison)
+        note = f"There may be more faults past {found[-1].divergence.layer}. Mend those listed, and verify again."
+        return Faults(found, None, () if is_output(found[-1].victim.reference) else (note,))
+
+    def _again(self, patches: Patches, cases: list[Case]) -> Comparison | None:
+        """None if the patched port can't be run."""
+        first = self._first
+        if isinstance(first.port, Replay):
+            return None
+        port = Patched(first.port, first.reference, patches)
+        measured = dict(list(first.reference_runs.items())[:1])
+        try:
+            return Comparison(first.reference, port, first.spool, self._pairs, first.leftovers, measured).run(cases)
+        except PortamentoError:
+            return None
+
+    def _look_into(self, comparison: Comparison, failure: Failure) -> None:
+        case = failure.reference.case
+        victim = next(pair for pair in comparison.pairs if pair.reference == failure.first.name)
+        self._drop_those_that_passed(case)
+        if victim in self._patches.substituted or (failure.port.error and self._patches.borrows):
+            return self._drop(case)  # the reference's value doesn't fit in there
+        unmended = [fault for fault in self._faults if fault.mend is None]
+        unsealed = [layer for fault in unmended for layer in (fault.victim.reference, *fault.repeats)]
+        inquiry = Inquiry(comparison, failure, unsealed)
+        if not self._is_known(inquiry, victim, unmended):
+            diagnosis = inquiry.diagnosis()
+            if diagnosis.divergence.cause == "unknown" and inquiry.suspect and inquiry.suspect.given_a_wrong_input:
+                diagnosis = self._own_fault(victim, case) or diagnosis
+            self._note(diagnosis, inquiry, victim)
+            if diagnosis.mend:
+                self._patches = self._patches.mended(diagnosis.mend)
+                return None
+        return self._borrow(inquiry, victim, case)
+
+    def _own_fault(self, victim: Pair, case: Case) -> Diagnosis | None:
+        """A layer that is given a wrong input may have a wrong weight too. That is mended first."""
+        fed = self._again(replace(self._patches, fed=self._patches.fed | {victim}), [case])
+        if fed is None or fed.failure is None or fed.failure.first.name != victim.reference:
+            return None
+        diagnosis = Inquiry(fed, fed.failure).diagnosis()
+        return diagnosis if diagnosis.mend else None
+
+    def _is_known(self, inquiry: Inquiry, victim: Pair, unmended: list[Fault]) -> bool:
+        if not (unmended and inquiry.suspect and inquiry.suspect.parting.compared):
+            return False
+        suspect, mark = inquiry.suspect, _mark_of(inquiry)
+        if any(known.reaches(suspect.parting) for fault in unmended for known in fault.marks):
+            return True
+        for fault in unmended:
+            if mark.code is not None and any(known.code == mark.code for known in fault.marks):
+                fault.marks.append(mark)
+                fault.repeats.append(suspect.culprit.reference)
+                if len(fault.repeats) >= _REPEATS_SEEN and suspect.at_entrance:
+                    alike = {
+                        pair for pair in suspect.pairs if _numberless(pair.reference) == _numberless(victim.reference)
+                    }
+                    self._patches = replace(self._patches, fed=self._patches.fed | alike)
+                return True
+        return False
+
+    def _note(self, diagnosis: Diagnosis, inquiry: Inquiry, victim: Pair) -> None:
+        new, mend, suspect = diagnosis.divergence, diagnosis.mend, inquiry.suspect
+        for fault in self._faults:
+            old = fault.divergence
+            outputs = is_output(victim.reference) and is_output(fault.victim.reference)
+            in_settings = bool(mend and fault.mend and not mend.weights)
+            unseen = not (mend or (suspect and suspect.parting.compared))
+            same = old.cause == new.cause != "unknown" and (outputs or (old.fix == new.fix and (in_settings or unseen)))
+            if same or (old.layer, old.cause, old.operation, old.fix) == (new.layer, new.cause, new.operation, new.fix):
+                fault.repeats.append(new.layer)
+                fault.mend = joined(fault.mend, mend) if fault.mend and mend else fault.mend
+                return
+        if self._patches.borrows and not _stands_alone(diagnosis, inquiry):
+            return
+        marks = [_mark_of(inquiry)] if suspect and not mend and suspect.parting.compared else []
+        self._faults.append(Fault(new, victim, diagnosis.pictures, mend, marks))
+
+    def _borrow(self, inquiry: Inquiry, victim: Pair, case: Case) -> None:
+        suspect, patches = inquiry.suspect, self._patches
+        if is_output(victim.reference):
+            self._pairs[victim.reference] = None
+        elif suspect is None:
+            self._drop(case)
+        elif suspect.right_when_fed and victim not in patches.fed:
+            self._patches = replace(patches, fed=patches.fed | {victim})
+        else:
+            self._patches = replace(patches, substituted=patches.substituted | {victim})
+
+    def _drop(self, case: Case) -> None:
+        self._cases = [other for other in self._cases if other is not case]
+
+    def _drop_those_that_passed(self, failed: Case) -> None:
+        """But for the first, on which layers are paired, and the items of a padded batch."""
+        place = next(index for index, case in enumerate(self._cases) if case.name == failed.name)
+        items = {name for case in self._cases[place:] for name in case.items}
+        self._cases = [case for at, case in enumerate(self._cases) if at == 0 or at >= place or case.name in items]
+
+
+def _stands_alone(diagnosis: Diagnosis, inquiry: Inquiry) -> bool:
+    """Without the operations, an earlier fault's echo can be told from a new fault only by its cause."""
+    suspect = inquiry.suspect
+    if suspect and (
+        suspect.parting.compared or (suspect.own and suspect.reference.weights_of(suspect.victim.reference))
+    ):
+        return True
+    return bool(diagnosis.mend) or (suspect is None and diagnosis.divergence.cause != "unknown")
+
+
+def _mark_of(inquiry: Inquiry) -> Mark:
+    suspect = inquiry.suspect
+    assert suspect is not None
+    return Mark.of(suspect.parting, (suspect.victim.reference, suspect.victim.port) if suspect.right_when_fed else None)
+
+
+def _numberless(layer: str) -> str:
+    """The same for a layer of every block."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "", layer)
+
+
+def _place(layer: str, order: list[str]) -> int:
+    return order.index(layer) if layer in order else len(order)
