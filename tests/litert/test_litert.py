@@ -76,6 +76,11 @@ def test_a_wrong_epsilon_is_found_in_its_norm(tmp_path):
     np.testing.assert_allclose(mended["output_0"], in_torch()(torch.from_numpy(FEATURES)).detach(), atol=1e-5)
 
 
+def test_a_norm_whose_gain_was_folded_is_not_blamed_for_the_next_layer(tmp_path):
+    wrong = edited(FLOAT, tmp_path / "wrong.tflite", np.negative, "FULLY_CONNECTED", 2)
+    assert portamento.verify(in_torch(), wrong, (FEATURES,)).first_divergence.layer == "block.mix"
+
+
 def test_free_lengths_are_varied(tmp_path):
     verdict = portamento.verify(dense_model(), as_tensorflow_writes(dense_model(), tmp_path / "a.tflite"), (ROWS,))
     assert verdict.passed and {"length", "batch"} <= set(verdict.coverage.variations)

@@ -47,6 +47,8 @@ class Recorder:
 
     def enter(self, layer: str, arguments: Any) -> None:
         self._layers.append(layer)
+        if self.listening:
+            self.tape.calls[layer] = source_lines()[0]
         if self.listening and layer in self._agreed and not self._runner.is_traced(arguments):
             self._sealed = layer, self.read(arguments)
 

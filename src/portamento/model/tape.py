@@ -9,7 +9,7 @@ import numpy as np
 from portamento.model.findings import Operation
 from portamento.tensors import Array
 
-MOST_TAPE_BYTES = 2**28
+MOST_TAPE_BYTES = 2**29
 """Past this, a tape forgets its oldest values. A fault is looked for from the end."""
 
 Place = tuple[str, int]
@@ -52,6 +52,8 @@ class Tape:
     """Oldest first. A value is never written twice: an operation in place makes a new one."""
     inputs: dict[str, int] = field(default_factory=dict)
     """The model's own."""
+    calls: dict[str, Place] = field(default_factory=dict)
+    """The line that called each layer of a live model."""
     replay: Callable[[Edits, int], Array] | None = None
     """A value as it would be with these edits. It raises CannotRun if they don't fit. None if there is no way."""
     _made: int = 0

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from portamento.recipes.ledger import Entry
 from portamento.report.faults import side_by_side
+from portamento.report.mended import fix_headline, fix_sections
 from portamento.report.text import assumed, ledger_lines
 from portamento.report.verdict import describe_cost, describe_coverage, headline
 from portamento.tensors import Array
@@ -65,6 +66,8 @@ def page(verdict: Verdict, ledger: Sequence[Entry] = ()) -> str:
         verdict=verdict,
         headline=headline(verdict),
         faults=[(found, side_by_side(found.operation)) for found in verdict.divergences],
+        fix_headline=verdict.fix and fix_headline(verdict.fix),
+        fix_sections=fix_sections(verdict.fix) if verdict.fix else {},
         levels=vars(verdict.levels),
         assumptions=assumed(verdict.assumptions),
         coverage=describe_coverage(verdict.coverage),

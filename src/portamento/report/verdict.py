@@ -13,6 +13,7 @@ from portamento.measure.sensitivity import Choice
 from portamento.model import Cost
 from portamento.recipes.ledger import Entry, SourcePart
 from portamento.report.faults import print_faults
+from portamento.report.mended import print_fix
 from portamento.report.text import assumed, count, ledger_lines, plain, section, table
 from portamento.verification.tolerance import MULTIPLE
 from portamento.verification.verdict import Compared, Coverage, Verdict
@@ -163,6 +164,7 @@ def print_verdict(
     style = "yellow" if verdict.passed is None else "bold green" if verdict.passed else "bold red"
     console.print(plain(headline(verdict), style), soft_wrap=True)
     print_faults(console, verdict.divergences)
+    print_fix(console, verdict.fix)
 
 
 def as_text(verdict: Verdict) -> str:

@@ -11,7 +11,7 @@ from portamento.model.findings import NOT_RUN, PASSED, Status, failed
 from portamento.model.residency import taking_turns
 from portamento.model.task import Judgement
 from portamento.room import require_memory
-from portamento.verification import cost, remarks
+from portamento.verification import cost, remarks, streaming
 from portamento.verification.controls import check_controls
 from portamento.verification.coverage import coverage_of, require_a_signal
 from portamento.verification.faults.search import Faults, find_faults
@@ -201,7 +201,7 @@ def _cost(models: Models, attempt: Attempt, budget: float | None, overflow: Outc
 
 
 def _own_runtime(models: Models, attempt: Attempt, budget: float | None) -> Outcome:
-    cases = [run.case for run in attempt.main.port_runs.values()]
+    cases = streaming.single_steps(attempt.main.port, [run.case for run in attempt.main.port_runs.values()])
     port = attempt.port
     return port.original.check_own_runtime(cases, models.port.task, budget if port.rounding else LOOSEST_OUTPUT)
 

@@ -8,6 +8,7 @@ import numpy as np
 from portamento import progress
 from portamento.model import Divergence, Overrides
 from portamento.tensors import Array
+from portamento.verification import streaming
 from portamento.verification.causes import CAUSES, CAUSES_ON_A_VARIATION, CAUSES_PAST_AN_EXCERPT
 from portamento.verification.causes.precision import overflowing_mask
 from portamento.verification.causes.returned import wrongly_returned
@@ -15,11 +16,12 @@ from portamento.verification.causes.varied import variation_cause, way_out
 from portamento.verification.explain import Explainer
 from portamento.verification.layers import Comparison, Failure
 from portamento.verification.pairing import Pair, kind_of
-from portamento.verification.recording import OUTPUT
-from portamento.verification.suspect import Finding, Suspect, View, is_within
+from portamento.verification.recording import OUTPUT, is_within
+from portamento.verification.suspect import Finding, Suspect, View
 
 Pictures = tuple[Array, Array] | None
 
+_CHANNELS_LAST = ("flax", "mlx")
 _PICTURE = 1000  # rows and columns at most
 
 
@@ -58,8 +60,9 @@ class Inquiry:
         if finding:
             cause, fixes = finding.cause, [finding.fix, *fixes]
             evidence.append(finding.evidence)
-        operation = parting.operations() if parting else None
+        operation = parting.operations((name, port_name)) if parting else None
         divergence = Divergence(name, cause, " ".join(fixes), tuple(evidence), port_name, case.name, operation)
+        divergence = streaming.explain(self._comparison, failure, divergence)
         return Diagnosis(divergence, pictures, finding.mend if finding else None)
 
     def _finding(self) -> tuple[Finding | None, list[str]]:
@@ -82,13 +85,14 @@ class Inquiry:
         elif failure.after_passes and case.outputs_only:
             causes = CAUSES_PAST_AN_EXCERPT
         explainer = Explainer(self.suspect, self._comparison.cases)
-        return explainer.explain(causes) or finding, explainer.refuted[:2]
+        return explainer.explain(causes) or finding, list(dict.fromkeys(explainer.refuted))[:2]
 
     def _culprit(self, finding: Finding | None) -> tuple[str, str]:
         """Its name in each model."""
         row, suspect = self._failure.first, self.suspect
         if self._case.items:
-            name = _first_inside(self._comparison, self._failure)
+            parted = suspect and _where_the_operations_part(suspect, suspect.victim)
+            name = parted.reference if parted else _first_inside(self._comparison, self._failure)
             return name, row.port_name if name == row.name else ""
         if suspect is None:
             return row.name, row.port_name
@@ -96,7 +100,9 @@ class Inquiry:
         if finding and finding.at:
             culprit = finding.at if finding.at.port else _for_a_layer_left_out(finding.at, suspect)
         elif not (finding and finding.mend):
-            culprit = _where_the_operations_part(suspect) or culprit
+            proven = finding.place if finding and finding.place else culprit
+            elsewhere = None if is_within(proven.reference, culprit.reference) else proven
+            culprit = _where_the_operations_part(suspect, culprit) or elsewhere or culprit
         return culprit.reference, culprit.port
 
 
@@ -107,14 +113,17 @@ def _for_a_layer_left_out(left_out: Pair, suspect: Suspect) -> Pair:
     return around if uncalled else left_out
 
 
-def _where_the_operations_part(suspect: Suspect) -> Pair | None:
+def _where_the_operations_part(suspect: Suspect, culprit: Pair) -> Pair | None:
     """A mask, a table or a state comes into a layer beside its input, so its maker shows only in the operations."""
     reference, port = suspect.parting.first_steps()
-    if reference is None or port is None or is_within(reference.layer, suspect.culprit.reference):
-        return None
-    twins = (pair for pair in suspect.pairs if (pair.reference, pair.port) == (reference.layer, port.layer))
-    made_elsewhere = reference.layer not in (suspect.victim.reference, "")
-    return next(twins, None) if made_elsewhere else None
+    pairs = [pair for pair in suspect.pairs if not is_within(pair.reference, culprit.reference)]
+    in_reference = next((pair for pair in pairs if reference and pair.reference == reference.layer), None)
+    in_port = next((pair for pair in pairs if port and pair.port == port.layer), None)
+    if in_reference == in_port:
+        return in_reference
+    # A step that one model lacks. Across frameworks that may be no more than another way to build a mask.
+    around = (pair for pair in (in_reference, in_port) if pair and is_within(culprit.reference, pair.reference))
+    return next(around, None) if suspect.reference.framework == suspect.port.framework else None
 
 
 def _first_wrong_element(failure: Failure) -> str:
@@ -154,9 +163,9 @@ def _pictures(view: View, suspect: Suspect) -> Pictures:
     if view.reference.shape != view.port.shape or not view.reference.size:
         return None
 
-    # Convolutions put time last, except in Flax. Nearly everything else puts channels last.
+    # Convolutions put time last, except in those. Nearly everything else puts channels last.
     layer = kind_of(suspect.reference.layer(suspect.row.name).kind)
-    time_last = ("conv" in layer or layer == "batch norm") and suspect.reference.framework != "flax"
+    time_last = ("conv" in layer or layer == "batch norm") and suspect.reference.framework not in _CHANNELS_LAST
 
     def picture(values: Array) -> Array:
         item = np.atleast_2d(values[0] if values.ndim > 2 else values)

@@ -48,6 +48,8 @@ class Explainer:
     def _others(self) -> list[Suspect]:
         failed = self._suspect.failure.reference.case
         plain = [case for case in self._cases if not (case.outputs_only or case.items or case.earlier)]
+        # The much longer input is left to the search that goes on after this fault: each experiment on it is slow.
+        plain = [case for case in plain if not (case.extreme and case.variation == "length")]
         chosen = [case for case in plain if case is not failed and not case.reference_only][:_MOST_OTHER_CASES]
         return list(filter(None, map(self._suspect.on, chosen)))
 

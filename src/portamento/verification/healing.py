@@ -7,6 +7,7 @@ from dataclasses import replace
 from portamento.model import CannotRun, Runner
 from portamento.tensors import Array
 from portamento.tensors.size import Size, size_of
+from portamento.verification.layout import aligned
 from portamento.verification.noise import apart
 from portamento.verification.pairing import Pair, kind_of
 from portamento.verification.recording import is_output, listen
@@ -34,7 +35,7 @@ class Healing:
         for pair, row in rows.items():
             if row.passed or is_output(pair.reference):
                 kept.append(row)
-            elif self._never_the_same(pair, rows):
+            elif self._never_the_same(pair, rows) or self._only_lacks_its_gain(pair, row, reference, port):
                 continue
             elif faulty or pair.by == "user" or not self._heals(pair, rows, reference, port):
                 kept.append(row)
@@ -48,6 +49,21 @@ class Healing:
         if pair.firm or (alike and rows[pair].relative < NEARLY):
             return False
         return _agreeing_block(pair, rows) is not None
+
+    def _only_lacks_its_gain(self, pair: Pair, row: Compared, reference: Run, port: Run) -> bool:
+        """A norm whose gain and bias a converter says it moved into the next layers, which will show a wrong one."""
+        sides = (self._reference, pair.reference), (self._port, pair.port)
+        if row.problem or not any(runner.settings(layer).get("folded") for runner, layer in sides):
+            return False
+        wanted = reference.values[pair.reference].read()
+        found = aligned(port.values[pair.port].read(), wanted)
+        if found is None:
+            return False
+        # (frames, channels), each channel about its own mean
+        x, y = (values.reshape(-1, values.shape[-1]).astype(float) for values in (found, wanted))
+        x, y = x - x.mean(axis=0), y - y.mean(axis=0)
+        gains = (x * y).sum(axis=0) / (x * x).sum(axis=0).clip(min=1e-30)
+        return size_of(y - gains * x).peak <= row.tolerance
 
     def _heals(self, pair: Pair, rows: Mapping[Pair, Compared], reference: Run, port: Run) -> bool:
         pairs = list(rows)

@@ -4,14 +4,20 @@ from contextlib import suppress
 from dataclasses import replace
 
 from portamento.model import CannotRun, Divergence, Outcome, Overrides, Runner
-from portamento.model.findings import failed
+from portamento.model.findings import Operations, failed
 from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import FLOAT16, is_float
 from portamento.tensors.size import gap, masked, numeric, size_of
-from portamento.verification.causes.precision import FLOAT16_MAX, OVERFLOW_FIX
+from portamento.verification.causes.precision import (
+    FLOAT16_MAX,
+    MASK_FIX,
+    MASK_OVERFLOW,
+    OVERFLOW_FIX,
+    mask_beyond_float16,
+)
 from portamento.verification.layers import Comparison
 from portamento.verification.probe.trying import LOUD
-from portamento.verification.recording import listen, outputs_of, record
+from portamento.verification.recording import listen, record
 from portamento.verification.runs import Run
 from portamento.verification.tolerance import signal_of
 
@@ -35,11 +41,43 @@ def check_overflow(comparison: Comparison, port: Runner, in_float16: Overrides, 
                 return Outcome(notes=(f"Overflow was not checked: the port can't compute in float16 here ({error}).",))
             # As when a mask's -1e9 is put into a float16 tensor.
             evidence = f"It is right in float32, and in float16 it raises {error}"
-            return failed(Divergence(outputs_of(run.values)[0], "float16 overflow", OVERFLOW_FIX, (evidence,)))
+            layer = _raising_layer(port, run, in_float16)
+            name = _in_reference(comparison, layer)
+            return failed(Divergence(name, MASK_OVERFLOW, MASK_FIX, (evidence,), layer, run.case.name))
         narrow_layers |= {name for name, tensor in narrow.items() if tensor.dtype == FLOAT16}
         if fault := _ruin(comparison, run, narrow, only_nans=rounded_further or run is not first):
-            return failed(fault)
+            return failed(_with_its_mask(fault, comparison, port, run, in_float16))
     return _check_ranges(comparison, narrow_layers)
+
+
+def _raising_layer(port: Runner, run: Run, in_float16: Overrides) -> str:
+    """The innermost that was entered and not left; or in the model's own code, the first value that never came."""
+    running: list[str] = []
+    heard = set()
+
+    def hear(name: str, values: Array) -> None:
+        heard.add(name)
+        if name.endswith("<"):
+            running.append(name[:-1])
+
+    with suppress(CannotRun):
+        listen(port, run.case.inputs, hear, replace(in_float16, watch=frozenset(run.values)))
+    return next(name for name in (*reversed(running), *run.values) if name not in heard)
+
+
+def _with_its_mask(
+    fault: Divergence, comparison: Comparison, port: Runner, run: Run, in_float16: Overrides
+) -> Divergence:
+    """A mask becomes infinite where it is made, and NaN only in a later layer."""
+    try:
+        step = mask_beyond_float16(port.tape(run.case.inputs, (), replace(in_float16, until=fault.port_layer)))
+    except CannotRun:
+        return fault
+    if step is None:
+        return fault
+    if any(pair.port == step.layer for pair in comparison.pairs):
+        fault = replace(fault, layer=_in_reference(comparison, step.layer), port_layer=step.layer)
+    return replace(fault, cause=MASK_OVERFLOW, fix=MASK_FIX, operation=Operations(None, step.operation))
 
 
 def _ruin(comparison: Comparison, wide: Run, narrow: Tensors, only_nans: bool) -> Divergence | None:

@@ -78,6 +78,11 @@ def is_output(name: str) -> bool:
     return name.startswith(OUTPUT)
 
 
+def is_within(layer: str, outer: str) -> bool:
+    """It is that layer, or one inside it."""
+    return layer == outer or layer.startswith(f"{outer.partition('#')[0]}.")
+
+
 def outputs_of(values: Tensors) -> list[str]:
     return list(filter(is_output, values))
 

@@ -17,7 +17,7 @@ from portamento.verification.layers import Comparison, Failure
 from portamento.verification.layout import aligned, best_layout
 from portamento.verification.operations.parting import Parting, Wrong, find_parting
 from portamento.verification.pairing import Pair, kind_of
-from portamento.verification.recording import as_real, is_output, record, tapped
+from portamento.verification.recording import as_real, is_output, is_within, record, tapped
 from portamento.verification.runs import Run, refusal
 from portamento.verification.tolerance import SUSPICIOUS, signal_of
 from portamento.verification.view import GONE, View
@@ -38,6 +38,8 @@ class Finding:
     """The layer at fault, if it is an earlier one than the suspect."""
     holds: Callable[["Suspect"], bool] | None = None
     """The same correction, tried on another case."""
+    place: Pair | None = None
+    """The layer whose own code was changed to prove it."""
     general: bool = False
     """It is true, and another cause may say more."""
     mend: Overrides | None = None
@@ -265,7 +267,3 @@ class Suspect:
         pairs = [pair for pair in self.earlier if pair != self.culprit and pair.reference in reference]
         views = (self._view(pair) for pair in pairs[:_RECENT] if pair.port in port)
         return any(view.wrong for view in views)
-
-
-def is_within(layer: str, outer: str) -> bool:
-    return layer == outer or layer.startswith(f"{outer}.")

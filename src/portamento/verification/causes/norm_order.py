@@ -11,6 +11,8 @@ from portamento.verification.pairing import kind_of
 from portamento.verification.recording import is_output, tapped
 from portamento.verification.suspect import Finding, Suspect
 
+NORM_ORDER = "norm order"
+
 _NEARBY = 3  # layers on each side of the victim
 _MOST_NORMS = 4
 _EQUAL = 1e-4
@@ -70,7 +72,7 @@ def norm_order(suspect: Suspect) -> Finding | None:
                 if _equal(early.values[norm].read(), tapped(late.runner, suspect.inputs, {other}, fed).get(other)):
                     where = "before" if early is reference else "after"
                     return Finding(
-                        "norm order (pre-norm or post-norm)",
+                        f"{NORM_ORDER} (pre-norm or post-norm)",
                         f"Apply {other if early is reference else norm} {where} the block, as the reference does.",
                         f"The {early.name} applies {norm} first. The {late.name} has the same norm after {layer}.",
                         holds=lambda other_case: True,  # the order of a model's layers is the same on every case

@@ -4,7 +4,7 @@ from portamento.verification.suspect import Finding, Suspect
 
 
 def another_operator(suspect: Suspect) -> Finding | None:
-    if not suspect.reference.framework == suspect.port.framework in ("mil", "onnx"):
+    if not suspect.reference.framework == suspect.port.framework in ("mil", "onnx", "litert"):
         return None
     reference, port = suspect.reference.layer(suspect.culprit.reference), suspect.port.layer(suspect.culprit.port)
     if not (reference.leaf and port.leaf) or reference.kind == port.kind:

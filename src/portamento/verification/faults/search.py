@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 
 from portamento.errors import PortamentoError, some
 from portamento.model import Case, Divergence, Overrides
+from portamento.verification.causes.norm_order import NORM_ORDER
 from portamento.verification.diagnose import Diagnosis, Inquiry, Pictures
 from portamento.verification.faults.kinship import Mark
 from portamento.verification.faults.patched import Patched, Patches, joined
 from portamento.verification.layers import Comparison, Failure
 from portamento.verification.pairing import Pair
-from portamento.verification.recording import is_output
+from portamento.verification.recording import is_output, is_within
 from portamento.verification.runs import Replay
+from portamento.verification.suspect import Suspect
 
 MOST_FAULTS = 12
 _MOST_ROUNDS = 60
@@ -113,18 +115,24 @@ class _Search:
             return False
         suspect, mark = inquiry.suspect, _mark_of(inquiry)
         if any(known.reaches(suspect.parting) for fault in unmended for known in fault.marks):
+            if "#" in victim.reference:
+                self._borrow_for_all_like(victim, suspect)  # or each frame of a loop would take a round
             return True
         for fault in unmended:
             if mark.code is not None and any(known.code == mark.code for known in fault.marks):
                 fault.marks.append(mark)
                 fault.repeats.append(suspect.culprit.reference)
                 if len(fault.repeats) >= _REPEATS_SEEN and suspect.at_entrance:
-                    alike = {
-                        pair for pair in suspect.pairs if _numberless(pair.reference) == _numberless(victim.reference)
-                    }
-                    self._patches = replace(self._patches, fed=self._patches.fed | alike)
+                    self._borrow_for_all_like(victim, suspect)
                 return True
         return False
+
+    def _borrow_for_all_like(self, victim: Pair, suspect: Suspect) -> None:
+        alike = {pair for pair in suspect.pairs if _kind_of_place(pair) == _kind_of_place(victim)} - {victim}
+        if suspect.right_when_fed:
+            self._patches = replace(self._patches, fed=self._patches.fed | alike)
+        else:
+            self._patches = replace(self._patches, substituted=self._patches.substituted | alike)
 
     def _note(self, diagnosis: Diagnosis, inquiry: Inquiry, victim: Pair) -> None:
         new, mend, suspect = diagnosis.divergence, diagnosis.mend, inquiry.suspect
@@ -141,6 +149,11 @@ class _Search:
         if self._patches.borrows and not _stands_alone(diagnosis, inquiry):
             return
         marks = [_mark_of(inquiry)] if suspect and not mend and suspect.parting.compared else []
+        for fault in (fault for fault in self._faults if not (mend or fault.mend)):
+            if _is_one_line(fault.divergence, new):
+                fault.marks += marks
+                fault.divergence = _only_a_part(fault.divergence, new)
+                return
         self._faults.append(Fault(new, victim, diagnosis.pictures, mend, marks))
 
     def _borrow(self, inquiry: Inquiry, victim: Pair, case: Case) -> None:
@@ -164,6 +177,24 @@ class _Search:
         self._cases = [case for at, case in enumerate(self._cases) if at == 0 or at >= place or case.name in items]
 
 
+def _is_one_line(old: Divergence, new: Divergence) -> bool:
+    """Two steps that are exchanged make two layers wrong."""
+    if old.layer == new.layer and old.cause.startswith(NORM_ORDER) and new.cause.startswith((NORM_ORDER, "unknown")):
+        return True
+    if not (old.operation and new.operation and is_within(new.layer, old.layer)):
+        return False
+    sides = (old.operation.reference, new.operation.reference), (old.operation.port, new.operation.port)
+    return any(a and b and a.line is not None and (a.file, a.line) == (b.file, b.line) for a, b in sides)
+
+
+def _only_a_part(old: Divergence, new: Divergence) -> Divergence:
+    """Its fix would leave the same line wrong, so its cause doesn't stand."""
+    if old.cause.startswith(NORM_ORDER) or (old.cause, old.fix) == (new.cause, new.fix):
+        return old
+    evidence = f"With that layer given the reference's value, the same line makes another wrong: {new.evidence[0]}"
+    return replace(old, cause="unknown", fix="", evidence=(*old.evidence, evidence))
+
+
 def _stands_alone(diagnosis: Diagnosis, inquiry: Inquiry) -> bool:
     """Without the operations, an earlier fault's echo can be told from a new fault only by its cause."""
     suspect = inquiry.suspect
@@ -180,9 +211,10 @@ def _mark_of(inquiry: Inquiry) -> Mark:
     return Mark.of(suspect.parting, (suspect.victim.reference, suspect.victim.port) if suspect.right_when_fed else None)
 
 
-def _numberless(layer: str) -> str:
-    """The same for a layer of every block."""
-    return re.sub(r"(?<![^.])\d+(?=\.)", "", layer)
+def _kind_of_place(pair: Pair) -> str:
+    """The same for all the calls of a layer that has several, and otherwise for a layer of every block."""
+    layer, call, _ = pair.reference.partition("#")
+    return layer + call if call else re.sub(r"(?<![^.])\d+(?=\.)", "", layer)
 
 
 def _place(layer: str, order: list[str]) -> int:

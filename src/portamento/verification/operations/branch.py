@@ -9,6 +9,13 @@ from typing import NamedTuple
 from portamento.model.tape import Step, Tape
 from portamento.tensors import Array
 
+MOVES = frozenset(
+    {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
+    | {"transpose", "permute", "swapaxes", "movedim", "T", "mT", "t", "expand", "expand_as", "clone", "detach"}
+    | {"to", "float", "type_as", "getitem", "narrow", "chunk", "split", "unbind", "tensor_split", "dropout"}
+)
+"""Operations that compute nothing."""
+
 
 class Site(NamedTuple):
     """A place in a model's code. It is the same on every input, and in every pass of a loop."""

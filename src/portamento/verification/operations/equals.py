@@ -12,6 +12,7 @@ from portamento.verification.layout import aligned
 from portamento.verification.recording import as_real
 from portamento.verification.tolerance import signal_of, unmasked
 
+_TINY = 1e-30
 _HIDDEN = -5e3  # below this, an added mask hides a score
 
 
@@ -48,6 +49,10 @@ def close(a: Array, b: Array, share: float) -> bool:
     return error.finite and error.rms <= share * size_of(a).rms and error.peak <= 3 * share * size_of(a).peak
 
 
+def _logarithm(values: Array) -> Array:
+    return np.asarray(np.log(np.abs(numeric(values)) + _TINY))
+
+
 class Pool:
     def __init__(self, tape: Tape, share: float) -> None:
         self._tape, self._share = tape, share
@@ -56,8 +61,8 @@ class Pool:
         for key, values in tape.values.items():
             self._by_size[values.size * (2 if values.dtype.kind == "c" else 1)].append(key)
 
-    def find(self, values: Array) -> int | None:
-        """The key of its equal."""
+    def _find(self, values: Array) -> Array | None:
+        """Its equal, in its layout."""
         values = as_real(values)
         level = size_of(signal_of(values)).rms
         for key in reversed(self._by_size[values.size]):
@@ -67,11 +72,14 @@ class Pool:
             if level == self._levels[key] or abs(level - self._levels[key]) <= 2 * self._share * level:
                 found = aligned(other, values)
                 if found is not None and close(values, found, self._share):
-                    return key
+                    return found
         return None
 
-    def has(self, values: Array) -> bool:
-        return self.find(values) is not None or self._has_as_a_mask(values)
+    def has(self, values: Array, in_the_small_too: bool = False) -> bool:
+        found = self._find(values)
+        if found is not None and in_the_small_too:
+            return close(_logarithm(as_real(values)), _logarithm(found), self._share)
+        return found is not None or self._has_as_a_mask(values)
 
     @cached_property
     def _masks(self) -> list[tuple[bool, Array]]:

@@ -11,13 +11,15 @@ from portamento.model.findings import Operation, Operations
 from portamento.model.tape import MOST_TAPE_BYTES, Step, Tape
 from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
-from portamento.verification.operations.branch import Branch
+from portamento.verification.operations.branch import MOVES, Branch
 from portamento.verification.operations.equals import Pool, close
-from portamento.verification.recording import as_real, is_output
+from portamento.verification.recording import as_real, is_output, is_within
 
-_LARGEST_VALUE = MOST_TAPE_BYTES // 8
+_LARGEST_VALUE = MOST_TAPE_BYTES // 16
 _MOST_AXES = 8  # a graph's integers up to this many are the arithmetic of shapes
 _MOST_OPENINGS = 3
+_MAGNIFYING = ("log", "log10", "log2", "rsqrt", "reciprocal")
+"""The smallest of their inputs count as much as the largest."""
 _SAME_RUN = 1e-5  # an output comes from the optimised graph, and a tape from the plain one
 
 
@@ -50,13 +52,34 @@ class Parting:
         )
         return reference, port
 
-    def operations(self) -> Operations | None:
+    def operations(self, culprit: tuple[str, str]) -> Operations | None:
+        """`culprit` is the layer at fault, as each model names it."""
         reference, port = self.first_steps()
-        if reference and port:
+        if reference and port and reference.operation.name == port.operation.name:
             return _told_apart(reference, port)
-        if reference or port:
-            return Operations(reference.operation if reference else None, port.operation if port else None)
+        if reference is None and port is None:
+            return None
+        called = _as_called(self.reference, culprit[0]), _as_called(self.port, culprit[1])
+        if reference and port and called == (reference.operation, port.operation):
+            return _told_apart(reference, port)
+        return Operations(*called)
+
+
+def _as_called(branch: Branch | None, culprit: str) -> Operation | None:
+    """The first step of a layer that shouldn't have been called there is shown at the line that calls that layer."""
+    if branch is None or branch.first is None:
         return None
+    step = branch.steps[branch.first]
+    computed = [other.layer for other in branch.steps[: branch.first] if not _only_lays_out(branch, other)]
+    for layer, place in branch.tape.calls.items():
+        inside_the_culprit = layer != culprit and is_within(layer, culprit)
+        if inside_the_culprit and is_within(step.layer, layer) and not any(is_within(one, layer) for one in computed):
+            return _moved(step.operation, *place)
+    return step.operation
+
+
+def _only_lays_out(branch: Branch, step: Step) -> bool:
+    return step.writes[0] not in branch.varying or step.operation.name in MOVES
 
 
 def _told_apart(reference: Step, port: Step) -> Operations:
@@ -128,10 +151,12 @@ def _is_made(branch: Branch, key: int) -> bool:
 
 
 def _follow_back(branch: Branch, other: Pool) -> None:
+    magnified = {step.reads[0] for step in branch.steps if step.reads and step.operation.name.lower() in _MAGNIFYING}
+
     @cache
     def has_equal(key: int) -> bool:
         values = branch.value(key)
-        return values is None or other.has(values)
+        return values is None or other.has(values, in_the_small_too=key in magnified)
 
     def unequal(key: int) -> bool:
         bookkeeping = _is_bookkeeping(branch, key) and not _is_bookkeeping(branch, branch.end)

@@ -27,6 +27,7 @@ PARTICULAR: tuple[Rewrites, ...] = (
     numbers.positions,
     numbers.wave_base,
     gates.halves,
+    gates.reset,
     arguments.variance,
     arguments.choices,
     arguments.window,
@@ -42,6 +43,7 @@ GENERAL: tuple[Rewrites, ...] = (
     numbers.factors,
     numbers.trimming,
     wiring.order,
+    wiring.sign,
     wiring.term_left_out,
     wiring.step_left_out,
 )
@@ -71,8 +73,13 @@ def _finding(experiment: Experiment, rewrite: Rewrite) -> Finding:
     if rewrite.becomes == "nothing":
         fix = f"Take out {rewrite.was}." if experiment.on_port else f"Apply {rewrite.was}, as the reference does."
     left_out = Pair(rewrite.layer, "", "name", False) if rewrite.layer and not experiment.on_port else None
+    layer = experiment.branch.steps[rewrite.step].layer
+    twins = (
+        pair for pair in experiment.suspect.pairs if layer == (pair.port if experiment.on_port else pair.reference)
+    )
+    place = next(twins, Pair(layer, "", "name", False) if layer and not experiment.on_port else None)
     holds = partial(_holds, experiment.on_port, rewrite)
-    return Finding(rewrite.cause, fix, evidence, left_out, holds=holds)
+    return Finding(rewrite.cause, fix, evidence, left_out, holds=holds, place=place)
 
 
 def _holds(on_port: bool, rewrite: Rewrite, suspect: Suspect) -> bool:
@@ -80,4 +87,6 @@ def _holds(on_port: bool, rewrite: Rewrite, suspect: Suspect) -> bool:
         experiment = Experiment(suspect, on_port)
     except CannotRun:
         return True  # nothing can be learnt from this case
+    if experiment.outcome(rewrite.edits) is None:
+        return not suspect.views[-1].wrong  # it may borrow from steps that are unequal only where the fault shows
     return experiment.succeeds(rewrite.edits)

@@ -12,15 +12,8 @@ from portamento.model import CannotRun
 from portamento.model.tape import Call, Edit, Edits, Step
 from portamento.tensors import Array
 from portamento.tensors.size import numeric, size_of
-from portamento.verification.operations.branch import Branch, Site
+from portamento.verification.operations.branch import MOVES, Branch, Site
 from portamento.verification.suspect import Suspect
-
-MOVES = frozenset(
-    {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
-    | {"transpose", "permute", "swapaxes", "movedim", "T", "mT", "t", "expand", "expand_as", "clone", "detach"}
-    | {"to", "float", "type_as", "getitem", "narrow", "chunk", "split", "unbind", "tensor_split", "dropout"}
-)
-"""Operations that compute nothing."""
 
 _MOST_SITES = 48
 _MOST_REPLAYS = 2000
@@ -162,6 +155,10 @@ class Experiment:
                 return None
             number *= math.exp(min(max(stride, -3), 1.5))
         return None
+
+
+def calling(function: str, call: Call) -> Any:
+    return call(function)
 
 
 def given_as(argument: str, call: Call, values: Array) -> Any:

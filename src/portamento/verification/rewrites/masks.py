@@ -11,8 +11,9 @@ import numpy as np
 from portamento.model.tape import Call, Edits
 from portamento.tensors import Array
 from portamento.tensors.size import masked
+from portamento.verification.operations.branch import MOVES
 from portamento.verification.operations.equals import visible_in
-from portamento.verification.rewrites.experiment import MOVES, Experiment, Rewrite
+from portamento.verification.rewrites.experiment import Experiment, Rewrite
 
 FUSED = "scaled_dot_product_attention"
 PRODUCTS = ("matmul", "bmm", "einsum", "baddbmm")
@@ -164,13 +165,10 @@ def _as_the_other(nth: int, experiment: Experiment, visible: Array) -> Array:
 
 
 def _cause(old: Band, new: Band) -> str:
-    causal = old.ahead != new.ahead or new.from_the_start
     if new.from_the_start:
         return "causal mask that ignores the cache's position"
-    if causal and old.back != new.back:
-        return "causal or sliding-window mask"
-    if causal and {old.ahead, new.ahead} & {0, -1}:
-        return "causal mask"
+    if old.ahead != new.ahead and {old.ahead, new.ahead} & {0, -1}:
+        return "causal mask" if old.back == new.back else "causal and sliding-window mask"
     return "sliding-window mask" if old != new else "attention mask"
 
 
@@ -182,7 +180,7 @@ def attention_mask(experiment: Experiment) -> Iterator[Rewrite]:
         backs = [None] if old.back is None else [None, old.back + 1, old.back - 1, old.back // 2, 2 * old.back + 1]
         aheads = [None, 0, 1, -1] if old.ahead is None else [None, 0, old.ahead + 1, old.ahead - 1, old.back]
         bands = [replace(old, back=back) for back in backs] + [replace(old, ahead=ahead) for ahead in aheads]
-        bands += [*spread, Band(None, None), Band(old.ahead, old.back)]
+        bands = [*spread, *bands, Band(None, None), Band(old.ahead, old.back)]
         if old.back and old.ahead:
             bands += [Band(old.back + more, old.ahead + more) for more in (1, -1)]
         if shape[-2] != shape[-1]:

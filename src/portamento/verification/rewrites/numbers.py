@@ -11,8 +11,8 @@ import numpy as np
 from portamento.model.tape import Call, Edits
 from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
-from portamento.verification.operations.branch import Branch
-from portamento.verification.rewrites.experiment import MOVES, Experiment, Rewrite
+from portamento.verification.operations.branch import MOVES, Branch
+from portamento.verification.rewrites.experiment import Experiment, Rewrite, calling
 
 _LOGS = {"log": "the natural log", "log10": "log10", "log2": "log2"}
 _FLOORS = ("clamp", "clamp_min", "clip", "maximum", "max")
@@ -46,7 +46,7 @@ def log_base(experiment: Experiment) -> Iterator[Rewrite]:
     for index, step in experiment.steps(_LOGS):
         own = step.operation.name
         for other in (other for other in _LOGS if other != own):
-            edits = experiment.at(index, partial(lambda name, call: call(name), other))
+            edits = experiment.at(index, partial(calling, other))
             yield Rewrite("log base", _LOGS[own], _LOGS[other], index, edits)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from portamento.model.tape import Call, Edits
 from portamento.tensors import Array
-from portamento.verification.rewrites.experiment import MOVES, Experiment, Rewrite
+from portamento.verification.operations.branch import MOVES
+from portamento.verification.rewrites.experiment import Experiment, Rewrite
 from portamento.verification.rewrites.masks import PRODUCTS
 
 _SKEWS = {"pad", "cat", "concat", "gather", "as_strided"}

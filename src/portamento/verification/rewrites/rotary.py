@@ -20,6 +20,7 @@ _LAYOUTS: dict[Layout, str] = {
 _JOINS = ("add", "cat", "concat", "flatten", "reshape", "view", "setitem", "addcmul")
 """What a rotation can end in."""
 _USUAL_BASES = (1e2, 1e3, 1e4, 5e4, 1e5, 5e5, 1e6)
+_MOST_STEPS = 200
 _LONGEST = 16  # steps that one rotation takes
 _SAME_LENGTH = 1e-4
 
@@ -96,44 +97,48 @@ class Rotation:
         return self.applied(self.turns * np.exp(1j * by(self.positions) * self.speeds))
 
 
-def _rotations(experiment: Experiment) -> dict[int, tuple[int, Rotation]]:
-    """By the step that ends each: the key of the value that it turns."""
+def _rotations(experiment: Experiment) -> dict[int, Rotation]:
+    """By the step that ends each. One function usually turns both queries and keys, so sites can't tell them apart."""
     branch = experiment.branch
-    found: dict[int, tuple[int, Rotation]] = {}
-    for index, step in experiment.steps(_JOINS):
-        after = branch.result(index)
+    found: dict[int, Rotation] = {}
+    for index in (index for index in branch.unequal[:_MOST_STEPS] if branch.name(index) in _JOINS):
+        step, after = branch.steps[index], branch.result(index)
         if after is None or after.ndim < 3 or after.shape[-1] % 2 or after.shape[-1] < 4 or not is_float(after.dtype):
             continue
         earlier = branch.upstream(step.reads)
         if not found.keys().isdisjoint(earlier):
             continue
         keys = [key for at in earlier[::-1][: 2 * _LONGEST] for key in branch.steps[at].reads]
-        for key in (key for key in dict.fromkeys(keys) if key in branch.varying):
+        # Earliest first, since the quarter turn on the way has the same lengths too.
+        for key in sorted(branch.varying.intersection(keys)):
             before = branch.value(key)
             if before is None or before.shape != after.shape or before.dtype != after.dtype:
                 continue
             rotation = next(filter(None, (Rotation.between(before, after, layout) for layout in _LAYOUTS)), None)
-            # Moving channels about keeps their lengths too, and turns them all by quarters or by chance.
-            if rotation and rotation.turns.size < after.size // 2 and not np.allclose(rotation.turns**4, 1, 0, 1e-3):
-                found[index] = key, rotation
+            # Moving channels about can keep their lengths too.
+            if rotation and not np.allclose(np.sort(np.abs(before)), np.sort(np.abs(after))):
+                found[index] = rotation
                 break
     return found
+
+
+def _turned(change: Callable[[Rotation], Array], rotation: Rotation, call: Call) -> Array:
+    return change(rotation)
 
 
 def rotary(experiment: Experiment) -> Iterator[Rewrite]:
     rotations = _rotations(experiment)
     if not rotations:
         return
-    index, (_, first) = next(iter(rotations.items()))
+    index, first = next(iter(rotations.items()))
     layout = first.layout
 
     def everywhere(change: Callable[[Rotation], Array]) -> Callable[[Experiment], Edits]:
-        def edit(call: Call, before: Array) -> Array:
-            rotation = Rotation.between(before, call(), layout)
-            return change(rotation) if rotation else np.asarray(call())
+        def edits(on: Experiment) -> Edits:
+            found = rotations if on is experiment else _rotations(on)
+            return {at: partial(_turned, change, rotation) for at, rotation in found.items()}
 
-        each = [experiment.using(at, key, edit) for at, (key, _) in rotations.items()]
-        return lambda other: {at: one for edits in each for at, one in edits(other).items()}
+        return edits
 
     other: Layout = "halves" if layout == "interleaved" else "interleaved"
     for table, partner, becomes in (

@@ -8,10 +8,10 @@ import numpy as np
 
 from portamento.model.tape import Call
 from portamento.tensors import Array
-from portamento.verification.operations.branch import Branch
+from portamento.verification.operations.branch import MOVES, Branch
 from portamento.verification.pairing import kind_of
-from portamento.verification.rewrites.experiment import MOVES, Experiment, Rewrite, given_as
-from portamento.verification.suspect import is_within
+from portamento.verification.recording import is_within
+from portamento.verification.rewrites.experiment import Experiment, Rewrite, calling, given_as
 
 _MOST_BYPASSES = 96
 _RECENT = 8
@@ -101,6 +101,16 @@ def term_left_out(experiment: Experiment) -> Iterator[Rewrite]:
                 cause = "extra residual" if experiment.on_port else "missing residual"
             was = f"both terms of the {step.operation.name}"
             yield Rewrite(cause, was, f"only its {name}", index, experiment.at(index, partial(_only, name)))
+
+
+def sign(experiment: Experiment) -> Iterator[Rewrite]:
+    for index, step in experiment.steps(["add", "sub"]):
+        own = step.operation.name
+        other = "sub" if own == "add" else "add"
+        yield Rewrite("opposite sign", own, other, index, experiment.at(index, partial(calling, other)))
+        if own == "sub" and len(step.reads) == 2:
+            edits = experiment.at(index, lambda call: -call())
+            yield Rewrite("opposite sign (terms swapped)", "the difference", "its negative", index, edits)
 
 
 def _is_norm_of(experiment: Experiment, key: int, other: int) -> bool:
