@@ -23,8 +23,10 @@ class Alignment:
     step: Step
     port: Joining
     reference: Mapping[str, Trim]
+    hidden: Collection[str]
+    """The reference's layers that are not compared."""
     delays: Mapping[str, int]
-    """Of the port's values that are like the reference's, and late. Each is in its own frames."""
+    """Of the port's values that are late, each in its own frames."""
     frames: Mapping[str, int]
     """In one chunk, of each of the port's values that is joined."""
     outputs: Mapping[str, str]
@@ -101,14 +103,10 @@ class Reading:
                 own[track.name] = partial(_masked, mask)
         return [Overrides(substitute=own) for own in substitutes]
 
-    def alignment(self) -> Alignment:
-        alike, unlike = self._warmed, []
-        with suppress(CannotRun):
-            unlike = self._linker.unlike(alike, *self._values(self._changed_halfway()))
-        if any(link.delay for link in alike):
-            # These are wrong on later frames too, so nothing is excused. A correction is then judged past its warm-up.
-            most = max(link.warm_up for link in alike)
-            unlike = [replace(one, warm_up=min(most + one.delay, one.port.frames // 4)) for one in unlike]
+    def alignment(self, in_step: bool) -> Alignment:
+        """`in_step`: the reference is a step model that takes the same chunks."""
+        alike = self._warmed
+        unlike, hidden = self._unlike()
         links = [*alike, *unlike]
         # The first link of each value counts.
         of_reference = {link.reference.name: link for link in reversed(links)}
@@ -116,6 +114,11 @@ class Reading:
         of_port |= {link.port.name: link for link in of_reference.values() if link.alike}
         seams = {name: link.port.seam for name, link in of_port.items()}
         seams |= self._other_outputs(of_reference.keys(), seams)
+        if in_step and not any(link.delay for link in links):
+            # A layer of another shape may be the fault itself.
+            rest = [name for name in self._chunked if name not in seams and not is_output(name)]
+            seams |= {name: likely_seam(self._chunked[name], self.step) for name in rest}
+        late = {name for name, link in of_port.items() if link.delay and (link.alike or is_output(name))}
         return Alignment(
             self.step,
             Joining(
@@ -123,11 +126,32 @@ class Reading:
                 {name: link.port_trim for name, link in of_port.items()},
             ),
             {name: link.reference_trim for name, link in of_reference.items()},
-            {name: link.delay for name in self._chunked if (link := of_port.get(name)) and link.alike and link.delay},
+            hidden,
+            {name: of_port[name].delay for name in self._chunked if name in late},
             {name: _frames_in_a_chunk(link.port) for name, link in of_port.items()},
             {name: of_reference[name].port.name for name in self._whole if is_output(name) and name in of_reference},
             [name for name in self._chunked if name not in seams and name.partition("#")[0] in self._port.layers],
         )
+
+    def _unlike(self) -> tuple[list[Link], set[str]]:
+        """The links that values don't vouch for, and the reference's layers that are better left out."""
+        changed: tuple[Arrays, Chunked] = {}, {}
+        if not self.settled:
+            with suppress(CannotRun):
+                changed = self._values(self._changed_halfway())
+        links = self._linker.unlike(self._warmed, *changed)
+        outputs = [link for link in links if is_output(link.port.name)]
+        if outputs and all(link.starts_alike for link in outputs):
+            # The port starts right. So a layer that differs from its first frame on is only folded or fused,
+            # which no later value can show once they are all wrong.
+            kept = [link for link in links if link.starts_alike]
+            return kept, {link.reference.name for link in links} - {link.reference.name for link in kept}
+        if any(link.delay for link in self._warmed):
+            # These layers are wrong on later frames too. A correction of one is then judged past its warm-up.
+            most = max(link.warm_up for link in self._warmed)
+            inner = [link for link in links if link not in outputs]
+            links = [*outputs, *(replace(one, warm_up=min(most + one.delay, one.port.frames // 4)) for one in inner)]
+        return links, set()
 
     def _changed_halfway(self) -> Arrays:
         cutting = self.step.cutting

@@ -32,7 +32,7 @@ def axes_for(shape: Shape, declared: Declared | None) -> list[tuple[int, bool]]:
     elif len(declared) != len(shape) or len(_misfits(shape, declared)) > 1:
         found = []
     else:
-        axes.sort(key=lambda axis: (batch and axis == 0, declared[axis] is not None, not _one_frame(shape, axis)))
+        axes.sort(key=lambda axis: (batch and axis == 0, _fixed_length(declared, axis)))
         found = [(axis, False) for axis in _misfits(shape, declared) or axes]
     if not found:
         chunk = tuple(length or "any" for length in declared)
@@ -49,9 +49,13 @@ def _misfits(shape: Shape, declared: Declared) -> list[int]:
     ]
 
 
-def _one_frame(shape: Shape, axis: int) -> bool:
-    waveform = shape[-1] == np.prod(shape) >= _LEAST_SAMPLES
-    return shape[axis] == 1 and not waveform
+def _fixed_length(declared: Declared, axis: int) -> float:
+    """To sort by: a free axis first, and then the shortest, since a chunk has fewer frames than features."""
+    length = declared[axis]
+    if length is None:
+        return 0
+    waveform = axis == len(declared) - 1 and set(declared[:-1]) <= {1, None} and length >= _LEAST_SAMPLES
+    return 0.5 if waveform else length
 
 
 def free_windows(shape: Shape, axis: int, recorded: bool) -> list[int]:

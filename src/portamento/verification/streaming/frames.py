@@ -18,6 +18,7 @@ _QUANTILES = 8
 _SAMPLED_FRAMES = 48
 _AS_GOOD = 3  # times the least error: a longer delay has to be plainly better than a shorter one
 _ROUNDING = 1e-6
+_SAME_FRAME = 1e-5
 
 
 def fingerprints(values: Array, axis: int) -> Array:
@@ -109,6 +110,11 @@ def agrees_throughout(reference: Track, port: Track, delay: int, within: float) 
     frames = min(reference.frames, port.frames - delay)
     errors = np.abs(port.prints[delay : delay + frames] - reference.prints[:frames])
     return bool(errors.max() <= within * np.abs(reference.prints).max())
+
+
+def starts_alike(reference: Track, port: Track, delay: int = 0) -> bool:
+    error = np.abs(port.prints[delay] - reference.prints[0]).max()
+    return bool(error <= _SAME_FRAME * np.abs(reference.prints).max())
 
 
 def first_change(before: Track, after: Sequence[Array]) -> int | None:

@@ -39,13 +39,14 @@ def readings_of(
 ) -> Iterator[Given]:
     """`model` is the reference, and `states` are the port's. There are several only where no shape is known."""
     reference, port = signatures
-    rate = (model.front_end or FrontEnd()).sample_rate
+    front_end = model.front_end or (probe.waveform() if probe.audio else FrontEnd(probe.rate))
+    rate = front_end.sample_rate
     traced = probe.traced or ([run.case for run in model.runner.runs] if isinstance(model.runner, Replay) else [])
     inputs = probe.inputs or next((case.inputs for case in traced if not case.derived), None)
     if inputs:
         yield _with_a_rate(_taken_apart(inputs, reference, port, states), signatures, rate)
         return
-    clips = probe.clips(model.front_end or FrontEnd())
+    clips = probe.clips(front_end)
     names = [clip.name if len(clips) == 1 else f"{clip.name} ({n})" for n, clip in enumerate(clips, 1)]
     recordings = {name: clip.samples for name, clip in zip(names, clips, strict=True)}
     for made in _made_up(reference, port, states, bool(probe.audio)):

@@ -42,17 +42,21 @@ def suggesting_state(port: Runner) -> Iterator[None]:
     try:
         yield
     except PortamentoError as error:
-        pairs = {} if isinstance(error, (MemoryError, OSError)) else _from_its_signature(port)
+        pairs = {} if isinstance(error, (MemoryError, OSError)) else _from_its_signature(port, error.problem)
         if pairs:
             error.advice += (f"The port looks like a step model. To run it chunk by chunk, add {_flags(pairs)}.",)
         raise
 
 
-def _from_its_signature(port: Runner) -> dict[str, str]:
+def _from_its_signature(port: Runner, problem: str) -> dict[str, str]:
     signature = Signature.of(port)
     declared = signature.declared
     zeros = {name: np.zeros([n or 1 for n in one.shape], one.dtype) for name, one in declared.items()}
+    named = [name for name in list(declared)[1:] if named_like_a_state(name)]
     with suppress(CannotRun, PortamentoError):
         if len(zeros) > 1:
             return _evident(zeros, port.run(zeros))
-    return dict.fromkeys(filter(named_like_a_state, signature.names[1:]), "OUTPUT")
+    # Python names the arguments that a call lacks.
+    lacking = [name for name in signature.names[1:] if repr(name) in problem]
+    evident = len(lacking) > 1 or any(map(named_like_a_state, lacking))
+    return dict.fromkeys(lacking if evident else named, "OUTPUT")

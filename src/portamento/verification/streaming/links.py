@@ -16,6 +16,7 @@ from portamento.verification.streaming.frames import (
     delay_between,
     first_change,
     laid_like,
+    starts_alike,
     whole_tracks,
 )
 from portamento.verification.streaming.step import STATE
@@ -41,6 +42,10 @@ class Link:
     @property
     def exact(self) -> bool:
         return self.alike and agrees_throughout(self.reference, self.port, self.delay, EXACT)
+
+    @property
+    def starts_alike(self) -> bool:
+        return starts_alike(self.reference, self.port, self.delay)
 
     @property
     def _unreached(self) -> int:
@@ -116,7 +121,8 @@ class Linker:
         ]
         links: list[Link] = []
         seen: tuple[set[str], set[str]] = set(), set()
-        for reference, port in sorted(options, key=lambda option: self._unlikeness(*option)):
+        options.sort(key=lambda option: (not starts_alike(*option), self._unlikeness(*option)))
+        for reference, port in options:
             if reference.name not in seen[0] or port.name not in seen[1]:
                 seen[0].add(reference.name)
                 seen[1].add(port.name)

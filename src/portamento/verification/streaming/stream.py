@@ -26,6 +26,7 @@ from portamento.verification.streams import LEAST_CHUNKS
 _ALIGNED_CHUNKS = 61  # a prime, which no other axis is likely to be a multiple of. Half of it is the longest delay.
 _MOST_LEADS = 3
 _LONG_CHUNKS = 300
+_LONG_FRAMES = 2 * LONGEST_FRAMES  # that attention may be run over
 _LONG_VALUES = 16_000_000  # in all the layers of a long stream
 
 
@@ -57,12 +58,12 @@ class Stream:
     def sample(self) -> Arrays:
         return self._inputs(self.plan.steps[0], TRIAL_CHUNKS)
 
-    def whole_reference(self, runner: Runner, silent: int = 0, trims: Mapping[str, Trim] | None = None) -> Runner:
+    def whole_reference(self, runner: Runner, silent: int = 0, trims: Mapping[str, Trim] | None = None, hidden: Collection[str] = ()) -> Runner:
         plan = self.plan
         if plan.reference:
             runner = Stepped(runner, plan.reference, self._reference_joining)
         names = {name: name for name in plan.taken} if plan.reference else plan.taken
-        return Trimmed(runner, partial(taken, names, plan.steps[0].cutting.axes, silent), trims or {})
+        return Trimmed(runner, partial(taken, names, plan.steps[0].cutting.axes, silent), trims or {}, hidden)
 
     def align(self, reference: Runner, port: Runner) -> None:
         """With both models' rounding taken out, so that values which should be equal are."""
@@ -72,7 +73,8 @@ class Stream:
                 readings.append(self._read(reference, port, step))
                 if readings[-1].settled:
                     break
-            self.alignment = max(readings, key=lambda reading: reading.score).alignment()
+            best, twin = max(readings, key=lambda reading: reading.score), self.plan.reference
+            self.alignment = best.alignment(twin is not None and twin.cutting == best.step.cutting)
 
     def _read(self, reference: Runner, port: Runner, step: Step) -> Reading:
         """A model may have a longest stream. If only the port has, the comparison will say so."""
@@ -92,10 +94,11 @@ class Stream:
             yield replace(best.step, cutting=replace(best.step.cutting, skipped=lead))
 
     def reference(self, model: LoadedModel) -> LoadedModel:
+        trims, hidden = self.alignment.reference, self.alignment.hidden
         if isinstance(model.runner, Replay):
-            return replace(model, runner=trimmed_trace(model.runner, self.alignment.reference))
+            return replace(model, runner=trimmed_trace(model.runner, trims, hidden))
         silent = self.alignment.step.cutting.skipped
-        return replace(model, runner=self.whole_reference(model.runner, silent, self.alignment.reference))
+        return replace(model, runner=self.whole_reference(model.runner, silent, trims, hidden))
 
     def port(self, model: LoadedModel) -> LoadedModel:
         return replace(model, runner=StreamedPort(model.runner, self))
@@ -125,9 +128,8 @@ class Stream:
             cases.insert(0, as_excerpt(Case(cases[0].name, brief, length=cutting.steps(brief)), cases[0].name))
         if "length" in vary and extent and not plan.only_length:
             # A cache that fills, or a position that wraps, shows only late.
-            chunks = min(
-                _LONG_CHUNKS, 2 * least * _LONG_VALUES // extent.values, 2 * least * LONGEST_FRAMES // extent.frames
-            )
+            times = min(_LONG_VALUES / extent.values, _LONG_FRAMES / extent.frames)
+            chunks = min(_LONG_CHUNKS, int(2 * least * times))
             steps = plan.length(cutting, chunks)
             inputs = plan.sources[0].take(steps)
             if steps > max(case.length for case in cases) and accepts(reference, inputs):

@@ -1,7 +1,7 @@
 """The reference of a stream, without the frames that the port doesn't give."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -16,16 +16,16 @@ from portamento.verification.streaming.chunks import Trim, along
 
 
 class Trimmed(Altered):
-    def __init__(self, inner: Runner, inputs: Callable[[Arrays], Arrays], trims: Mapping[str, Trim]) -> None:
+    def __init__(self, inner: Runner, inputs: Callable[[Arrays], Arrays], trims: Mapping[str, Trim], hidden: Collection[str]) -> None:
         super().__init__(inner, inputs=inputs)
-        self._trims = trims
+        self._trims, self._hidden = trims, hidden
 
     def _trimmed(self, name: str, values: Array) -> Array:
         return self._trims[name].apply(as_real(values)) if self._trims.get(name) else values
 
     def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
         def hear(name: str, values: Array) -> None:
-            if tap:
+            if tap and name not in self._hidden:
                 tap(name, self._trimmed(name, values))
 
         def substitute(name: str, values: Array) -> Array:
@@ -49,11 +49,12 @@ def taken(names: Mapping[str, str], axes: Mapping[str, int], silent: int, inputs
     return {names[name]: values for name, values in kept.items()}
 
 
-def trimmed_trace(trace: Replay, trims: Mapping[str, Trim]) -> Replay:
+def trimmed_trace(trace: Replay, trims: Mapping[str, Trim], hidden: Collection[str]) -> Replay:
     """It stays a trace, with the noise that was stored in it."""
 
     def trimmed(values: Tensors) -> Tensors:
-        return {name: Held(trims[name].apply(one.read())) if trims.get(name) else one for name, one in values.items()}
+        kept = {name: tensor for name, tensor in values.items() if name not in hidden}
+        return {name: Held(trims[name].apply(one.read())) if trims.get(name) else one for name, one in kept.items()}
 
     shorter = copy.copy(trace)
     shorter.runs = [replace(run, values=trimmed(run.values)) for run in trace.runs]
