@@ -15,7 +15,7 @@ from portamento.verification.streaming.chunks import Seam, Trim, along
 from portamento.verification.streaming.frames import Track, changed_frames
 from portamento.verification.streaming.links import Chunked, Link, Linker
 from portamento.verification.streaming.runners import Joining
-from portamento.verification.streaming.step import Step, by_name, everything
+from portamento.verification.streaming.step import STATE, Step, by_name, everything
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Alignment:
     outputs: Mapping[str, str]
     """The port's output for each of the reference's that runs along time."""
     unjoined: Sequence[str]
-    """The port's layers that have no like along time in the reference."""
+    """The port's layers whose frames no layer of the reference has."""
 
 
 class Reading:
@@ -144,7 +144,7 @@ class Reading:
         if outputs and all(link.starts_alike for link in outputs):
             # The port starts right. So a layer that differs from its first frame on is only folded or fused,
             # which no later value can show once they are all wrong.
-            kept = [link for link in links if link.starts_alike]
+            kept = [link for link in links if link.starts_alike or link.port.name.startswith(STATE)]
             return kept, {link.reference.name for link in links} - {link.reference.name for link in kept}
         if any(link.delay for link in self._warmed):
             # These layers are wrong on later frames too. A correction of one is then judged past its warm-up.

@@ -58,7 +58,9 @@ class Stream:
     def sample(self) -> Arrays:
         return self._inputs(self.plan.steps[0], TRIAL_CHUNKS)
 
-    def whole_reference(self, runner: Runner, silent: int = 0, trims: Mapping[str, Trim] | None = None, hidden: Collection[str] = ()) -> Runner:
+    def whole_reference(
+        self, runner: Runner, silent: int = 0, trims: Mapping[str, Trim] | None = None, hidden: Collection[str] = ()
+    ) -> Runner:
         plan = self.plan
         if plan.reference:
             runner = Stepped(runner, plan.reference, self._reference_joining)

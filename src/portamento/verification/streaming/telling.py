@@ -97,7 +97,7 @@ def stream_notes(comparison: Comparison) -> Iterator[str]:
     if covered.not_compared:
         yield f"Not compared: {'; '.join(covered.not_compared)}."
     if unjoined := stream.alignment.unjoined:
-        yield f"These layers of the port have no like along time in the reference: {some(unjoined)}."
+        yield f"No layer of the reference has the frames of the port's {some(unjoined)}, so these were not paired."
 
 
 def _delays(stream: Stream, covered: StreamCoverage) -> Iterator[str]:

@@ -16,7 +16,9 @@ from portamento.verification.streaming.chunks import Trim, along
 
 
 class Trimmed(Altered):
-    def __init__(self, inner: Runner, inputs: Callable[[Arrays], Arrays], trims: Mapping[str, Trim], hidden: Collection[str]) -> None:
+    def __init__(
+        self, inner: Runner, inputs: Callable[[Arrays], Arrays], trims: Mapping[str, Trim], hidden: Collection[str]
+    ) -> None:
         super().__init__(inner, inputs=inputs)
         self._trims, self._hidden = trims, hidden
 
