@@ -59,7 +59,7 @@ FAULTS = [
 def test_a_wrong_fold_is_named(tmp_path, kind, plant, layers, cause):
     plant(faulty := Net())
     port = fused(faulty) if kind == "fused" else to_onnx(faulty, tmp_path / "a.onnx", X)
-    found = portamento.verify(Net(), port, inputs=(X,), vary="none").first_divergence
+    (found,) = portamento.verify(Net(), port, inputs=(X,), vary="none").divergences
     assert found.cause == cause and found.layer in layers.split()
 
 

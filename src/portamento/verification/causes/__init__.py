@@ -5,6 +5,7 @@ from collections.abc import Callable
 from portamento.verification.causes import (
     activation,
     attention,
+    biases,
     channels,
     epsilon,
     folded,
@@ -27,10 +28,11 @@ from portamento.verification.suspect import Finding, Suspect
 CAUSES: tuple[Callable[[Suspect], Finding | None], ...] = (
     training.training_mode,
     precision.overflow,
-    recurrent.second_bias,
+    biases.second_bias,
     gru.gru_formula,
     recurrent.directions,
     recurrent.gate_order,
+    recurrent.gates_and_directions,
     folded.statistics,
     rearranged.packed_order,
     rearranged.transposed,

@@ -9,12 +9,15 @@ from functools import cache
 
 import numpy as np
 
+from portamento.model import Overrides
 from portamento.tensors import Array, Shape, Tensors
 from portamento.tensors.dtypes import FLOAT64, is_float
-from portamento.verification.causes.unpaired import unproven
-from portamento.verification.matching.blocks import Block, cut, forms, lines_shape
+from portamento.verification.causes.unpaired import mends, unproven
+from portamento.verification.matching.blocks import Block, cut, forms, lines_shape, written
 from portamento.verification.matching.cells import Cell, cells_of
 from portamento.verification.suspect import Suspect
+
+Changes = list[tuple[Block, Array]]
 
 _ALIKE = 4e-3  # of the root mean square: bfloat16 keeps a value this well
 
@@ -63,6 +66,11 @@ def biases_of(cell: Cell, gate: int, tensors: Tensors) -> tuple[Array, Array]:
         for block in (cell.input_bias[gate], cell.hidden_bias[gate])
     )
     return first, second
+
+
+def mends_with(suspect: Suspect, changes: Changes) -> bool:
+    weights = written(suspect.port.weights(), changes)
+    return bool(weights) and mends(suspect, Overrides(weights=weights))
 
 
 def suspected_cells(suspect: Suspect) -> list[Cell]:

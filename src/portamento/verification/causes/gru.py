@@ -11,7 +11,7 @@ from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import FLOAT64, is_float
 from portamento.tensors.size import numeric
 from portamento.verification.causes.gates import biases_of, distance, suspected_cells
-from portamento.verification.causes.unpaired import blamed
+from portamento.verification.causes.unpaired import blamed, mends
 from portamento.verification.layout import Layout, layouts
 from portamento.verification.matching.cells import Cell
 from portamento.verification.suspect import Finding, Suspect
@@ -110,24 +110,36 @@ def _gives_the_ports(suspect: Suspect, name: str, output: Array) -> bool:
     return suspect.reproduces(Overrides(substitute={name: lambda own: output.astype(own.dtype)}), loose=True)
 
 
+def _reset(suspect: Suspect, path: str, should_be_first: bool, evidence: str) -> Finding:
+    formula = "W(r * h) + b" if should_be_first else "r * (W h + b)"
+    fix = f"Give the candidate {formula}. In ONNX, that is linear_before_reset={int(not should_be_first)}."
+    cause = f"GRU reset {'after' if should_be_first else 'before'} the hidden projection"
+    return Finding(cause, fix, evidence, blamed(suspect, path))
+
+
 def _finding(suspect: Suspect, path: str, right: Formula, used: Formula) -> Finding:
-    at = blamed(suspect, path)
     if used.resets_first == right.resets_first:
         evidence = "With the update gate's two shares exchanged, the reference's GRU gives what the port does."
-        return Finding("GRU update gate inverted", "Make the new state z * h + (1 - z) * n.", evidence, at)
-    wrong = "before" if used.resets_first else "after"
-    evidence = f"If it resets {wrong} the hidden projection, the reference's GRU gives what the port does."
-    formula = "W(r * h) + b" if right.resets_first else "r * (W h + b)"
-    setting = {"linear_before_reset": int(not right.resets_first)}
-    if suspect.victim.port in suspect.port.layers and suspect.mends(Overrides(settings={suspect.victim.port: setting})):
-        evidence += " With its linear_before_reset changed, the port's error goes."
-    fix = f"Give the candidate {formula}. In ONNX, that is linear_before_reset={int(not right.resets_first)}."
-    return Finding(f"GRU reset {wrong} the hidden projection", fix, evidence, at)
+        fix = "Make the new state z * h + (1 - z) * n."
+        return Finding("GRU update gate inverted", fix, evidence, blamed(suspect, path))
+    evidence = "With its reset gate on the other side of the projection, the reference's GRU gives what the port does."
+    return _reset(suspect, path, right.resets_first, evidence)
+
+
+def _by_setting(suspect: Suspect, path: str) -> Finding | None:
+    """A graph's GRU says where it resets."""
+    layer = suspect.victim.port
+    for value in (1, 0) if layer in suspect.port.layers else ():
+        if mends(suspect, Overrides(settings={layer: {"linear_before_reset": value}})):
+            return _reset(suspect, path, not value, f"With linear_before_reset={value}, the error goes.")
+    return None
 
 
 def gru_formula(suspect: Suspect) -> Finding | None:
     values, victim = suspect.failure.reference.values, suspect.victim.reference
     grus = [cell for cell in suspected_cells(suspect) if cell.gates == 3]
+    if grus and (finding := _by_setting(suspect, grus[-1].path)):
+        return finding
     for path, group in groupby(grus, lambda cell: cell.path):
         cells = list(group)
         # A cell's layer may be called for each step, or be inside one that gives the whole sequence.

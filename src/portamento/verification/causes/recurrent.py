@@ -1,37 +1,28 @@
-"""An LSTM or a GRU has the right values, in other gates or directions, or with its two biases wrongly combined."""
+"""An LSTM or a GRU has the right values, in other gates or directions."""
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations, islice, permutations
+from dataclasses import replace
+from itertools import combinations, islice, permutations, product
 
 import numpy as np
 
 from portamento.errors import some
-from portamento.model import Overrides
-from portamento.tensors import Array
-from portamento.verification.causes.gates import SHARES, Place, Twin, alike, biases_of, suspected_cells, twins_of
-from portamento.verification.causes.unpaired import blamed, mends
-from portamento.verification.matching.blocks import Block, written
-from portamento.verification.matching.cells import CANDIDATE, GATES, Cell, cells_of
+from portamento.verification.causes.gates import Changes, Place, Twin, mends_with, suspected_cells, twins_of
+from portamento.verification.causes.unpaired import blamed
+from portamento.verification.matching.cells import GATES
 from portamento.verification.suspect import Finding, Suspect
-
-Changes = list[tuple[Block, Array]]
 
 _USUAL_ORDERS = ((0, 1, 2, 3), (0, 3, 1, 2), (0, 1, 3, 2), (0, 1, 2), (1, 0, 2))  # torch's, ONNX's and Core ML's
 _MOST_SUBSETS = 15
-
-
-def _mends(suspect: Suspect, changes: Changes) -> bool:
-    weights = written(suspect.port.weights(), changes)
-    return bool(weights) and mends(suspect, Overrides(weights=weights))
 
 
 def _order(places: Sequence[Place]) -> tuple[int, ...]:
     return tuple(place.gate for place in places)
 
 
-def _misplaced(twin: Twin, order: tuple[int, ...]) -> list[list[Place]]:
-    """Its groups that have each gate once, in another order."""
-    whole = (group for group in twin.groups if sorted(_order(group)) == sorted(order))
+def _misplaced(groups: Sequence[list[Place]], order: tuple[int, ...]) -> list[list[Place]]:
+    """The groups that have each gate once, in another order."""
+    whole = (group for group in groups if sorted(_order(group)) == sorted(order))
     return [group for group in whole if _order(group) != order]
 
 
@@ -45,8 +36,8 @@ def gate_order(suspect: Suspect) -> Finding | None:
     twins = twins_of(suspect)
     for gates in sorted({twin.cell.gates for twin in twins}):
         for order in sorted(permutations(range(gates)), key=lambda order: order not in _USUAL_ORDERS):
-            wrong = [(twin.cell, group) for twin in twins for group in _misplaced(twin, order)]
-            if not _mends(suspect, [change for _, group in wrong for change in _in_order(group, order)]):
+            wrong = [(twin.cell, group) for twin in twins for group in _misplaced(twin.groups, order)]
+            if not mends_with(suspect, [change for _, group in wrong for change in _in_order(group, order)]):
                 continue
             cell, group = wrong[0]
             has, reads = (", ".join(GATES[gates][gate] for gate in one) for one in (_order(group), order))
@@ -75,17 +66,46 @@ def _sizes(twin: Twin) -> tuple[int, ...]:
     return twin.cell.width, twin.cell.units, *map(len, twin.groups)
 
 
-def _exchanged(forward: Twin, backward: Twin) -> Iterator[tuple[Block, Array]]:
+def _exchanged(forward: Twin, backward: Twin) -> Iterator[list[Place]]:
+    """Each group of places, with the other direction's values in it."""
     for one, other in zip(forward.groups, backward.groups, strict=True):
-        for a, b in zip(one, other, strict=True):
-            yield from ((a.block, b.values), (b.block, a.values))
+        for places, values in ((one, other), (other, one)):
+            yield [replace(value, block=place.block) for place, value in zip(places, values, strict=True)]
+
+
+def _choices(twins: Sequence[Twin]) -> Iterator[tuple[tuple[Twin, Twin], ...]]:
+    """The two-way layers that may have been swapped: all of them, and then the fewest first."""
+    layers = list(_two_way(twins))
+    counts = dict.fromkeys((len(layers), *range(1, len(layers)))) if layers else ()
+    return islice((subset for count in counts for subset in combinations(layers, count)), _MOST_SUBSETS)
+
+
+def gates_and_directions(suspect: Suspect) -> Finding | None:
+    """Both faults in one layer, where mending either alone shows nothing."""
+    twins = twins_of(suspect)
+    for chosen, order in product(_choices(twins), _USUAL_ORDERS):
+        swapped = [twin for pair in chosen for twin in pair]
+        groups = [group for pair in chosen for group in _exchanged(*pair)]
+        changes = [(place.block, place.values) for group in groups for place in group]
+        groups += [group for twin in twins if not any(twin is one for one in swapped) for group in twin.groups]
+        wrong = _misplaced(groups, order)
+        if wrong and mends_with(suspect, changes + [change for group in wrong for change in _in_order(group, order)]):
+            cells = some(str(forward.cell) for forward, _ in chosen)
+            names = some(dict.fromkeys(place.block.name for group in wrong for place in group))
+            reads = ", ".join(GATES[len(order)][gate] for gate in order)
+            return Finding(
+                "directions swapped, and gate order",
+                f"Exchange the two directions of {cells}. Then put the gates of {names} in the order {reads}.",
+                "With both changes, the error goes.",
+                blamed(suspect, swapped[0].cell.path),
+            )
+    return None
 
 
 def directions(suspect: Suspect) -> Finding | None:
-    layers = list(_two_way(twins_of(suspect)))
-    counts = dict.fromkeys((len(layers), *range(1, len(layers)))) if layers else ()
-    for chosen in islice((subset for count in counts for subset in combinations(layers, count)), _MOST_SUBSETS):
-        if _mends(suspect, [change for pair in chosen for change in _exchanged(*pair)]):
+    for chosen in _choices(twins_of(suspect)):
+        places = [place for pair in chosen for group in _exchanged(*pair) for place in group]
+        if mends_with(suspect, [(place.block, place.values) for place in places]):
             cells = some(str(forward.cell) for forward, _ in chosen)
             return Finding(
                 "directions swapped",
@@ -111,57 +131,4 @@ def _joined_wrongly(suspect: Suspect) -> Finding | None:
             evidence = f"The second half of the port's output is the reference's, reversed along axis {time}."
             fix = "Reverse the backward direction's output in time before joining it."
             return Finding("backward direction left reversed", fix, evidence)
-    return None
-
-
-def _bias_blocks(twin: Twin, gate: int, known: Sequence[Cell]) -> list[Block]:
-    """Where the port keeps a gate's biases. One that is zero can't be found by value, but the port's cell shows it."""
-    hidden = next(place.block for place in twin.hidden if place.gate == gate)
-    for cell in (cell for cell in known if hidden in cell.hidden):
-        index = cell.hidden.index(hidden)
-        return [block for block in (cell.input_bias[index], cell.hidden_bias[index]) if block]
-    return [place.block for place in (*twin.first_biases, *twin.second_biases) if place.gate == gate][:2]
-
-
-def _bias_fault(has: Sequence[Array], first: Array, second: Array, apart: bool) -> str:
-    """`apart`: the two are not just summed. Empty if the gate is right, or wrong in some other way."""
-    total = sum(has, np.zeros_like(first))
-    if alike(total, first + second):
-        kept = alike(has[1] if len(has) == 2 else 0 * second, second)
-        return "second bias outside the GRU reset" if apart and not kept else ""
-    shares = next(((a, b) for a, b in SHARES if alike(total, a * first + b * second)), None)
-    if shares is None or not (first.any() and second.any()):
-        return ""
-    return "doubled second bias" if 2 in shares else "lost second bias"
-
-
-def second_bias(suspect: Suspect) -> Finding | None:
-    twins = twins_of(suspect)
-    reference, port = suspect.reference.weights(), suspect.port.weights()
-    known = cells_of(suspect.port) if twins else []
-    faults: dict[Cell, str] = {}
-    right: Changes = []
-    copied: Changes = []  # the port's biases, in the reference
-    every_gate = [(twin, gate) for twin in twins for gate in range(twin.cell.gates)]
-    for twin, gate in every_gate:
-        cell, blocks = twin.cell, _bias_blocks(twin, gate, known)
-        first, second = biases_of(cell, gate, reference)
-        has = [block.read(port).astype(first.dtype) for block in blocks]
-        if fault := _bias_fault(has, first, second, apart=cell.gates == 3 and gate == CANDIDATE):
-            faults.setdefault(cell, fault)
-            right += zip(blocks, [first, second] if len(blocks) == 2 else [first + second], strict=False)
-            own = filter(None, (cell.input_bias[gate], cell.hidden_bias[gate]))
-            copied += zip(own, [*has, 0 * second], strict=False)
-    if not faults:
-        return None
-    cell, cause = next(iter(faults.items()))
-    fix = f"Give each gate of {some(map(str, faults))} the sum of the reference's two biases, once."
-    if cell.gates == 3:
-        fix += " The candidate's hidden bias stays apart: it is added before the reset gate is applied."
-    if _mends(suspect, right):
-        return Finding(cause, fix, "With both of the reference's biases, the error goes.", blamed(suspect, cell.path))
-    if suspect.reproduces(Overrides(weights=written(reference, copied))):
-        fix += " If the port's cell has no such bias, it needs one."
-        evidence = "With the port's biases, the reference gives what the port does."
-        return Finding(cause, fix, evidence, blamed(suspect, cell.path))
     return None

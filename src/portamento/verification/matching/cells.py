@@ -17,7 +17,7 @@ CANDIDATE = 2
 """A GRU's gate whose two biases can't be summed, since the reset gate scales only the second."""
 
 _LETTERS = {4: "ifgo", 3: "rzn"}
-_ONNX_PLACES = {4: (0, 2, 3, 1), 3: (1, 0, 2), 1: (0,)}  # it packs i, o, f, g and z, r, n
+_ONNX_PLACES = {4: (0, 2, 3, 1), 3: (1, 0, 2)}  # it packs i, o, f, g and z, r, n
 _PART = r"(?P<part>weight|kernel|bias)"
 _SPELLINGS = [
     re.compile(rf"(?:(?P<path>.+)\.)?{ending}")
@@ -84,7 +84,7 @@ def _by_spelling(tensors: Tensors) -> dict[tuple[str, str], dict[Key, str]]:
     return found
 
 
-def _packing(names: Mapping[Key, str], shapes: Mapping[Key, Shape]) -> tuple[int, int, Form] | None:
+def _packing(names: Mapping[Key, str], shapes: Mapping[Key, Shape], projects: bool) -> tuple[int, int, Form] | None:
     """The count of gates, their units, and the way that the matrices lie."""
     hidden = [key for key in names if key[:2] == ("hidden", False) and len(shapes[key]) == 2 and all(shapes[key])]
     if not hidden:
@@ -93,6 +93,8 @@ def _packing(names: Mapping[Key, str], shapes: Mapping[Key, Shape]) -> tuple[int
     square: Form = "columns" if names[hidden[0]].endswith("kernel") else "rows"
     if hidden[0][2]:
         return (len(hidden), rows, square) if len(hidden) in _LETTERS else None
+    if projects:  # an LSTM whose state is narrower than its gates
+        return (4, rows // 4, "rows") if rows % 4 == 0 else None
     gates, rest = divmod(max(rows, columns), min(rows, columns))
     if rest or gates not in GATES:
         return None
@@ -101,13 +103,11 @@ def _packing(names: Mapping[Key, str], shapes: Mapping[Key, Shape]) -> tuple[int
 
 def _cell(path: str, tail: str, names: Mapping[Key, str], tensors: Tensors) -> Cell | None:
     shapes = {key: tensors[name].shape for key, name in names.items()}
-    packing = _packing(names, shapes)
+    projects = any(f"{path}.weight_{side}{tail}".lstrip(".") in tensors for side in ("hr", "ho"))
+    packing = _packing(names, shapes, projects)
     if packing is None or any(len(shape) != (1 if key[1] else 2) for key, shape in shapes.items()):
         return None
     gates, units, form = packing
-    # An LSTM with a projection reads a state that is narrower than its gates.
-    if f"{path}.weight_hr{tail}".lstrip(".") in tensors:
-        gates, units = 4, gates * units // 4
 
     def blocks(side: str, bias: bool) -> tuple[Block | None, ...]:
         def pieces(letter: str) -> list[Block]:
