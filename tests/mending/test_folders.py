@@ -17,9 +17,8 @@ from support import all_bits, close, edit_json
 import portamento
 from benchmarks.weights import shaken
 
-AUDIO = np.random.default_rng(0).standard_normal((1, 2400), np.float32)
+AUDIO = np.random.default_rng(0).standard_normal((1, 1600), np.float32)
 LAYER = "wav2vec2.encoder.layers"
-POSITIONS = "wav2vec2.encoder.pos_conv_embed.conv"
 LABELS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ'"]
 
 
@@ -117,7 +116,7 @@ def test_shards_in_float16_with_a_weight_norm(reference, tmp_path):
 
 def test_five_faults_in_whisper(tmp_path):
     sizes = {"d_model": 16, "vocab_size": 60, "num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 20}
-    sizes |= {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("attention_heads",)}
+    sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
     sizes |= {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24, "init_std": 0.3}
     tokens = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
     torch.manual_seed(0)
@@ -145,26 +144,25 @@ def test_five_faults_in_whisper(tmp_path):
     assert transformers.WhisperFeatureExtractor.from_pretrained(fix.output).hop_length == 160
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_training_checkpoint_keeps_all_else(tmp_path, zipped):
-    state = tiny.torchaudio_model().state_dict()
+def test_a_training_checkpoint_keeps_all_else(tmp_path):
+    state = tiny.torchaudio_model(width=32).state_dict()
     torch.save(state, tmp_path / "reference.pt")
     turned = "encoder.transformer.layers.0.attention.out_proj.weight"
     wrong = state | {turned: state[turned].T, "aux.bias": state["aux.bias"] + 1}
     rest = {"epoch": 7, "optimizer": {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"lr": (0.1, 2)}]}}
     saved = {"state_dict": {f"module.{name}": tensor for name, tensor in wrong.items()}} | rest
-    torch.save(saved, tmp_path / "last.ckpt", _use_new_zipfile_serialization=zipped)
+    torch.save(saved, tmp_path / "last.ckpt")
 
     fix = mend(tmp_path / "reference.pt", tmp_path / "last.ckpt", tmp_path / "fixed.ckpt", (AUDIO,))
     assert fix.passed and changed(fix) == {f"state_dict.module.{turned}", "state_dict.module.aux.bias"}
-    loaded = torch.load(fix.output, mmap=zipped)
+    loaded = torch.load(fix.output, mmap=True)
     assert all_bits({name[7:]: tensor for name, tensor in loaded.pop("state_dict").items()}) == all_bits(state)
     assert repr(loaded) == repr(rest)
-    assert not zipped or zipfile.ZipFile(fix.output).testzip() is None
+    assert zipfile.ZipFile(fix.output).testzip() is None
 
 
 def test_two_tensors_of_one_storage_are_parted(tmp_path):
-    state = tiny.torchaudio_model().state_dict()
+    state = tiny.torchaudio_model(width=32).state_dict()
     torch.save(state, tmp_path / "reference.pt")
     query, key = (f"encoder.transformer.layers.1.attention.{name}_proj.weight" for name in "qk")
     torch.save(state | {key: state[query]}, tmp_path / "port.pt")

@@ -137,3 +137,36 @@ def test_a_wrong_operator_is_left_and_said_to_be(tmp_path):
     fix = mend(net(), exported(wrong, tmp_path / "port.onnx", X), tmp_path / "fixed.onnx", (X,))
     assert fix.output.is_file() and not fix.passed and changed(fix) == {"conv.bias"}
     assert [fault.layer for fault in fix.mended] == ["conv"] and len(fix.left) == 1
+
+
+class Recurrent(nn.Module):
+    def __init__(self, padding=(2, 0), mode="reflect"):
+        super().__init__()
+        self.padding, self.mode = padding, mode
+        self.conv, self.positions = nn.Conv1d(8, 6, 3), nn.Parameter(torch.randn(20, 6))
+        self.gru, self.head = nn.GRU(6, 5, batch_first=True, bidirectional=True), nn.Linear(10, 4)
+
+    def forward(self, x):
+        x = self.conv(nn.functional.pad(x.transpose(1, 2), self.padding, self.mode)).transpose(1, 2)
+        return self.head(self.gru(x + self.positions[: x.shape[1]])[0])
+
+
+def recurrent(**settings):
+    torch.manual_seed(0)
+    return shaken(Recurrent(**settings))
+
+
+def test_a_bare_parameter_and_a_packed_cell(tmp_path):
+    wrong = recurrent()
+    wrong.positions.data.normal_()
+    wrong.gru.weight_hh_l0_reverse.data.normal_(std=0.3)
+    fix = mend(recurrent(), exported(wrong, tmp_path / "port.onnx", X), tmp_path / "fixed.onnx", (X,))
+    assert fix.passed and len(fix.changes) == 2
+    gives_the_reference(fix.output, recurrent())
+
+
+@pytest.mark.parametrize("fault", [{"padding": (1, 1)}, {"mode": "replicate"}])
+def test_the_side_and_kind_of_padding(tmp_path, fault):
+    fix = mend(recurrent(), exported(recurrent(**fault), tmp_path / "port.onnx", X), tmp_path / "fixed.onnx", (X,))
+    assert fix.passed
+    gives_the_reference(fix.output, recurrent())

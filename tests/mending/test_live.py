@@ -10,13 +10,14 @@ from backends.onnx_models import exported
 from live_models import BIASES, WEIGHTS, X, build, linear
 from mend_support import changed, contents, mend
 from safetensors.torch import load_file
-from support import all_bits, cli, cli_json, close, refusal
+from support import ROOT, all_bits, cli, cli_json, close, refusal
 from torch import nn
 
 import portamento
 from benchmarks.weights import shaken
 
 RIGHT = linear("second", linear("first", X))
+STORED = ROOT / "tests/stored/1"
 TOKENS = torch.arange(12)[None]
 CLASS = """
 import torch
@@ -146,6 +147,7 @@ def test_refusals_come_before_any_work(files, monkeypatch):
         (graphs, "fixed.pt", "End it with .onnx"),
         (graphs, "fixed", "End it with .onnx"),
         (("verify", "right.onnx", "trace.safetensors"), "fixed.safetensors", "can't write"),
+        (("verify", STORED / "source.pt", STORED / "coreml.mlpackage"), "fixed.mlpackage", "can't write"),
         (classes("net.py:Net", "wrong.pt"), "wrong.pt", "would replace"),
         (classes("net.py:Net", "wrong.pt"), "x.npz", "would replace"),
         (classes("net.py:Net", "wrong.pt"), "fixed.onnx", "no suffix that says"),

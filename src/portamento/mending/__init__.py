@@ -44,9 +44,7 @@ class Mending:
             last = search.run(self._first_trial(scratch / "copy", verdict, probe, options))
             notes = [f"Not mended: {obstacle}." for obstacle in dict.fromkeys(search.obstacles)]
             if not search.edits:
-                verdict.fix = replace(
-                    unmended, notes=notes + (destination.notes if destination.reads_otherwise else [])
-                )
+                verdict.fix = replace(unmended, notes=notes if destination.is_folder else notes + destination.notes)
                 return
             folder, result = last.draft.folder, last.verdict
             (folder if destination.is_folder else folder / self._output.name).rename(stage.path)
@@ -56,6 +54,7 @@ class Mending:
                 stage.check()
                 data.commit()
             stage.commit()
+        notes += last.draft.notes
         if stage.kept:  # these may change how the folder is read
             notes.append(f"Kept what else was in {self._output}: {some(stage.kept)}.")
             written = open_artifact(self._output / last.draft.entry, self._load_options, probe)

@@ -111,10 +111,15 @@ class CheckpointDraft(FileDraft):
             edits.append(NewValues(self._shard_of[own], own, as_stored(own, values, self._whole[own])))
         return tuple(edit for edit in edits if not same_bits(edit.values, self._whole[edit.name].read()))
 
-    def _edit_network(self, edits: Sequence[NewValues | NewAttribute], folder: Path) -> None:
+    def _edit_network(self, edits: Sequence[NewValues | NewAttribute], folder: Path) -> list[str]:
+        notes = []
         for file in dict.fromkeys(edit.file for edit in edits):
             values = {edit.name: edit.values for edit in edits if edit.file == file and isinstance(edit, NewValues)}
-            _replace(read_file(self.folder / file), values, folder / file)
+            old = read_file(self.folder / file)
+            if not _patched(old, values, folder / file):
+                _rewrite(old, values, folder / file)
+                notes.append(f"{file} was written anew, with its tensors and none of its library's bookkeeping.")
+        return notes
 
 
 def _weight_norm(weight: Tensor, gain: Tensor, direction: Tensor, gain_name: str, direction_name: str) -> Arrays:
@@ -126,17 +131,20 @@ def _weight_norm(weight: Tensor, gain: Tensor, direction: Tensor, gain_name: str
     return differing(stored, {gain_name: new_gain, direction_name: new_direction})
 
 
-def _replace(old: Checkpoint, values: Arrays, path: Path) -> None:
-    """`path` is a copy of the old file."""
-    wanted = old.tensors | {name: Held(array) for name, array in values.items()}
-    if all(patching.can_patch(old[name]) for name in values):
-        patching.patch(read_file(path), values)
-        # Two tensors may be one storage, and be meant to differ.
-        if all(same_bits(tensor.read(), wanted[name].read()) for name, tensor in read_file(path).items()):
-            return
+def _patched(old: Checkpoint, values: Arrays, path: Path) -> bool:
+    """Whether the values could be put in place, in this copy of the old file."""
+    if not all(patching.can_patch(old[name]) for name in values):
+        return False
+    patching.patch(read_file(path), values)
+    # Two tensors may be one storage, and be meant to differ.
+    found = read_file(path).items()
+    return all(same_bits(tensor.read(), values[name] if name in values else old[name].read()) for name, tensor in found)
+
+
+def _rewrite(old: Checkpoint, values: Arrays, path: Path) -> None:
     container = old.format.removesuffix("-legacy")
     if container not in writing.CONTAINERS or old.settings or (old.groups and container != "msgpack"):
         raise Unwritable(
             f"{some(values)} can't be changed where it lies in {path.name}, which holds more than a plain state dict"
         )
-    writing.write(path, container, wanted)
+    writing.write(path, container, old.tensors | {name: Held(array) for name, array in values.items()})

@@ -1,7 +1,10 @@
 """What the output will be made of, and the outputs and ports that are refused before any work is done."""
 
 import shutil
+import stat
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from portamento.backends.live import LiveArtifact
@@ -29,7 +32,7 @@ _CONTAINERS = {
 }
 _KINDS = _CONTAINERS | {".onnx": "onnx", ".tflite": "litert", ".mlmodel": "coreml", ".mlpackage": "coreml"}
 _TORCH = ("torch", "torch-legacy", "lightning", "torchscript")
-_UNWRITTEN = ("mil", "mlmodel", "mlpackage", "mlmodelc", "coreml")
+_BUNDLES = (".mlpackage", ".mlmodelc")
 _HISTORY = (".git", ".cache")
 
 
@@ -72,7 +75,9 @@ class _Copy(Destination):
         self._home = checkpoint.path.parent
         self._kind = "torch" if checkpoint.format in _TORCH else checkpoint.format
         named = getattr(getattr(port, "model", None), "files", ())
-        self._settings = [path for path in named if path.is_relative_to(self._home)]
+        found = [path for path in named if path not in (load_options.config, load_options.vocab) or self._has(path)]
+        self._settings = {self._inside(path) if self._has(path) else path.name: path for path in found}
+        """What it is read with, by its name in the output. A config may point to a file outside its folder."""
         several = len(set(port.files) - set(checkpoint.files if self._kind == "onnx" else ())) > 1
         own_suffix = bool(output.suffix) and output.suffix == checkpoint.path.suffix
         self.is_folder = not own_suffix and output.suffix not in _KINDS
@@ -80,6 +85,12 @@ class _Copy(Destination):
             self._check_file(own_suffix, several)
         elif not (checkpoint.named_by_folder or several or self._settings or companions_of([self._home])):
             raise self._misfit("one file", f"End it with {checkpoint.path.suffix or 'a suffix'}.")
+
+    def _has(self, path: Path) -> bool:
+        return path.is_relative_to(self._home) and ".." not in path.relative_to(self._home).parts
+
+    def _inside(self, path: Path) -> str:
+        return path.relative_to(self._home).as_posix()
 
     def _misfit(self, what: str, advice: str) -> PortamentoError:
         return PortamentoError(f"--fix {self.output} doesn't fit the port, which is {what}", advice)
@@ -93,15 +104,16 @@ class _Copy(Destination):
             advice = f"End it with {self._checkpoint.path.suffix}: the mended port keeps its format."
             raise self._misfit(f"a file in {self._kind}'s format", advice)
         if moves and self._settings:
-            raise self._misfit(f"read with {some(path.name for path in self._settings)} beside it", as_folder)
+            raise self._misfit(f"read with {some(self._settings)} beside it", as_folder)
         self.reads_otherwise = moves and bool(_beside(self._home) or _beside(self.output.parent))
         if self._checkpoint.files:
             self.data = self.output.with_name(f"{self.output.name}.data")
 
-    def _carried(self) -> list[str]:
+    def _carried(self) -> dict[str, Path]:
         """The files of a folder output, by their paths inside it."""
-        own = [*self._port.files, *self._settings, *_beside(self._home)]
-        names = list(dict.fromkeys(path.relative_to(self._home).as_posix() for path in own))
+        names = self._settings | {self._inside(path): path for path in (*self._port.files, *_beside(self._home))}
+        if brought := [str(path) for path in names.values() if not self._has(path)]:
+            self.notes.append(f"Copied in from outside the port's folder: {some(brought)}.")
         if not self._checkpoint.named_by_folder:
             return names
         everything = [name for name in files_under(self._home) if name not in names]
@@ -114,26 +126,27 @@ class _Copy(Destination):
         if unread:
             tops = dict.fromkeys(name.split("/")[0] for name in unread)
             self.notes.append(f"Left out, as history, caches or links to no file: {some(tops)}.")
-        return names + [name for name in everything if name not in rivals and name not in unread]
+        left_out = {*rivals, *unread}
+        return names | {name: self._home / name for name in everything if name not in left_out}
 
     def first_draft(self, folder: Path, probe: Probe) -> Draft:
         source = self._checkpoint.path
         if self.is_folder:
-            _copy(self._home, self._carried(), folder)
+            _copy(self._carried(), folder)
             entry = "" if self._checkpoint.named_by_folder else source.name
         else:
             around = self.output.parent
             with only_looking():
-                _copy(around, [path.relative_to(around).as_posix() for path in _beside(around)], folder)
+                _copy(self._settings | {path.relative_to(around).as_posix(): path for path in _beside(around)}, folder)
             entry = self.output.name
             self._copy_file(source, folder / entry)
-            if self.reads_otherwise and (stay := [path.name for path in _beside(self._home)]):
-                self.notes.append(f"Left out, as the output is one file: {some(stay)}. Name a folder to mend them too.")
+            if stay := some(path.name for path in _beside(self._home)):
+                self.notes.append(f"The output is one file, without {stay}. Name a folder to copy and mend those too.")
         return self._draft_class()(folder, entry, self._load_options, probe, holds_settings=self.is_folder)
 
     def _copy_file(self, source: Path, target: Path) -> None:
         if self.data is None:
-            shutil.copyfile(source, target)
+            _copy({target.name: source}, target.parent)
             return
         from portamento.backends.onnx.editing import OnnxFile
 
@@ -155,11 +168,12 @@ def _beside(folder: Path) -> list[Path]:
     return sorted(path for path in found if path.is_file() and ".onnx" not in path.name and path.suffix != ".md")
 
 
-def _copy(source: Path, names: list[str], folder: Path) -> None:
-    folder.mkdir()
-    for name in names:
+def _copy(files: Mapping[str, Path], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for name, source in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, folder / name)
+        shutil.copyfile(source, folder / name)
+        (folder / name).chmod(stat.S_IMODE(source.stat().st_mode) | stat.S_IWUSR)  # as private as it was
 
 
 def _checkpoint_of(artifact: Artifact) -> Checkpoint | None:
@@ -167,7 +181,7 @@ def _checkpoint_of(artifact: Artifact) -> Checkpoint | None:
         return artifact.model.checkpoint
     if export := getattr(artifact, "export", None):
         first: Checkpoint = export.first
-        return first
+        return replace(first, named_by_folder=first.named_by_folder or len(export.files) > 1)
     checkpoint = getattr(artifact, "checkpoint", None)
     return checkpoint if isinstance(checkpoint, Checkpoint) else None
 
@@ -175,8 +189,8 @@ def _checkpoint_of(artifact: Artifact) -> Checkpoint | None:
 def refuse_inside(output: Path, side: str, artifact: Artifact) -> None:
     """A file that is added to a model's folder changes that model."""
     checkpoint = _checkpoint_of(artifact)
-    folders = [parent for path in artifact.files for parent in path.parents if parent.suffix[1:] in _UNWRITTEN]
-    if checkpoint and checkpoint.named_by_folder:
+    folders = [parent for path in artifact.files for parent in path.parents if parent.suffix in _BUNDLES]
+    if checkpoint is not None and checkpoint.named_by_folder:
         folders.append(checkpoint.path.parent)
     for folder in folders:
         if real(output).is_relative_to(real(folder)):
@@ -187,7 +201,7 @@ def destination_of(output: Path, port: Artifact, load_options: LoadOptions) -> D
     if isinstance(port, LiveArtifact):
         return _Weights(output, port)
     checkpoint = _checkpoint_of(port)
-    if checkpoint and checkpoint.format in (*_TORCH, *writing.CONTAINERS, "onnx"):
+    if checkpoint is not None and checkpoint.format in (*_TORCH, *writing.CONTAINERS, "onnx"):
         return _Copy(output, port, checkpoint, load_options)
     raise PortamentoError(
         f"--fix can't write a port like {port.files[0]}: it writes checkpoints, folders, ONNX files and live weights",

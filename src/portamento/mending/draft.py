@@ -18,6 +18,8 @@ class Draft(ABC):
     """The file to open, or empty for the folder."""
     artifact: Artifact
     """Read from that folder."""
+    notes: tuple[str, ...] = ()
+    """What its edits have lost of the port."""
     holds_settings = False
     """The files of settings beside its weights are part of the output."""
 

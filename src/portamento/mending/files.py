@@ -25,8 +25,8 @@ class FileDraft(Draft):
         self.artifact = open_artifact(folder / entry, load_options, probe)
 
     @abstractmethod
-    def _edit_network(self, edits: Sequence[NewValues | NewAttribute], folder: Path) -> None:
-        """In place, in copies of the artifact's files."""
+    def _edit_network(self, edits: Sequence[NewValues | NewAttribute], folder: Path) -> list[str]:
+        """In place, in copies of the artifact's files. Returns a note for whatever those then lose."""
 
     def _inside(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
@@ -39,22 +39,25 @@ class FileDraft(Draft):
         for name in files_under(self.folder):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             # Drafts share the files that they agree on. None of them is the port's own.
-            (shutil.copyfile if name in changing else _share)(self.folder / name, folder / name)
-        if in_network:
-            self._edit_network(in_network, folder)
+            (shutil.copy if name in changing else _share)(self.folder / name, folder / name)
+        notes = self._edit_network(in_network, folder)
         for edit in edits:
             if isinstance(edit, NewFile):
                 (folder / edit.file).write_bytes(edit.data)
             elif isinstance(edit, NewSetting):
                 _change_setting(folder / edit.file, edit.keys, edit.value)
-        return type(self)(folder, self.entry, self._load_options, self._probe, self.holds_settings)
+                if not edit.file.endswith(".json") and b"#" in (self.folder / edit.file).read_bytes():
+                    notes.append(f"{edit.file} was written anew, without its comments.")
+        draft = type(self)(folder, self.entry, self._load_options, self._probe, self.holds_settings)
+        draft.notes = tuple(dict.fromkeys([*self.notes, *notes]))
+        return draft
 
 
 def _share(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # not every file system has links
-        shutil.copyfile(source, target)
+        shutil.copy(source, target)
 
 
 def _change_setting(path: Path, keys: tuple[str, ...], value: Any) -> None:

@@ -16,7 +16,8 @@ from portamento.errors import some
 from portamento.mending.draft import by_layer
 from portamento.mending.edits import Edit, NewAttribute, NewValues, Remedy, Unwritable
 from portamento.mending.files import FileDraft
-from portamento.mending.nodes import attribute_guesses, fitted_constants
+from portamento.mending.fitting import fitted_constants
+from portamento.mending.nodes import attribute_guesses, stated_constants
 from portamento.mending.values import as_stored, differing, same_bits
 from portamento.model import Artifact, Divergence, Overrides
 from portamento.tensors import Array, Rounded
@@ -117,14 +118,15 @@ class GraphDraft(FileDraft):
             nodes = graph.saved_nodes(indices)
             for changes in attribute_guesses(reference, fault, nodes, graph.graph):
                 yield tuple(NewAttribute(graph.file, *change) for change in changes)
+            read = dict.fromkeys(name for index in indices for name in graph.plan.sources(index))
+            constants = {prefix + name: graph.graph.tensors[name] for name in read if name in graph.graph.tensors}
+            for mend in stated_constants(reference, fault, constants):
+                yield from (self.remedy(mend), self.remedy(mend, layer))
             if fault == verdict.first_divergence:
-                read = dict.fromkeys(name for index in indices for name in graph.plan.sources(index))
-                constants = {prefix + name: graph.graph.tensors[name] for name in read if name in graph.graph.tensors}
                 for mend in fitted_constants(reference, self.artifact, constants, verdict, probe, options):
-                    yield self.remedy(mend)
-                    yield self.remedy(mend, layer)
+                    yield from (self.remedy(mend), self.remedy(mend, layer))
 
-    def _edit_network(self, edits: Sequence[NewValues | NewAttribute], folder: Path) -> None:
+    def _edit_network(self, edits: Sequence[NewValues | NewAttribute], folder: Path) -> list[str]:
         for name in dict.fromkeys(edit.file for edit in edits):
             file = OnnxFile(folder / name)
             for edit in (edit for edit in edits if edit.file == name):
@@ -135,3 +137,4 @@ class GraphDraft(FileDraft):
                 else:
                     file.set_values(edit.name, edit.values)
             file.save(folder / name)
+        return []

@@ -1,7 +1,7 @@
 """What a graph's nodes should have for attributes and constants, where no cause has said."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,7 @@ from portamento.backends.structure import attributes
 from portamento.backends.tree import ModuleTree
 from portamento.model import Artifact, Divergence, Overrides
 from portamento.tensors import Array, Tensors
-from portamento.tensors.dtypes import FLOAT64, is_float
-from portamento.tensors.size import size_of
-from portamento.verification.compare import Options
-from portamento.verification.layout import aligned
-from portamento.verification.networks import Models
-from portamento.verification.probe import Probe
-from portamento.verification.recording import tapped
 from portamento.verification.streams import without_chunk
-from portamento.verification.verdict import Verdict
 
 Attribute = tuple[str, str, Any]
 """A node's first output, the attribute's name, and its value."""
@@ -40,10 +32,17 @@ _SPELLINGS = {
     "strides": (_WINDOWS, ("stride", "strides")),
     "pads": (_WINDOWS, ("padding",)),
 }
-_DEFAULTS = {"Gemm": {"alpha": 1.0, "beta": 1.0}, "LeakyRelu": {"alpha": 0.01}, "Elu": {"alpha": 1.0}}
-_MOST_CONSTANTS = 16
-_STEPS = 10
-_FITS = 1e-3  # the share of the error that a right constant leaves, at most
+_USUAL: dict[str, dict[str, tuple[Any, ...]]] = {
+    "Gemm": {"alpha": (1.0,), "beta": (1.0,)},
+    "LeakyRelu": {"alpha": (0.01, 0.1, 0.2)},
+    "Elu": {"alpha": (1.0,)},
+    "Gelu": {"approximate": ("none", "tanh")},
+    "GRU": {"linear_before_reset": (1, 0)},
+    "Pad": {"mode": ("constant", "reflect", "edge")},
+    "Softmax": {"axis": (-1,)},
+    "LogSoftmax": {"axis": (-1,)},
+}
+_SMALL = 8  # values
 
 
 def _stated(reference: Artifact, fault: Divergence) -> dict[str, Any]:
@@ -75,7 +74,7 @@ def _same(a: Any, b: Any) -> bool:
 def attribute_guesses(
     reference: Artifact, fault: Divergence, nodes: Mapping[str, Any], graph: OnnxGraph
 ) -> Iterator[list[Attribute]]:
-    """For each node: the reference's attributes, and then each default that it doesn't have."""
+    """For each node: the reference's attributes, and then the usual values of those that it doesn't state."""
     stated, twins = _stated(reference, fault), _nodes_of(reference)
     for output, node in nodes.items():
         own = attributes_of(node, graph.model.opset_imports)
@@ -90,9 +89,9 @@ def attribute_guesses(
         if output in twins and twins[output].op_type == node.op_type:
             wanted = attributes_of(twins[output], graph.model.opset_imports)
         wanted = shared_out([node], wanted, graph.model.opset_imports)[0]
-        defaults = _DEFAULTS.get(node.op_type, {})
-        unlike = [{name: value} for name, value in defaults.items() if name not in wanted]
-        for values in (wanted, *unlike):
+        usual = _USUAL.get(node.op_type, {})
+        unstated = [{name: value} for name, values in usual.items() if name not in wanted for value in values]
+        for values in (wanted, *unstated):
             changes = [(output, name, value) for name, value in values.items() if value is not None]
             if changes := [change for change in changes if not _same(own.get(change[1]), change[2])]:
                 yield changes
@@ -103,57 +102,21 @@ def _nodes_of(reference: Artifact) -> dict[str, Any]:
     return OnnxFile(reference.files[0]).nodes() if isinstance(reference, (OnnxArtifact, GraphSet)) else {}
 
 
-def fitted_constants(
-    reference: Artifact, port: Artifact, constants: Tensors, verdict: Verdict, probe: Probe, options: Options
-) -> Iterator[Overrides]:
-    """A scalar such as a scale or an epsilon has no twin to copy, so it is solved for, on the first wrong layer."""
-    scalars = {name: tensor for name, tensor in constants.items() if tensor.size == 1 and is_float(tensor.dtype)}
-    row = next((row for row in verdict.layers if not row.passed), None)
-    if not scalars or row is None:
-        return
-    models = Models(reference, port, probe, options.evaluate)
-    inputs = next((case.inputs for case in models.cases if case.name == row.case), models.cases[0].inputs)
-    wanted = tapped(models.reference.runner, inputs, {row.name}, Overrides(until=row.name)).get(row.name)
-    if wanted is None:
-        return
-    for name, tensor in list(scalars.items())[:_MOST_CONSTANTS]:
-
-        def mend(value: float, name: str = name, shape: tuple[int, ...] = tensor.shape) -> Overrides:
-            return Overrides(weights={name: np.full(shape, value, FLOAT64)}, until=row.port_name)
-
-        def error(value: float, mend: Callable[[float], Overrides] = mend) -> Array | None:
-            found = tapped(models.port.runner, inputs, {row.port_name}, mend(value)).get(row.port_name)
-            found = None if found is None else aligned(found, wanted)
-            return None if found is None or not np.isfinite(found).all() else found.astype(FLOAT64) - wanted
-
-        if (value := _solved(error, float(tensor.read().item()))) is not None:
-            yield mend(value)
+def stated_constants(reference: Artifact, fault: Divergence, constants: Tensors) -> Iterator[Overrides]:
+    """Small constants: their namesakes in a reference that is a graph, and the amounts by which one pads."""
+    small = {name: tensor.read() for name, tensor in constants.items() if 0 < tensor.size <= _SMALL}
+    twins = reference.graph.tensors if isinstance(reference, OnnxArtifact) else {}
+    alike = {name: twins[name].read() for name in small if name in twins and twins[name].shape == small[name].shape}
+    yield Overrides(weights=alike)
+    amounts = _stated(reference, fault).get("pad")
+    if isinstance(amounts, (tuple, list)) and all(type(amount) is int for amount in amounts):
+        for name, own in small.items():
+            if own.dtype.kind == "i" and own.size >= len(amounts) and not own.size % 2 and own.sum() == sum(amounts):
+                yield Overrides(weights={name: _padding(amounts, own.size)})
 
 
-def _solved(error: Callable[[float], Array | None], start: float) -> float | None:
-    """The plainest number that removes the error, by secant steps on its least squares."""
-
-    def size(value: float) -> float:
-        left = error(value)
-        return math.inf if left is None else size_of(left).rms
-
-    # A scale may be off by any factor, and an epsilon by several powers of ten.
-    starts = [start * factor for factor in (1, 0.5, 2, 1e-1, 1e1, 1e-2, 1e2, 1e-4, 1e4, -1)] if start else [0.0, 1.0]
-    sizes = {value: size(value) for value in starts}
-    best = min(sizes, key=sizes.__getitem__)
-    previous, value = best, best * 1.05 or 1e-3
-    before = error(previous)
-    for _ in range(_STEPS):
-        now = error(value)
-        if before is None or now is None or not (change := now - before).any():
-            break
-        sizes[value] = size_of(now).rms
-        step = float(np.vdot(change, now) / np.vdot(change, change)) * (value - previous)
-        previous, before, value = value, now, value - step
-    best = min(sizes, key=sizes.__getitem__)
-    if not sizes[best] < _FITS * sizes[start]:
-        return None
-    roots = [math.copysign(max(round(abs(best) ** power), 1) ** (1 / power), best) for power in (-1, 2, -2, -4) if best]
-    digits = [float(f"{best:.{count}g}") for count in range(1, 7)]
-    plainest = (0.0, *digits[:3], *roots, *digits[3:])
-    return next((value for value in plainest if size(value) <= 1.5 * sizes[best]), best)
+def _padding(amounts: Sequence[int], size: int) -> Array:
+    """torch has (before, after) from the last axis back, as has its older exporter. Pad has every start first."""
+    if size == len(amounts):
+        return np.array(amounts)
+    return np.pad(amounts, (0, size - len(amounts))).reshape(-1, 2)[::-1].T.reshape(-1)

@@ -1,21 +1,18 @@
 """Edit a draft, verify it from disk, keep what helps, and go round again."""
 
 import hashlib
-import math
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
 from pathlib import Path
 
 from portamento.errors import OutOfDisk, OutOfMemory, PortamentoError
-from portamento.mending.config_keys import shown_wrong, usual_values
 from portamento.mending.draft import Draft
 from portamento.mending.edits import Edit, NewValues, Remedy, Unwritable
-from portamento.mending.settings import differing_settings, unmatched_config
-from portamento.mending.weights import reference_weights
-from portamento.model import Artifact, Divergence, Overrides
+from portamento.mending.progress import is_as_good, is_better, places
+from portamento.mending.proposals import Proposals
+from portamento.model import Artifact, Divergence
 from portamento.verification.compare import Options, compare
 from portamento.verification.probe import Probe
 from portamento.verification.verdict import Verdict
@@ -27,36 +24,6 @@ class Trial:
     verdict: Verdict
     remedies: Sequence[Remedy] = ()
     """What was done to the draft before it."""
-
-
-def _reach(verdict: Verdict) -> tuple[float, float]:
-    """How far the port is right: the cases that it got to, and the layers before the first wrong one."""
-    wrong = next((index for index, row in enumerate(verdict.layers) if not row.passed), None)
-    if wrong is None:
-        return math.inf if verdict.cases else 0, 0
-    return len(verdict.cases), wrong
-
-
-def _places(verdict: Verdict) -> set[str]:
-    return {fault.layer for fault in verdict.divergences}
-
-
-def _failed(verdict: Verdict) -> set[str]:
-    return {level for level, status in vars(verdict.levels).items() if status == "failed"}
-
-
-def _is_better(new: Verdict, old: Verdict) -> bool:
-    """One fault may have hidden others, so a better port can have more of them listed."""
-    if new.passed or old.passed:
-        return not old.passed
-    if _reach(new) != _reach(old):
-        return _reach(new) > _reach(old)
-    return _failed(new) < _failed(old) or (bool(_places(old) - _places(new)) and len(_places(new)) <= len(_places(old)))
-
-
-def _is_as_good(new: Verdict, old: Verdict) -> bool:
-    same_faults = _places(new) <= _places(old) and _failed(new) <= _failed(old) and _reach(new) >= _reach(old)
-    return bool(new.passed) or (same_faults and not old.passed)
 
 
 def _fingerprint(edit: Edit) -> tuple[object, ...]:
@@ -81,7 +48,8 @@ class Search:
         while not now.verdict.passed:
             self._faults += now.verdict.divergences
             self.obstacles.clear()
-            if (better := self._proven(now) or self._guessed(now)) is None:
+            proposals = Proposals(self.reference, now.draft, now.verdict, self.probe, self.options, self.obstacles)
+            if (better := self._proven(now, proposals) or self._guessed(now, proposals)) is None:
                 break
             shutil.rmtree(now.draft.folder)
             now = better
@@ -94,7 +62,7 @@ class Search:
         """The faults that were seen on the way and are gone, each as it was first seen."""
         gone: dict[tuple[str, str], Divergence] = {}
         for fault in self._faults:
-            if fault.layer not in _places(last):
+            if fault.layer not in places(last):
                 gone.setdefault((fault.layer, fault.cause), fault)
         return list(gone.values())
 
@@ -116,27 +84,18 @@ class Search:
         shutil.rmtree(folder, ignore_errors=True)
         return None
 
-    def _remedy(self, now: Trial, mend: Overrides, layer: str = "") -> Remedy:
-        try:
-            return now.draft.remedy(mend, layer)
-        except Unwritable as obstacle:
-            self.obstacles.append(str(obstacle))
-            return ()
-
-    def _proven(self, now: Trial) -> Trial | None:
+    def _proven(self, now: Trial, proposals: Proposals) -> Trial | None:
         """What causes have shown. Each was shown on one layer, and other layers may share its weights."""
-        mends = [(now.verdict._mends[fault], fault) for fault in now.verdict.divergences if fault in now.verdict._mends]
-        shared = list(filter(None, (self._remedy(now, mend) for mend, _ in mends)))
-        apart = list(filter(None, (self._remedy(now, mend, fault.port_layer) for mend, fault in mends)))
+        shared, apart = proposals.proven(apart=False), proposals.proven(apart=True)
         if any(isinstance(edit, NewValues) and edit.readers for remedy in apart for edit in remedy):
             trial = self._try(now, shared)
-            if trial and _is_better(trial.verdict, now.verdict) and _is_as_good(trial.verdict, now.verdict):
+            if trial and is_better(trial.verdict, now.verdict) and is_as_good(trial.verdict, now.verdict):
                 return trial
             _discard(trial)
         return self._first_better(now, [apart, *([remedy] for remedy in apart if len(apart) > 1)])
 
-    def _guessed(self, now: Trial) -> Trial | None:
-        better = self._first_better(now, self._guesses(now))
+    def _guessed(self, now: Trial, proposals: Proposals) -> Trial | None:
+        better = self._first_better(now, proposals.guesses())
         return better and self._without_idle(now, better, better.remedies)
 
     def _first_better(self, now: Trial, batches: Iterable[Sequence[Remedy]]) -> Trial | None:
@@ -144,7 +103,7 @@ class Search:
         for batch in batches:
             key = frozenset(_fingerprint(edit) for remedy in batch for edit in remedy)
             trial = None if key in tried else self._try(now, batch)
-            if trial and _is_better(trial.verdict, now.verdict):
+            if trial and is_better(trial.verdict, now.verdict):
                 return trial
             tried.add(key)
             _discard(trial)
@@ -154,7 +113,7 @@ class Search:
         """Take out those of the suspects that mend nothing, by halves."""
         rest = [remedy for remedy in best.remedies if remedy not in suspects]
         trial = self._try(now, rest)
-        if trial and _is_as_good(trial.verdict, best.verdict):
+        if trial and is_as_good(trial.verdict, best.verdict):
             _discard(best)
             return trial
         _discard(trial)
@@ -162,40 +121,6 @@ class Search:
         for part in (suspects[:half], suspects[half:]) if half else ():
             best = self._without_idle(now, best, part)
         return best
-
-    def _guesses(self, now: Trial) -> Iterator[Sequence[Remedy]]:
-        """Batches of what the reference has, the least intrusive first."""
-        draft, verdict = now.draft, now.verdict
-        settings = differing_settings(self.reference, draft.artifact, draft.folder) if draft.holds_settings else []
-        yield settings
-        reference, port = self.reference.load().runner, draft.artifact.load().runner
-        config = unmatched_config(self.reference, draft.artifact, draft.folder) if draft.holds_settings else {}
-        yield from ([remedy] for remedy in shown_wrong(config, port, verdict))
-        accounted = self._unless_unwritable(partial(draft.accounted, self.reference))
-        if accounted:
-            yield [*settings, *accounted]
-            yield accounted
-        pairs = {row.name: row.port_name for row in verdict.layers}
-        for fault in verdict.divergences:
-            layer = fault.port_layer or pairs.get(fault.layer, fault.layer)
-            own = self._unless_unwritable(
-                partial(draft.guesses, self.reference, fault, verdict, self.probe, self.options)
-            )
-            yield from ([remedy] for remedy in own)
-            for weights in reference_weights(reference, port, fault, layer):
-                remedy = self._remedy(now, Overrides(weights=weights), layer)
-                yield [remedy]
-                # A layer with two faults is right only with both mends.
-                yield from ([remedy, *others] for others in (settings, own[:1]) if remedy and others)
-        yield from ([remedy] for remedy in (*settings, *usual_values(config, verdict)))
-
-    def _unless_unwritable(self, remedies: Callable[[], Iterable[Remedy]]) -> list[Remedy]:
-        found: list[Remedy] = []
-        try:
-            found.extend(filter(None, remedies()))
-        except Unwritable as obstacle:
-            self.obstacles.append(str(obstacle))
-        return found
 
 
 def _discard(trial: Trial | None) -> None:

@@ -29,8 +29,8 @@ def _own(runner: Runner, weights: Tensors, layer: str) -> list[str]:
     return [name for name in names if name in weights and is_float(weights[name].dtype) and weights[name].size]
 
 
-def _choices(have: Array, sources: list[Array]) -> list[Array]:
-    """The likeliest first: those that have most in common with what is there."""
+def likeliest_layouts(have: Array, sources: list[Array]) -> list[Array]:
+    """Those that have most in common with what is there come first. None, if one of them is there already."""
     found = [layout.apply(source) for source in sources for layout in layouts(source.shape, have.shape)]
     if any(np.array_equal(values.astype(have.dtype), have) for values in found):
         return []
@@ -46,7 +46,7 @@ def reference_weights(reference: Runner, port: Runner, fault: Divergence, port_l
         fitting = [source for source in sources if wanted[source].size == held[name].size]
         fitting = [source for source in fitting if source == name] or fitting
         fitting = [source for source in fitting if part_of(source) == part_of(name)] or fitting
-        if found := _choices(held[name].read(), [wanted[source].read() for source in fitting]):
+        if found := likeliest_layouts(held[name].read(), [wanted[source].read() for source in fitting]):
             choices[name] = found
     if not choices and not fault.case:
         choices = _damaged_copies([wanted[name].read() for name in sources], held)
@@ -59,7 +59,7 @@ def _damaged_copies(sources: list[Array], held: Tensors) -> dict[str, list[Array
     found = {}
     for name, tensor in held.items():
         tables = [source for source in sources if source.size == tensor.size and source.ndim > 1]
-        choices = _choices(tensor.read(), tables) if tables else []
+        choices = likeliest_layouts(tensor.read(), tables) if tables else []
         if choices and _share_alike(choices[0], tensor.read()) > _PARTLY:
             found[name] = choices[:1]
     return found
