@@ -23,10 +23,11 @@ class State:
     """What the model's own framework saves and loads."""
 
     def __init__(self, port: Artifact) -> None:
-        saved, weights = saved_by(runner_for(port.native(), Harness())), port.weights()
-        if saved.opaque:
+        runner = runner_for(port.native(), Harness())
+        saved, weights = saved_by(runner), port.weights()
+        if packed := saved.opaque or [name for name in runner.as_saved() if name not in weights]:
             raise PortamentoError(
-                f"--fix can't write {some(saved.opaque)}, which the port saves in a form of its own",
+                f"--fix can't write {some(packed)}, which the port saves in a form of its own",
                 "If it is quantised, mend the model from before that. Without --fix, verify lists its faults.",
             )
         self.aliases = saved.paths
