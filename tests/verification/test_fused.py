@@ -63,6 +63,26 @@ def test_a_wrong_fold_is_named(tmp_path, kind, plant, layers, cause):
     assert found.cause == cause and found.layer in layers.split()
 
 
+class Frozen(nn.Module):
+    """A batch norm by another name."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.gain = nn.Parameter(norm.weight / (norm.running_var + norm.eps).sqrt())
+        self.offset = nn.Parameter(norm.bias - norm.running_mean * self.gain)
+
+    def forward(self, x):
+        return x * self.gain[:, None] + self.offset[:, None]
+
+
+def test_a_layer_that_keeps_its_norm_is_not_told_to_fold_it():
+    port = Net()
+    port.norm = Frozen(port.norm).eval()
+    port.conv.bias.data.zero_()
+    (found,) = portamento.verify(Net(), port, inputs=(X,), vary="none").divergences
+    assert found.layer == "conv" and "bias" in found.cause and "Fold" not in found.fix
+
+
 def test_statistics_that_an_unfolded_port_never_loaded():
     port = Net()
     port.up_norm.reset_running_stats()

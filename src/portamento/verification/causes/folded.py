@@ -21,6 +21,7 @@ from portamento.verification.suspect import Finding, Suspect
 _SAME = 2e-6  # float32's rounding in a fold
 _NEARER = 0.05  # an explanation leaves no more than this share of the difference from the right fold
 _MOST_EXPERIMENTS = 8
+_LATER_PAIRS = 3
 _STATISTICS = "batch norm statistics left at their defaults"
 
 
@@ -44,7 +45,6 @@ class Fold:
 class Held:
     """Where the port has a fold."""
 
-    layer: str
     weight: str
     bias: str | None
     layout: Layout
@@ -94,7 +94,7 @@ def _places(suspect: Suspect, fold: Fold) -> Iterator[Held]:
         for name in (name for name in own if port[name].size == weight.size and len(port[name].shape) > 1):
             bias = next((other for other in own if other != name and port[other].size == channels), None)
             for layout, axis in product(layouts(port[name].shape, weight.shape), axes):
-                yield Held(layer, name, bias, layout, axis)
+                yield Held(name, bias, layout, axis)
 
 
 def _is_multiple(found: Array, weight: Array, axis: int) -> bool:
@@ -104,11 +104,14 @@ def _is_multiple(found: Array, weight: Array, axis: int) -> bool:
     return alike(weight * gains, found)
 
 
-def _mends(suspect: Suspect, fold: Fold, place: Held, overrides: Overrides) -> bool:
+def _mends(suspect: Suspect, fold: Fold, overrides: Overrides) -> bool:
     if suspect.victim.reference != fold.layer:
         return suspect.mends(overrides)
-    # The port's layer was paired with the reference's by name, but it is the norm's output that it should give.
-    return mends_at(suspect, fold.norm, place.layer, overrides)
+    # The port's layer was paired by name with the one before the norm. Any layer gives the norm's output once it
+    # is given the fold, so only a later pair can show that the port has no norm of its own.
+    rows = suspect.failure.rows
+    later = [row for row in rows[rows.index(suspect.row) + 1 :] if not row.passed and not row.problem]
+    return any(mends_at(suspect, row.name, row.port_name, overrides) for row in later[:_LATER_PAIRS])
 
 
 def _mistakes(fold: Fold, axis: int) -> Iterator[tuple[str, str, tuple[Array, Array]]]:
@@ -151,7 +154,7 @@ def wrong_fold(suspect: Suspect) -> Finding | None:
             if place.bias and distance(bias, right_bias) > _SAME:
                 right[place.bias] = right_bias.reshape(port[place.bias].shape)
             typed = {name: values.astype(port[name].dtype) for name, values in right.items()}
-            if typed and _mends(suspect, fold, place, Overrides(weights=typed)):
+            if typed and _mends(suspect, fold, Overrides(weights=typed)):
                 cause, evidence = _explained(fold, place.axis, (weight, bias))
                 fix = (
                     f"Fold {fold.norm} into {fold.layer} again, from the reference's values, for {' and '.join(typed)}."

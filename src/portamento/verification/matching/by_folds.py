@@ -8,7 +8,7 @@ import numpy as np
 from portamento.recipes.fusing import holds_channels, scale_and_bias, scaled
 from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import is_float
-from portamento.tensors.size import numeric, size_of
+from portamento.tensors.size import numeric
 from portamento.verification.matching.links import Link, Operations, arrangements
 from portamento.verification.matching.nearby import tolerance_for
 from portamento.verification.matching.norms import EPSILONS, Roles, batch_norms, by_layer
@@ -29,18 +29,18 @@ def _folded(
     values = {role: vectors[name] for role, name in roles.items() if role != "weight"}
     channels = values["mean"].size
     axes = [axis for axis in range(len(weight.shape)) if holds_channels(weight.shape, axis, channels)]
-    twins = [name for name, tensor in b.items() if tensor.size == weight.size and len(tensor.shape) > 1]
-    if any(one.size != channels for one in values.values()):
+    twins = [name for name, tensor in b.items() if len(tensor.shape) > 1 and tensor.size == weight.size] if axes else []
+    names = [name for name, found in biases.items() if found.shape == (channels,)]
+    if not (twins and names) or any(one.size != channels for one in values.values()):
         return None
-    for epsilon in EPSILONS if axes and twins else ():
+    offered = np.stack([biases[name] for name in names])
+    by_dtype = {dtype: tolerance_for(weight, dtype) for dtype in {b[name].dtype for name in names}}
+    tolerances = np.array([by_dtype[b[name].dtype] for name in names])
+    for epsilon in EPSILONS:
         with np.errstate(all="ignore"):
             scale, bias = scale_and_bias(values, epsilon)
-        reach = _CANCELLING * size_of(bias).peak
-        fitting = [
-            name
-            for name, found in biases.items()
-            if found.shape == bias.shape and np.allclose(found, bias, 0, reach * tolerance_for(weight, b[name].dtype))
-        ]
+        apart = np.abs(offered - bias).max(axis=1)
+        fitting = [names[row] for row in np.flatnonzero(apart <= _CANCELLING * np.abs(bias).max() * tolerances)]
         for name, axis, twin in product(fitting, axes, twins):
             folded = scaled(numeric(weight.read()), scale, axis)
             layout = next(arrangements(folded, b[twin].read(), tolerance_for(weight, b[twin].dtype)), None)

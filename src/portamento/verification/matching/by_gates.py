@@ -65,9 +65,11 @@ def _origins(a: Tensors, b: Tensors, units: int) -> dict[Block, tuple[Block, ...
     for name, tensor in b.items():
         for blocks in filter(None, (cut(name, tensor.shape, form, units) for form in forms(tensor.shape))):
             values = tensor.read()
-            found = {
-                block: one for block in blocks if (one := sources[tensor.dtype].of(block.of(values), used)) is not None
-            }
+            found: dict[Block, tuple[Block, ...]] = {}
+            for block in blocks:
+                if (origin := sources[tensor.dtype].of(block.of(values), used)) is None:
+                    break
+                found[block] = origin
             if len(found) == len(blocks) and any(found.values()):
                 origins |= found
                 used.update(*found.values())

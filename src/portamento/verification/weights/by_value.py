@@ -65,8 +65,9 @@ def check_by_value(comparison: Comparison, mapped: Mapped, made_from: Mapping[st
         # Other values may be another way to compute the same. But outputs vouch only for what the probe reached.
         if fault := _unreached_fault(comparison, mapped, unreached) or unseen_rows(comparison, reference, unlinked):
             return WeightsFound(failed(fault), unreached)
-        fused = with_fused(mapped, reference, port).links[len(mapped.links) :]
-        made_from = {**made_from, **{name: link.sources for link in fused for name in link.targets}}
+        if any(name not in made_from for name in unlinked):
+            fused = with_fused(mapped, reference, port).links[len(mapped.links) :]
+            made_from = {**{name: link.sources for link in fused for name in link.targets}, **made_from}
         unknown = {name: tensor for name, tensor in unlinked.items() if name not in made_from}
         made_from = {**made_from, **_refolded(comparison, reference, unknown)}
     found = mapped.sources | {source for sources in made_from.values() for source in sources}
