@@ -1,10 +1,13 @@
 """Each page's commands and Python are run in order, in a folder of small files with the names that the pages use."""
 
+import contextlib
 import json
 import re
+import runpy
 import shlex
 import shutil
 import string
+import warnings
 
 import numpy as np
 import pytest
@@ -56,6 +59,8 @@ def files(tmp_path_factory):
     shutil.copy(EXPORTED / "float.tflite", folder / "net.tflite")
     shutil.copy(EXPORTED / "int8.tflite", folder / "net-int8.tflite")
     np.savez(folder / "inputs.npz", audio=bundled_clip(16_000).samples[None, 4000:9000])
+    with contextlib.chdir(folder), warnings.catch_warnings(action="ignore"):
+        runpy.run_path("examples/denoiser.py", run_name="__main__")
     return folder
 
 
