@@ -7,8 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from portamento.model import PLAIN, Arrays, Overrides, Runner, Tap
+from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
 from portamento.model.altered import Altered
+from portamento.model.tape import Tape
 from portamento.tensors import Array, Held, Tensors
 from portamento.verification.recording import OUTPUT, as_real
 from portamento.verification.runs import Replay
@@ -37,6 +38,11 @@ class Trimmed(Altered):
         untrimmed = replace(overrides, substitute={name: partial(substitute, name) for name in overrides.substitute})
         outputs = super().run(inputs, hear if tap else None, untrimmed)
         return {name: self._trimmed(OUTPUT + name, values) for name, values in outputs.items()}
+
+    def tape(self, inputs: Arrays, agreed: Collection[str], overrides: Overrides = PLAIN) -> Tape:
+        if any(self._trims.values()):
+            raise CannotRun("the reference's operations give frames that are not compared")
+        return super().tape(inputs, agreed, overrides)
 
     def input_names(self, inputs: Arrays) -> dict[str, str]:
         return {name: name for name in inputs}
