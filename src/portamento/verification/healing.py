@@ -27,6 +27,8 @@ class Healing:
         self._reference, self._port = reference, port
         self.witnesses: dict[str, str] = {}
         """For each layer whose difference healed, a later value that depends on it and agreed."""
+        self.folded: set[Pair] = set()
+        """Norms that agreed but for a gain and a bias, which one model has in its next layers."""
 
     def faults_kept(self, rows: Mapping[Pair, Compared], reference: Run, port: Run) -> list[Compared]:
         """The rows without the differences that heal, up to the first that doesn't."""
@@ -35,7 +37,9 @@ class Healing:
         for pair, row in rows.items():
             if row.passed or is_output(pair.reference):
                 kept.append(row)
-            elif self._never_the_same(pair, rows) or self._only_lacks_its_gain(pair, row, reference, port):
+            elif self._only_lacks_its_gain(pair, row, reference, port):
+                self.folded.add(pair)
+            elif self._never_the_same(pair, rows):
                 continue
             elif faulty or pair.by == "user" or not self._heals(pair, rows, reference, port):
                 kept.append(row)

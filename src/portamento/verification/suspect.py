@@ -60,6 +60,7 @@ class Suspect:
         self.victim = self._pairs[self.row.name]
         """The first layer whose output is wrong. Every correction is judged there."""
         self.culprit = self.victim
+        self._folded = comparison.healing.folded - {self.victim}
         self.at_entrance = False
         """The error was made by code that is in no layer, just before the victim."""
         self.right_when_fed = False
@@ -217,13 +218,21 @@ class Suspect:
         unsealed = {*self._unsealed, self.culprit.reference}
         rows = [row for row in self.failure.rows if row.passed and not is_output(row.name)]
         rows = [row for row in rows if not any(is_within(layer, row.name) for layer in unsealed)]
-        reference, port = self.failure.reference, self.failure.port
-        return find_parting(
-            Wrong(self.reference, self.row.name, reference.values[self.row.name].read(), {row.name for row in rows}),
-            Wrong(self.port, self.row.port_name, port.values[self.row.port_name].read(), {r.port_name for r in rows}),
-            reference.case,
-            share,
+        reference = Wrong(
+            self.reference,
+            self.victim.reference,
+            self.failure.reference.values[self.victim.reference].read(),
+            {row.name for row in rows},
+            {pair.reference for pair in self._folded},
         )
+        port = Wrong(
+            self.port,
+            self.victim.port,
+            self.failure.port.values[self.victim.port].read(),
+            {row.port_name for row in rows},
+            {pair.port for pair in self._folded},
+        )
+        return find_parting(reference, port, self.failure.reference.case, share)
 
     def on(self, case: Case) -> "Suspect | None":
         """The same layer on another case, where it may be right. None if the case can't show anything."""

@@ -14,6 +14,7 @@ from portamento.verification.suspect import Finding, Suspect, View
 
 _ERROR_IN_THE_SAMPLE = 0.3
 _SAMPLE = 20_000
+_GLANCE = 256
 
 
 def _sigmoid(x: Array) -> Array:
@@ -51,6 +52,14 @@ def _arguments(suspect: Suspect, view: View) -> Iterator[Array]:
             yield from (layout.apply(part) for layout in layouts(part.shape, view.reference.shape)[:2])
 
 
+def _may_fit(f: Array, g: Array, reference: Array, port: Array) -> bool:
+    """A glance at a few values, since there are hundreds of pairs of functions to try."""
+    f, g, reference, port = (values[:_GLANCE] for values in (f, g, reference, port))
+    error = np.abs(reference - port)
+    added = np.abs(reference + g - f - port).sum() <= 0.7 * error.sum()
+    return bool(added or np.abs(reference * g - port * f).sum() <= 0.7 * (error * np.abs(f)).sum() or not error.any())
+
+
 def _found(right: str, wrong: str) -> Finding:
     return Finding("another activation", f"Use {right}.", f"The reference applies {right}, and the port {wrong}.")
 
@@ -68,8 +77,9 @@ def other_activation(suspect: Suspect) -> Finding | None:
             results = {name: function(x) for name, function in FUNCTIONS.items()}
             pairs = list(permutations(results.items(), 2))
             # Those that give the reference's value outright go first: several pairs can share one difference.
-            pairs.sort(key=lambda pair: not np.allclose(pair[0][1][:64], reference[:64], 1e-3, 1e-4))
-            for (right, f), (wrong, g) in pairs:
+            outright = {name: np.allclose(f[:64], reference[:64], 1e-3, 1e-4) for name, f in results.items()}
+            pairs.sort(key=lambda pair: not outright[pair[0][0]])
+            for (right, f), (wrong, g) in (pair for pair in pairs if _may_fit(pair[0][1], pair[1][1], reference, port)):
                 # The result may then be added to a residual, or gate another value.
                 sound = np.abs(f) > 1e-2
                 gated = sound.mean() > 0.3 and not view.agree(reference[sound], port[sound])

@@ -31,6 +31,8 @@ class Wrong:
     layer: str
     values: Array
     agreed: Collection[str]
+    healed: Collection[str] = ()
+    """Layers that are right, although the other model has no equal of their values."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,8 @@ def find_parting(reference: Wrong, port: Wrong, case: Case, share: float) -> Par
         parting = Parting(_branch(reference, case), _branch(port, case), share)
         if not (parting.reference and parting.port):
             return _one_sided(parting)
-        for branch, other in ((parting.reference, parting.port), (parting.port, parting.reference)):
-            _follow_back(branch, Pool(other.tape, share))
+        _follow_back(parting.reference, Pool(parting.port.tape, share), reference.healed)
+        _follow_back(parting.port, Pool(parting.reference.tape, share), port.healed)
         # A layer agrees by its first result, and another of its results may not.
         opened = [_sealed_among_the_unequal(branch) for branch in (parting.reference, parting.port)]
         if not any(opened):
@@ -120,7 +122,7 @@ def _branch(wrong: Wrong, case: Case) -> Branch | None:
         return None
     overrides = Overrides(earlier=case.earlier, until=None if is_output(wrong.layer) else wrong.layer)
     try:
-        tape = wrong.runner.tape(case.inputs, wrong.agreed, overrides)
+        tape = wrong.runner.tape(case.inputs, {*wrong.agreed, *wrong.healed}, overrides)
     except CannotRun:
         return None
     end = _key_of(wrong.values, tape)
@@ -150,13 +152,14 @@ def _is_made(branch: Branch, key: int) -> bool:
     return not _is_given(branch, key)
 
 
-def _follow_back(branch: Branch, other: Pool) -> None:
+def _follow_back(branch: Branch, other: Pool, healed: Collection[str]) -> None:
+    excused = {key for step in branch.steps if step.sealed and step.layer in healed for key in step.writes}
     magnified = {step.reads[0] for step in branch.steps if step.reads and step.operation.name.lower() in _MAGNIFYING}
 
     @cache
     def has_equal(key: int) -> bool:
         values = branch.value(key)
-        return values is None or other.has(values, in_the_small_too=key in magnified)
+        return values is None or key in excused or other.has(values, in_the_small_too=key in magnified)
 
     def unequal(key: int) -> bool:
         bookkeeping = _is_bookkeeping(branch, key) and not _is_bookkeeping(branch, branch.end)
