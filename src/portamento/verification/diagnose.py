@@ -38,6 +38,7 @@ class Inquiry:
         self._comparison, self._failure = comparison, failure
         row, self._case = failure.first, failure.reference.case
         self._varied = failure.after_passes and self._case.derived
+        self._only_when_padded = failure.after_passes and bool(self._case.items)
         ran = not (failure.port.error or failure.reference.error) and row.port_name in failure.port.values
         with np.errstate(all="ignore"):
             self.suspect = Suspect(comparison, failure, unsealed) if ran and not self._case.earlier else None
@@ -51,9 +52,9 @@ class Inquiry:
             finding, refuted = self._finding()
             name, port_name = self._culprit(finding)
             parting = suspect.parting if suspect else None
-            if suspect and not case.items:
+            if suspect and not self._only_when_padded:
                 evidence += suspect.evidence + ([] if finding else [*refuted, *_describe(suspect.views[-1])])
-            pictures = _pictures(suspect.views[-1], suspect) if suspect and not case.items else None
+            pictures = _pictures(suspect.views[-1], suspect) if suspect and not self._only_when_padded else None
         if name.removeprefix(OUTPUT) in self._comparison.reference.listed:
             name += _first_wrong_element(failure)
         cause, fixes = "unknown", [way_out(case)] if self._varied else []
@@ -75,7 +76,7 @@ class Inquiry:
             finding = variation_cause(self._comparison, failure)
         if self.suspect is None:
             return finding, []
-        if case.items:
+        if self._only_when_padded:
             return overflowing_mask(self.suspect) or finding, []
         if finding and not finding.general:
             return finding, []
@@ -90,7 +91,7 @@ class Inquiry:
     def _culprit(self, finding: Finding | None) -> tuple[str, str]:
         """Its name in each model."""
         row, suspect = self._failure.first, self.suspect
-        if self._case.items:
+        if self._only_when_padded:
             parted = suspect and _where_the_operations_part(suspect, suspect.victim)
             name = parted.reference if parted else _first_inside(self._comparison, self._failure)
             return name, row.port_name if name == row.name else ""
@@ -103,7 +104,7 @@ class Inquiry:
             proven = finding.place if finding and finding.place else culprit
             elsewhere = None if is_within(proven.reference, culprit.reference) else proven
             culprit = _where_the_operations_part(suspect, culprit) or elsewhere or culprit
-        return culprit.reference, culprit.port
+        return culprit.entrance, culprit.port
 
 
 def _for_a_layer_left_out(left_out: Pair, suspect: Suspect) -> Pair:
@@ -119,11 +120,25 @@ def _where_the_operations_part(suspect: Suspect, culprit: Pair) -> Pair | None:
     pairs = [pair for pair in suspect.pairs if not is_within(pair.reference, culprit.reference)]
     in_reference = next((pair for pair in pairs if reference and pair.reference == reference.layer), None)
     in_port = next((pair for pair in pairs if port and pair.port == port.layer), None)
-    if in_reference == in_port:
+    if in_reference and in_reference == in_port:
         return in_reference
+    if suspect.at_entrance and (maker := _maker_around(suspect)):
+        return maker
     # A step that one model lacks. Across frameworks that may be no more than another way to build a mask.
     around = (pair for pair in (in_reference, in_port) if pair and is_within(culprit.reference, pair.reference))
     return next(around, None) if suspect.reference.framework == suspect.port.framework else None
+
+
+def _maker_around(suspect: Suspect) -> Pair | None:
+    """A module around the victim, whose own code the port parts from. A graph may have no layer for it."""
+    branch, victim = suspect.parting.reference, suspect.victim.reference
+    if branch is None or branch.first is None or branch.steps[branch.first].writes[0] not in branch.varying:
+        return None
+    layer = branch.steps[branch.first].layer
+    sharper = suspect.culprit == suspect.victim or is_within(layer, suspect.culprit.reference)
+    if not (layer and sharper and is_within(victim, layer)):
+        return None
+    return next((pair for pair in suspect.pairs if pair.reference == layer), Pair(layer, "", "name", False))
 
 
 def _first_wrong_element(failure: Failure) -> str:

@@ -47,6 +47,13 @@ class Pair:
     by: str
     firm: bool
     """A difference here is a fault, whatever follows. Otherwise the two may just not be the same thing."""
+    first: str = ""
+    """If the port's layer is several of the reference's in one: the first of those."""
+
+    @property
+    def entrance(self) -> str:
+        """The reference's layer that is given what the port's is."""
+        return self.first or self.reference
 
 
 def agree(reference: Array, port: Array, noise: Size) -> bool:

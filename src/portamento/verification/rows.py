@@ -10,6 +10,7 @@ from portamento.model import CannotRun, Runner
 from portamento.tensors.dtypes import FLOAT64
 from portamento.tensors.size import Size
 from portamento.verification.aligning import Meeting
+from portamento.verification.fused_pairs import reconsidered
 from portamento.verification.healing import NEARLY, Healing
 from portamento.verification.judging import judge, rounding_noise, unmeasured
 from portamento.verification.noise import Noise
@@ -88,7 +89,8 @@ class Rows:
             found = pair_layers(
                 self.reference, reference.values, reference.noise, self.port, port.values, self.given_pairs
             )
-            self.layer_pairs = [pair for pair in found if not is_output(pair.reference)]
+            layers = [pair for pair in found if not is_output(pair.reference)]
+            self.layer_pairs = reconsidered(layers, self.reference, self.port, (reference, port))
             self.output_pairs = {pair.reference: pair for pair in found if is_output(pair.reference)}
         elif meeting.reference.error:
             return

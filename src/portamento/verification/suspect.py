@@ -101,7 +101,7 @@ class Suspect:
         around.sort(key=lambda pair: -len(pair.reference))
         sides = []
         for runner, names in (
-            (self.reference, [pair.reference for pair in (self.victim, *around)]),
+            (self.reference, [pair.entrance for pair in (self.victim, *around)]),
             (self.port, [pair.port for pair in (self.victim, *around)]),
         ):
             overrides = Overrides(watch=frozenset(names), until=names[0])
@@ -126,7 +126,7 @@ class Suspect:
             return
         self.right_when_fed = True
         self.evidence.append(f"{self.victim.reference} is right when fed the reference's input: it inherits the error.")
-        if maker := self._maker(port):
+        if maker := self._maker(reference, port):
             self.culprit = maker
             self.views.insert(0, self._view(maker))
             return
@@ -145,12 +145,13 @@ class Suspect:
         noise = size_of(reference) * (measured.noise.rms / measured.scale.rms if measured.scale.rms else 0.0)
         return View.of("input", reference, port, noise, self._slack)
 
-    def _maker(self, entered: Array) -> Pair | None:
-        """The layer whose output this is: its own error was too small to fail, until the victim magnified it."""
+    def _maker(self, reference: Array, port: Array) -> Pair | None:
+        """The layer whose output these are: its own error was too small to fail, until the victim magnified it."""
         for pair in reversed(self.earlier[:_RECENT]):
-            output = self.failure.port.values[pair.port]
-            if output.shape == entered.shape and np.array_equal(output.read(), entered):
-                return pair
+            outputs = self.failure.reference.values[pair.reference], self.failure.port.values[pair.port]
+            if outputs[1].shape == port.shape and np.array_equal(outputs[1].read(), port):
+                made = aligned(outputs[0].read(), reference)
+                return pair if made is not None and np.array_equal(made, reference) else None
         return None
 
     @cached_property
@@ -250,7 +251,7 @@ class Suspect:
         other.views = [other._view(self.victim)]
         entered = [
             tapped(runner, case.inputs, {_entrance(name)}, Overrides(watch=frozenset([name]), until=name))
-            for runner, name in ((self.reference, self.victim.reference), (self.port, self.victim.port))
+            for runner, name in ((self.reference, self.victim.entrance), (self.port, self.victim.port))
             if self.entered is not None and (runner is self.reference or self.views[0].what == "input")
         ]
         given = [values for found in entered for values in found.values()]

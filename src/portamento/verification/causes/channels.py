@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from portamento.tensors import Array
-from portamento.verification.suspect import Finding, Suspect
+from portamento.verification.suspect import Finding, Suspect, View
 
 _SAMPLE = 64
 _MOST_CHANNELS = 60_000
@@ -20,9 +20,21 @@ def _order(reference: Array, port: Array) -> Array:
     return np.concatenate([(lengths - 2 * a[n : n + 256] @ b.T).argmin(axis=1) for n in range(0, len(a), 256)])
 
 
-def _is_permuted(nth: int, axis: int, order: Array, suspect: Suspect) -> bool:
+def _permutation(view: View, axis: int) -> Array | None:
+    length = view.reference.shape[axis]
+    reference, port = (np.moveaxis(side, axis, 0).reshape(length, -1) for side in (view.reference, view.port))
+    order = _order(reference, port)
+    # Both ways round, since a reflected edge also holds nothing but the other side's frames.
+    return (
+        order if view.agree(reference, port[order]) and view.agree(reference[_order(port, reference)], port) else None
+    )
+
+
+def _is_permuted(nth: int, axis: int, length: int, suspect: Suspect) -> bool:
+    """The order is found anew, since channels that were all zero on one case had any."""
     view = suspect.views[nth]
-    return view.port.shape[axis : axis + 1] == order.shape and view.agree(view.reference, view.port.take(order, axis))
+    same_channels = view.reference.shape == view.port.shape and view.port.shape[axis : axis + 1] == (length,)
+    return same_channels and _permutation(view, axis) is not None
 
 
 def permuted(suspect: Suspect) -> Finding | None:
@@ -32,12 +44,9 @@ def permuted(suspect: Suspect) -> Finding | None:
         for axis, length in reversed(list(enumerate(view.reference.shape))):
             if not 1 < length <= min(_MOST_CHANNELS, view.reference.size // 2):
                 continue
-            reference, port = (np.moveaxis(side, axis, 0).reshape(length, -1) for side in (view.reference, view.port))
-            order = _order(reference, port)
-            # Both ways round, since a reflected edge also holds nothing but the other side's frames.
-            if not (view.agree(reference, port[order]) and view.agree(reference[_order(port, reference)], port)):
+            if (order := _permutation(view, axis)) is None:
                 continue
-            holds = partial(_is_permuted, nth, axis, order)
+            holds = partial(_is_permuted, nth, axis, length)
             moved = np.flatnonzero(order != np.arange(length))
             evidence = (
                 f"{moved.size} of {length} places on axis {axis} of the {view.what} have moved: "

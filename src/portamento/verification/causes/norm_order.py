@@ -12,6 +12,7 @@ from portamento.verification.recording import is_output, tapped
 from portamento.verification.suspect import Finding, Suspect
 
 NORM_ORDER = "norm order"
+PRE_OR_POST = f"{NORM_ORDER} (pre-norm or post-norm)"
 
 _NEARBY = 3  # layers on each side of the victim
 _MOST_NORMS = 4
@@ -65,14 +66,18 @@ def norm_order(suspect: Suspect) -> Finding | None:
     port = _Model("port", suspect.port, failure.port.values, suspect.victim.port, {b: a for a, b in twins.items()})
     for early, late in ((reference, port), (port, reference)):
         for norm, layer, given in _norms_first(early, late, suspect):
-            later = [one for one in late.order[late.order.index(layer) + 1 :] if late.is_norm(one)]
+            later = [
+                one
+                for one in late.order[late.order.index(layer) + 1 :]
+                if late.is_norm(one) or late.twins.get(one) == norm
+            ]
             later.sort(key=lambda one: one not in (norm, early.twins.get(norm)))
             for other in later[:_MOST_NORMS]:
                 fed = Overrides(feed={other: given}, until=other)
                 if _equal(early.values[norm].read(), tapped(late.runner, suspect.inputs, {other}, fed).get(other)):
                     where = "before" if early is reference else "after"
                     return Finding(
-                        f"{NORM_ORDER} (pre-norm or post-norm)",
+                        PRE_OR_POST,
                         f"Apply {other if early is reference else norm} {where} the block, as the reference does.",
                         f"The {early.name} applies {norm} first. The {late.name} has the same norm after {layer}.",
                         holds=lambda other_case: True,  # the order of a model's layers is the same on every case

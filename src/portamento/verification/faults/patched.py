@@ -66,8 +66,8 @@ class Patched(Altered):
 
     def _borrowed(self, inputs: Arrays, plain: Overrides) -> Overrides:
         fed, substituted = self._patches.fed, self._patches.substituted
-        names = {f"{pair.reference}<" for pair in fed} | {pair.reference for pair in substituted}
-        right = tapped(self._reference, inputs, names, replace(plain, watch=frozenset(pair.reference for pair in fed)))
+        names = {f"{pair.entrance}<" for pair in fed} | {pair.reference for pair in substituted}
+        right = tapped(self._reference, inputs, names, replace(plain, watch=frozenset(pair.entrance for pair in fed)))
         substitute = {
             pair.port: partial(_laid_out, right[pair.reference]) for pair in substituted if pair.reference in right
         }
@@ -75,9 +75,9 @@ class Patched(Altered):
         watching = replace(plain, substitute=substitute, watch=frozenset(pair.port for pair in fed))
         own = tapped(self._inner, inputs, {f"{pair.port}<" for pair in fed}, self._with(watching)) if fed else {}
         feed = {
-            pair.port: _laid_out(right[f"{pair.reference}<"], own[f"{pair.port}<"])
+            pair.port: _laid_out(right[f"{pair.entrance}<"], own[f"{pair.port}<"])
             for pair in fed
-            if f"{pair.reference}<" in right and f"{pair.port}<" in own
+            if f"{pair.entrance}<" in right and f"{pair.port}<" in own
         }
         return replace(plain, feed=feed, substitute=substitute)
 

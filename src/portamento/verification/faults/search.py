@@ -1,11 +1,12 @@
 """Carry on past each fault until the port is right, or nothing more can be learnt."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from portamento.errors import PortamentoError, some
 from portamento.model import Case, Divergence, Overrides
-from portamento.verification.causes.norm_order import NORM_ORDER
+from portamento.verification.causes.norm_order import NORM_ORDER, PRE_OR_POST
 from portamento.verification.diagnose import Diagnosis, Inquiry, Pictures
 from portamento.verification.faults.kinship import Mark
 from portamento.verification.faults.patched import Patched, Patches, joined
@@ -16,7 +17,8 @@ from portamento.verification.runs import Replay
 from portamento.verification.suspect import Suspect
 
 MOST_FAULTS = 12
-_MOST_ROUNDS = 60
+_MOST_ROUNDS = 40
+_MOST_ROUNDS_IN_A_BLOCK = 4
 _REPEATS_SEEN = 2  # after so many, a mistake is taken to be in every block
 
 
@@ -56,6 +58,7 @@ class _Search:
         self._pairs = dict(first.given_pairs)
         self._patches = Patches()
         self._faults: list[Fault] = []
+        self._rounds_in: Counter[str] = Counter()
 
     def run(self) -> Faults:
         comparison: Comparison | None = self._first
@@ -87,7 +90,9 @@ class _Search:
         case = failure.reference.case
         victim = next(pair for pair in comparison.pairs if pair.reference == failure.first.name)
         self._drop_those_that_passed(case)
-        if victim in self._patches.substituted or (failure.port.error and self._patches.borrows):
+        if victim.port in {pair.port for pair in self._patches.substituted} or (
+            failure.port.error and self._patches.borrows
+        ):
             return self._drop(case)  # the reference's value doesn't fit in there
         unmended = [fault for fault in self._faults if fault.mend is None]
         unsealed = [layer for fault in unmended for layer in (fault.victim.reference, *fault.repeats)]
@@ -101,6 +106,18 @@ class _Search:
                 self._patches = self._patches.mended(diagnosis.mend)
                 return None
         return self._borrow(inquiry, victim, case)
+
+    def _block_to_give_up(self, inquiry: Inquiry) -> Pair | None:
+        """With its steps in another order, or after many echoes, nothing more can be learnt inside a block."""
+        suspect = inquiry.suspect
+        if suspect is None or suspect.culprit == suspect.victim:
+            return None
+        block = suspect.culprit.reference
+        self._rounds_in[block] += 1
+        holding = (fault for fault in self._faults if block in (fault.divergence.layer, *fault.repeats))
+        reordered = any(fault.divergence.cause.startswith(PRE_OR_POST) for fault in holding)
+        inside = is_within(suspect.victim.reference, block)
+        return suspect.culprit if inside and (reordered or self._rounds_in[block] > _MOST_ROUNDS_IN_A_BLOCK) else None
 
     def _own_fault(self, victim: Pair, case: Case) -> Diagnosis | None:
         """A layer that is given a wrong input may have a wrong weight too. That is mended first."""
@@ -140,8 +157,11 @@ class _Search:
             old = fault.divergence
             outputs = is_output(victim.reference) and is_output(fault.victim.reference)
             in_settings = bool(mend and fault.mend and not mend.weights)
+            one_line = not (mend or fault.mend) and _share_a_line(old, new)
             unseen = not (mend or (suspect and suspect.parting.compared))
-            same = old.cause == new.cause != "unknown" and (outputs or (old.fix == new.fix and (in_settings or unseen)))
+            same = old.cause == new.cause != "unknown" and (
+                outputs or (_in_any_block(old.fix) == _in_any_block(new.fix) and (in_settings or unseen or one_line))
+            )
             if same or (old.layer, old.cause, old.operation, old.fix) == (new.layer, new.cause, new.operation, new.fix):
                 fault.repeats.append(new.layer)
                 fault.mend = joined(fault.mend, mend) if fault.mend and mend else fault.mend
@@ -162,6 +182,10 @@ class _Search:
             self._pairs[victim.reference] = None
         elif suspect is None:
             self._drop(case)
+        elif block := self._block_to_give_up(inquiry):
+            inside = [layer for layer in suspect.reference.layers if layer.startswith(f"{block.reference}.")]
+            self._pairs |= dict.fromkeys(inside) | {block.reference: block.port}
+            self._patches = replace(patches, substituted=patches.substituted | {block})
         elif suspect.right_when_fed and victim not in patches.fed:
             self._patches = replace(patches, fed=patches.fed | {victim})
         else:
@@ -181,7 +205,11 @@ def _is_one_line(old: Divergence, new: Divergence) -> bool:
     """Two steps that are exchanged make two layers wrong."""
     if old.layer == new.layer and old.cause.startswith(NORM_ORDER) and new.cause.startswith((NORM_ORDER, "unknown")):
         return True
-    if not (old.operation and new.operation and is_within(new.layer, old.layer)):
+    return is_within(new.layer, old.layer) and _share_a_line(old, new)
+
+
+def _share_a_line(old: Divergence, new: Divergence) -> bool:
+    if not (old.operation and new.operation):
         return False
     sides = (old.operation.reference, new.operation.reference), (old.operation.port, new.operation.port)
     return any(a and b and a.line is not None and (a.file, a.line) == (b.file, b.line) for a, b in sides)
@@ -214,7 +242,12 @@ def _mark_of(inquiry: Inquiry) -> Mark:
 def _kind_of_place(pair: Pair) -> str:
     """The same for all the calls of a layer that has several, and otherwise for a layer of every block."""
     layer, call, _ = pair.reference.partition("#")
-    return layer + call if call else re.sub(r"(?<![^.])\d+(?=\.)", "", layer)
+    return layer + call if call else _in_any_block(layer)
+
+
+def _in_any_block(text: str) -> str:
+    """Without the numbers of blocks in its layers' paths."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "", text)
 
 
 def _place(layer: str, order: list[str]) -> int:

@@ -52,14 +52,17 @@ class Branch:
     @cached_property
     def sites(self) -> list[Site]:
         found: list[Site] = []
-        on_this_line: Counter[str] = Counter()
+        lines: dict[str, tuple[str, int | None]] = {}
+        on_its_line: dict[str, Counter[str]] = {}
         for step in self.steps:
-            operation = step.operation
-            place = step.layer.partition("#")[0], operation.file, operation.line
-            if not found or found[-1][:3] != place:
-                on_this_line.clear()
-            found.append(Site(*place, operation.name, on_this_line[operation.name]))
-            on_this_line[operation.name] += 1
+            layer, operation = step.layer.partition("#")[0], step.operation
+            # A line may call another layer and then go on, so each call of a layer keeps its own count.
+            if lines.get(step.layer) != (operation.file, operation.line):
+                lines[step.layer] = operation.file, operation.line
+                on_its_line[step.layer] = Counter()
+            count = on_its_line[step.layer]
+            found.append(Site(layer, operation.file, operation.line, operation.name, count[operation.name]))
+            count[operation.name] += 1
         return found
 
     def at(self, site: Site) -> list[int]:

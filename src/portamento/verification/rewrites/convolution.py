@@ -131,6 +131,15 @@ def _dilated(dilation: list[int], left_share: float | None, call: Call) -> Any:
     return _convolved(call, sides, dilation=dilation)
 
 
+def _strided(stride: list[int], left_share: float, call: Call) -> Any:
+    """A codec pads by the kernel less the stride, so its padding follows too."""
+    window, sides = _Window.of(call), []
+    for old, new, (left, right) in zip(window.stride, stride, window.sides, strict=True):
+        on_the_left = int((old - new) * left_share)
+        sides.append((left + on_the_left, right + old - new - on_the_left))
+    return _convolved(call, sides, stride=stride)
+
+
 def _with_entry(values: list[Any], axis: int, value: Any) -> list[Any]:
     return [value if at == axis else one for at, one in enumerate(values)]
 
@@ -178,6 +187,10 @@ def _spacings(experiment: Experiment, index: int, window: _Window) -> Iterator[R
     for stride in choices(window.stride):
         was, becomes = (f"a stride of {_shown(one)}" for one in (window.stride, stride))
         yield Rewrite("another stride", was, becomes, index, experiment.changed(index, stride=stride))
+        for left_share in (0.5, 1.0):
+            yield Rewrite(
+                "another stride", was, becomes, index, experiment.at(index, partial(_strided, stride, left_share))
+            )
     for stride, dilation in [(window.dilation, window.stride)] if window.stride != window.dilation else ():
         edits = experiment.changed(index, stride=stride, dilation=dilation)
         yield Rewrite("dilation and stride exchanged", "each in its place", "the two exchanged", index, edits)

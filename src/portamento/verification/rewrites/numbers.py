@@ -109,7 +109,8 @@ def factors(experiment: Experiment) -> Iterator[Rewrite]:
         if made is None or not is_float(made.dtype):
             continue
         if step.operation.name == "pow":
-            of_a_spectrum = any(branch.made_by(key) in ("abs", "norm") for key in step.reads)
+            computed = [branch.name(at) for at in branch.upstream(step.reads) if branch.name(at) not in MOVES]
+            of_a_spectrum = computed[-1:] in (["abs"], ["norm"], ["sqrt"])
             cause = "magnitude for power (another exponent)" if of_a_spectrum else "another exponent"
         else:
             in_attention = {"softmax", "scaled_dot_product_attention"} & set(_next_computed(branch, index))
