@@ -140,6 +140,7 @@ def test_nested_blocks_in_a_compiled_model(tmp_path):
     path = compiled(tmp_path / "a.mlmodelc", step=1)
     assert run(path, x=np.array([1, 2], "f4"))[0].tolist() == [22, 44]
     assert sorted(np.asarray(one).tolist() for one in portamento.open(path).values()) == [[2, 2], [10, 20]]
+    assert set(MilRunner(open_checkpoint(path)).weights_of("y")) == set(portamento.open(path))
 
 
 def test_an_endless_loop_is_stopped(tmp_path, monkeypatch):

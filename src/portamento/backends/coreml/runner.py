@@ -120,7 +120,10 @@ class MilRunner(Runner):
         return self.machine.steps[self._made[self._taps[layer]][0]].arguments if layer in self._taps else {}
 
     def weights_of(self, layer: str) -> list[str]:
-        return [name for name in self._arguments(layer).values() if isinstance(name, str) and name in self.checkpoint]
+        given = [name for name in self._arguments(layer).values() if isinstance(name, str)]
+        blocks = self.machine.steps[self._made[self._taps[layer]][0]].blocks if layer in self._taps else ()
+        inside = dict.fromkeys(name for block in blocks for name in block.captured())
+        return [name for name in (*given, *inside) if name in self.checkpoint]
 
     def scalars_of(self, layer: str) -> Arrays:
         own = {name: self._constants.get(name) for name in self._arguments(layer).values() if isinstance(name, str)}
