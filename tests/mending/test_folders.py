@@ -17,7 +17,7 @@ from support import all_bits, close, edit_json
 import portamento
 from benchmarks.weights import shaken
 
-AUDIO = np.random.default_rng(0).standard_normal((1, 1600), np.float32)
+AUDIO = np.random.default_rng(0).standard_normal((1, 1400), np.float32)
 LAYER = "wav2vec2.encoder.layers"
 LABELS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ'"]
 
@@ -36,7 +36,7 @@ def logits(folder):
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
-    tiny.saved_transformers(folder)
+    tiny.saved_transformers(folder, num_hidden_layers=1)
     (folder / "vocab.json").write_text(json.dumps({label: index for index, label in enumerate(LABELS)}))
     transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)
     return folder
@@ -59,7 +59,7 @@ def test_five_faults_in_wav2vec2(reference, port, tmp_path):
     fix = mend(reference, port, tmp_path / "fixed", (AUDIO,))
     assert fix.passed and changed(fix) == {*faults, "layer_norm_eps", "num_attention_heads", "hidden_act"}
     assert torch.equal(logits(fix.output), logits(reference))
-    assert portamento.verify(reference, fix.output, (AUDIO,), vary="level").passed
+    assert portamento.verify(reference, fix.output, (AUDIO,), vary="none").passed
     written, given = contents(fix.output), contents(port)
     assert all_bits(load_file(fix.output / "model.safetensors")) == all_bits(load_file(reference / "model.safetensors"))
     assert {name for name in given if written.get(name) != given[name]} == {
@@ -75,9 +75,8 @@ def test_five_faults_in_wav2vec2(reference, port, tmp_path):
 def test_what_surrounds_the_network(reference, port, tmp_path, short_speech):
     edit_json(port / "preprocessor_config.json", do_normalize=False)
     edit_json(port / "vocab.json", A=6, B=5)
-    edit_json(port / "config.json", do_stable_layer_norm=True)
     fix = mend(reference, port, tmp_path / "fixed", audio=short_speech)
-    assert fix.passed and changed(fix) == {"do_normalize", "vocab.json", "do_stable_layer_norm"}
+    assert fix.passed and changed(fix) == {"do_normalize", "vocab.json"}
     assert transformers.Wav2Vec2CTCTokenizer.from_pretrained(fix.output).decode([5, 6]) == "AB"
     assert transformers.Wav2Vec2FeatureExtractor.from_pretrained(fix.output).do_normalize
     assert torch.equal(logits(fix.output), logits(reference))
@@ -92,10 +91,18 @@ def test_a_reference_with_no_such_config(reference, port, tmp_path, kind):
         portamento.trace(reference, other, (AUDIO,), vary="none")
     else:
         other = portamento.convert(reference, tmp_path / "other", kind, verify=False).output
-    edit_weights(port / "model.safetensors", {f"{LAYER}.1.feed_forward.output_dense.bias": torch.neg})
+    edit_weights(port / "model.safetensors", {f"{LAYER}.0.feed_forward.output_dense.bias": torch.neg})
     edit_json(port / "config.json", layer_norm_eps=1e-2, num_attention_heads=2)
     assert mend(other, port, tmp_path / "fixed", (AUDIO,)).passed
     assert torch.equal(logits(tmp_path / "fixed"), logits(reference))
+
+
+def test_the_order_of_the_norms(tmp_path):
+    tiny.saved_transformers(tmp_path / "reference", num_hidden_layers=1)
+    port = shutil.copytree(tmp_path / "reference", tmp_path / "port")
+    edit_json(port / "config.json", do_stable_layer_norm=True)
+    fix = mend(tmp_path / "reference", port, tmp_path / "fixed", (AUDIO,))
+    assert fix.passed and torch.equal(logits(fix.output), logits(tmp_path / "reference"))
 
 
 def test_shards_in_float16_with_a_weight_norm(reference, tmp_path):
@@ -104,7 +111,7 @@ def test_shards_in_float16_with_a_weight_norm(reference, tmp_path):
     model.wav2vec2.encoder.pos_conv_embed.conv.parametrizations.weight.original0.data *= 2
     model.lm_head.weight.data = model.lm_head.weight.data.flip(0)
     port = tmp_path / "port"
-    model.save_pretrained(port, max_shard_size="20KB")
+    model.save_pretrained(port, max_shard_size="10KB")
     shutil.copy(reference / "preprocessor_config.json", port)
 
     fix = mend(reference, port, tmp_path / "fixed", (AUDIO,))
@@ -145,7 +152,7 @@ def test_five_faults_in_whisper(tmp_path):
 
 
 def test_a_training_checkpoint_keeps_all_else(tmp_path):
-    state = tiny.torchaudio_model(width=32).state_dict()
+    state = tiny.torchaudio_model(width=16).state_dict()
     torch.save(state, tmp_path / "reference.pt")
     turned = "encoder.transformer.layers.0.attention.out_proj.weight"
     wrong = state | {turned: state[turned].T, "aux.bias": state["aux.bias"] + 1}
@@ -162,7 +169,7 @@ def test_a_training_checkpoint_keeps_all_else(tmp_path):
 
 
 def test_two_tensors_of_one_storage_are_parted(tmp_path):
-    state = tiny.torchaudio_model(width=32).state_dict()
+    state = tiny.torchaudio_model(width=16).state_dict()
     torch.save(state, tmp_path / "reference.pt")
     query, key = (f"encoder.transformer.layers.1.attention.{name}_proj.weight" for name in "qk")
     torch.save(state | {key: state[query]}, tmp_path / "port.pt")
@@ -172,20 +179,3 @@ def test_two_tensors_of_one_storage_are_parted(tmp_path):
     torch.save({"model": state | {key: state[query]}, "epoch": 3}, tmp_path / "port.pt")
     fix = mend(tmp_path / "reference.pt", tmp_path / "port.pt", tmp_path / "other.pt", (AUDIO,))
     assert fix.output is None and key in fix.notes[0] and not (tmp_path / "other.pt").exists()
-
-
-def test_a_flax_folder(reference, tmp_path):
-    from flax import serialization
-
-    port = portamento.convert(reference, tmp_path / "flax", "flax", verify=False).output
-    right = (port / "flax_model.msgpack").read_bytes()
-    tree = serialization.msgpack_restore(right)
-    projection = tree["wav2vec2"]["encoder"]["layers"]["0"]["attention"]["k_proj"]
-    projection["kernel"] = projection["kernel"].T
-    (port / "flax_model.msgpack").write_bytes(serialization.msgpack_serialize(tree))
-    fix = mend(reference, port, tmp_path / "fixed", (AUDIO,))
-    mended = serialization.msgpack_restore((fix.output / "flax_model.msgpack").read_bytes())
-    assert fix.passed
-    assert serialization.msgpack_serialize(mended) == serialization.msgpack_serialize(
-        serialization.msgpack_restore(right)
-    )

@@ -113,6 +113,12 @@ def test_a_fault_in_code_is_left(files):
     assert [(one["layer"], one["cause"]) for one in fix["mended"]] == [("0", "transposed weight")]
     assert [(one["layer"], one["cause"]) for one in fix["left"]] == [("1", "norm epsilon")]
     assert all_bits(torch.load("fixed.pt")) == all_bits(torch.load("right.pt"))
+    shown = " ".join(cli(*arguments, "--force", "--report", "report.html", status=1).stdout.split())
+    assert (
+        "Wrote fixed.pt, which does NOT pass yet: 1 fault left." in shown
+        and "Set the epsilon" in shown.partition("Left ")[2]
+    )
+    assert "does NOT pass yet" in (files / "report.html").read_text()
     cli(*classes("net.py:Net", "fixed.pt"), "--vary", "none")
 
 
@@ -158,4 +164,5 @@ def test_refusals_come_before_any_work(files, monkeypatch):
         (("verify", "a", "b/model.safetensors"), "fixed.safetensors", "config.json"),
     ]:
         assert words in " ".join(refusal(*arguments, "--fix", output, "--force").split()), output
+    assert "--report" in refusal(*graphs, "--fix", "fixed.onnx", "--report", "fixed.onnx")
     assert contents(files) == before

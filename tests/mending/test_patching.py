@@ -5,6 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from flax import serialization
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
@@ -14,7 +15,13 @@ from support import all_bits
 from portamento.formats.patching import can_patch, patch
 from portamento.formats.reading import read_file
 
+
+def save_msgpack(state, path):
+    path.write_bytes(serialization.msgpack_serialize({name: values.numpy() for name, values in state.items()}))
+
+
 LIBRARIES = {
+    "msgpack": (save_msgpack, lambda path: serialization.msgpack_restore(path.read_bytes())),
     "torch": (torch.save, torch.load),
     "legacy": (lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False), torch.load),
     "safetensors": (lambda state, path: save_file({k: v.contiguous() for k, v in state.items()}, path), load_file),

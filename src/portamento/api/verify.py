@@ -9,7 +9,7 @@ from portamento.formats.guard import claim, guarded
 from portamento.formats.staging import check_output, staged
 from portamento.mending import Mending
 from portamento.model import Assumption
-from portamento.report.files import check_report, read_pairs, write_report
+from portamento.report.files import check_report, check_report_beside, read_pairs, write_report
 from portamento.report.verdict import as_text, headline
 from portamento.sources.classes import showing_tracebacks
 from portamento.sources.named import Weights, open_model, with_classes
@@ -78,6 +78,8 @@ def verify(
     reference = open_model(reference, load_options, probe)
     port = open_model(port, load_options.for_port(), probe)
     check_report(report, [*reference.files, *port.files])
+    if fix is not None:
+        check_report_beside(report, Path(fix))
     mending = None if fix is None else Mending(Path(fix), force, reference, port, load_options.for_port())
     with showing_tracebacks(reference, port):
         verdict = compare(reference, port, probe, options)

@@ -10,7 +10,7 @@ from pathlib import Path
 from portamento.errors import OutOfDisk, OutOfMemory, PortamentoError
 from portamento.mending.draft import Draft
 from portamento.mending.edits import Edit, NewValues, Remedy, Unwritable
-from portamento.mending.progress import is_as_good, is_better, places
+from portamento.mending.progress import fails_sooner, is_as_good, is_better, places
 from portamento.mending.proposals import Proposals
 from portamento.model import Artifact, Divergence
 from portamento.verification.compare import Options, compare
@@ -66,15 +66,16 @@ class Search:
                 gone.setdefault((fault.layer, fault.cause), fault)
         return list(gone.values())
 
-    def _try(self, now: Trial, remedies: Sequence[Remedy]) -> Trial | None:
-        """None if there is nothing new in them, or if they leave a port that can't be loaded."""
+    def _try(self, now: Trial, remedies: Sequence[Remedy], rival: Verdict | None = None) -> Trial | None:
+        """None if there is nothing new in them, or if the port then can't be loaded, or fails before the `rival`."""
         edits = [edit for remedy in remedies for edit in remedy]
         if self._applied.issuperset(map(_fingerprint, edits)):
             return None
         folder = self.scratch / f"draft-{next(self._numbers)}"
         try:
             draft = now.draft.edited(edits, folder)
-            return Trial(draft, compare(self.reference, draft.artifact, self.probe, self.options), remedies)
+            if rival is None or not fails_sooner(self.reference, draft.artifact, self.probe, self.options, rival):
+                return Trial(draft, compare(self.reference, draft.artifact, self.probe, self.options), remedies)
         except (OutOfMemory, OutOfDisk):
             raise
         except Unwritable as obstacle:
@@ -95,14 +96,16 @@ class Search:
         return self._first_better(now, [apart, *([remedy] for remedy in apart if len(apart) > 1)])
 
     def _guessed(self, now: Trial, proposals: Proposals) -> Trial | None:
-        better = self._first_better(now, proposals.guesses())
+        better = self._first_better(now, proposals.guesses(), now.verdict)
         return better and self._without_idle(now, better, better.remedies)
 
-    def _first_better(self, now: Trial, batches: Iterable[Sequence[Remedy]]) -> Trial | None:
+    def _first_better(
+        self, now: Trial, batches: Iterable[Sequence[Remedy]], rival: Verdict | None = None
+    ) -> Trial | None:
         tried = set()
         for batch in batches:
             key = frozenset(_fingerprint(edit) for remedy in batch for edit in remedy)
-            trial = None if key in tried else self._try(now, batch)
+            trial = None if key in tried else self._try(now, batch, rival)
             if trial and is_better(trial.verdict, now.verdict):
                 return trial
             tried.add(key)
@@ -112,7 +115,7 @@ class Search:
     def _without_idle(self, now: Trial, best: Trial, suspects: Sequence[Remedy]) -> Trial:
         """Take out those of the suspects that mend nothing, by halves."""
         rest = [remedy for remedy in best.remedies if remedy not in suspects]
-        trial = self._try(now, rest)
+        trial = self._try(now, rest, best.verdict)
         if trial and is_as_good(trial.verdict, best.verdict):
             _discard(best)
             return trial
