@@ -72,11 +72,14 @@ class Proposals:
             accounted = list(filter(None, draft.accounted(self.reference)))
         if accounted:
             yield from (accounted, settings + accounted)
+        # Before the layer's tensors are copied whole, which would leave their gates in another order.
+        cells = self._batch([Overrides(weights=cell) for cell in strays.recurrent_cells(*self._runners)])
+        yield cells
         for fault in verdict.divergences:
             yield from self._in_the_layer(fault, settings)
         yield from ([remedy] for remedy in settings)
         if not accounted:
-            yield from self._anywhere(settings)
+            yield from self._anywhere(settings + cells)
         yield from ([remedy] for remedy in usual_values(config, verdict))
 
     def _in_the_layer(self, fault: Divergence, settings: Batch) -> Iterator[Batch]:
@@ -93,10 +96,9 @@ class Proposals:
             if batch := self._batch([Overrides(weights=weights)], layer):
                 yield from (batch, batch + settings, batch + in_nodes[:1])
 
-    def _anywhere(self, settings: Batch) -> Iterator[Batch]:
+    def _anywhere(self, others: Batch) -> Iterator[Batch]:
         named = self._batch([Overrides(weights=layer) for layer in by_layer(strays.namesakes(*self._runners))])
-        cells = self._batch([Overrides(weights=cell) for cell in strays.recurrent_cells(*self._runners)])
-        yield from (named, cells, cells + named, settings + cells + named)
+        yield from (named, others + named)
         yield from ([remedy] for remedy in named[:_MOST_SINGLES])
         for weights in islice(strays.twinless(*self._runners), _MOST_SINGLES):
             yield self._batch([Overrides(weights=weights)])

@@ -46,7 +46,9 @@ class Search:
 
     def run(self, now: Trial) -> Trial:
         while not now.verdict.passed:
-            self._faults += now.verdict.divergences
+            # A later cause in a layer that was wrong before may be of our own making.
+            seen = {fault.layer for fault in self._faults}
+            self._faults += [fault for fault in now.verdict.divergences if fault.layer not in seen]
             self.obstacles.clear()
             proposals = Proposals(self.reference, now.draft, now.verdict, self.probe, self.options, self.obstacles)
             if (better := self._proven(now, proposals) or self._guessed(now, proposals)) is None:
@@ -60,11 +62,7 @@ class Search:
 
     def mended(self, last: Verdict) -> list[Divergence]:
         """The faults that were seen on the way and are gone, each as it was first seen."""
-        gone: dict[tuple[str, str], Divergence] = {}
-        for fault in self._faults:
-            if fault.layer not in places(last):
-                gone.setdefault((fault.layer, fault.cause), fault)
-        return list(gone.values())
+        return [fault for fault in self._faults if fault.layer not in places(last)]
 
     def _try(self, now: Trial, remedies: Sequence[Remedy], rival: Verdict | None = None) -> Trial | None:
         """None if there is nothing new in them, or if the port then can't be loaded, or fails before the `rival`."""
