@@ -77,6 +77,7 @@ def test_a_step_is_held_to_its_offline_twin_layer_by_layer(offline, step, tmp_pa
 def test_a_faulty_cache_is_named(offline, tmp_path, fault, cache, cause):
     verdict = verify(offline, graph(tmp_path, fault))
     assert blamed(verdict) == (f"chunk 1/{cache}", cause)
+    assert len(verdict.divergences) == 1
     assert fault != "exchanged" or "first and second" in verdict.first_divergence.fix
 
 

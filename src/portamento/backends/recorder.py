@@ -133,11 +133,16 @@ def source_lines() -> list[Place]:
     frame = inspect.currentframe()
     while frame and frame.f_code.co_filename != _DRIVER:
         place = frame.f_code.co_filename, frame.f_lineno
-        if not _is_library(place[0]):
+        name = frame.f_code.co_name
+        # A class that has both only wraps the framework's way into `forward`.
+        wraps = name == "__call__" and hasattr(frame.f_locals.get("self"), "forward")
+        if not (_is_library(place[0]) or wraps):
             own.append(place)
+            if name in ("forward", "__call__"):
+                break
         elif own:
             break
-        elif in_library is None and not place[0].startswith(_BACKENDS):
+        elif in_library is None and name in ("forward", "__call__") and not place[0].startswith(_BACKENDS):
             in_library = place
         frame = frame.f_back
     return own or [in_library or ("", 0)]

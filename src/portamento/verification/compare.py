@@ -16,7 +16,6 @@ from portamento.verification.controls import check_controls
 from portamento.verification.coverage import coverage_of, require_a_signal
 from portamento.verification.faults.search import Faults, find_faults
 from portamento.verification.gradients import Gradients, check_gradients
-from portamento.verification.layers import Comparison
 from portamento.verification.matching.links import Mapped
 from portamento.verification.networks import MAIN, REFERENCE, Attempt, Models, loaded_bytes, network
 from portamento.verification.overflow import check_overflow
@@ -150,7 +149,7 @@ def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: 
     verdict.cost = costed.cost
     verdict.coverage = coverage_of(comparisons, probe.vary, weights.unreached)
     if faults.found:
-        past_them = _past_the_layers(models, faults.past_them) if faults.past_them and wrong is main else []
+        past_them = _past_the_layers(models, faults) if wrong is main else []
         around = [outcome.fault for outcome in (surroundings.decoding, *past_them) if outcome.fault]
         verdict.divergences = [*(fault.told() for fault in faults.found), *around]
         verdict._pictures = faults.found[0].pictures
@@ -158,9 +157,12 @@ def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: 
     return verdict
 
 
-def _past_the_layers(models: Models, mended: Comparison) -> list[Outcome]:
+def _past_the_layers(models: Models, faults: Faults) -> list[Outcome]:
     """What is still wrong once every layer is right: weights that no input reached, and labels."""
-    weights = check_by_value(mended, link_weights(mended), {}).outcome
+    mended = faults.past_them
+    if mended is None:
+        return []
+    weights = NOT_RUN if faults.borrowed else check_by_value(mended, link_weights(mended), {}).outcome
     row = main_row(mended)
     return [weights, check_task(mended, row, models.reference, models.port).outcome if row else NOT_RUN]
 

@@ -31,6 +31,7 @@ class Diagnosis:
     pictures: Pictures = None
     mend: Overrides | None = None
     """What was shown to make the port right there."""
+    last: bool = False
 
 
 class Inquiry:
@@ -64,7 +65,7 @@ class Inquiry:
         operation = parting.operations((name, port_name)) if parting else None
         divergence = Divergence(name, cause, " ".join(fixes), tuple(evidence), port_name, case.name, operation)
         divergence = streaming.explain(self._comparison, failure, divergence)
-        return Diagnosis(divergence, pictures, finding.mend if finding else None)
+        return Diagnosis(divergence, pictures, finding.mend if finding else None, bool(finding and finding.last))
 
     def _finding(self) -> tuple[Finding | None, list[str]]:
         """And the causes that were ruled out by another case."""
@@ -132,11 +133,11 @@ def _where_the_operations_part(suspect: Suspect, culprit: Pair) -> Pair | None:
 def _maker_around(suspect: Suspect) -> Pair | None:
     """A module around the victim, whose own code the port parts from. A graph may have no layer for it."""
     branch, victim = suspect.parting.reference, suspect.victim.reference
-    if branch is None or branch.first is None or branch.steps[branch.first].writes[0] not in branch.varying:
+    if branch is None or branch.first is None or not branch.varies(branch.first):
         return None
     layer = branch.steps[branch.first].layer
     sharper = suspect.culprit == suspect.victim or is_within(layer, suspect.culprit.reference)
-    if not (layer and sharper and is_within(victim, layer)):
+    if layer in ("", victim) or not (sharper and is_within(victim, layer)):
         return None
     return next((pair for pair in suspect.pairs if pair.reference == layer), Pair(layer, "", "name", False))
 

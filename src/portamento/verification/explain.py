@@ -1,18 +1,13 @@
 """Which of the causes that fit one case is the one to name."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
 from portamento.model import Case
 from portamento.verification import rewrites
-from portamento.verification.causes.norm_order import norm_order
-from portamento.verification.causes.precision import overflowing_mask
-from portamento.verification.causes.scale import conjugate
-from portamento.verification.causes.states import ignored_input, stale_state
+from portamento.verification.causes import CAUSES_IN_CODE, Cause
 from portamento.verification.suspect import Finding, Suspect
-
-Cause = Callable[[Suspect], Finding | None]
 
 _MOST_OTHER_CASES = 8
 
@@ -25,10 +20,10 @@ class Explainer:
 
     def explain(self, causes: Sequence[Cause]) -> Finding | None:
         """A weight or a setting that mends the port comes first. Then a change to the code, then a formula."""
-        by_value = self._first(self._tried([stale_state, overflowing_mask, *causes, conjugate]))
-        if by_value and by_value.mend and not by_value.general:
+        by_value = self._first(self._tried(causes))
+        if by_value and (by_value.mend or by_value.last) and not by_value.general:
             return by_value
-        in_code = self._first(self._tried([norm_order, ignored_input]))
+        in_code = self._first(self._tried(CAUSES_IN_CODE))
         in_code = in_code or self._first(rewrites.findings(self._suspect, rewrites.PARTICULAR))
         if in_code and by_value and by_value.mend:
             return replace(by_value, cause=in_code.cause)

@@ -20,7 +20,7 @@ from portamento.verification.rows import LeftoverRounding
 from portamento.verification.runs import Replay
 from portamento.verification.spool import Spool
 from portamento.verification.streaming import Stream, suggesting_state
-from portamento.verification.unrounding import Unrounded, as_stored, as_traced, measured_by, restored, unbounded
+from portamento.verification.unrounding import MeasuredBy, Unrounded, as_stored, as_traced, restored, unbounded
 from portamento.verification.weights import Accounted, check_account
 
 REFERENCE, PORT = 0, 1
@@ -202,4 +202,4 @@ def _leftover(model: Unrounded, runner: Runner, dithers: list[Runner]) -> Leftov
     if model.obstacle:
         measured = isinstance(runner, Replay) and any(run.rounding for run in runner.runs)
         return as_traced if measured else unbounded
-    return measured_by(dithers) if dithers else None
+    return MeasuredBy(dithers) if dithers else None

@@ -42,6 +42,8 @@ class Finding:
     """The layer whose own code was changed to prove it."""
     general: bool = False
     """It is true, and another cause may say more."""
+    last: bool = False
+    """Later layers are paired wrongly because of it, so nothing can be learnt past it."""
     mend: Overrides | None = None
     """What makes the port right there."""
 

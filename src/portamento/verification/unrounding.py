@@ -15,7 +15,6 @@ from portamento.tensors.size import Size
 from portamento.verification.noise import Movement, Noise
 from portamento.verification.originals import dithered, find_originals
 from portamento.verification.recording import listen
-from portamento.verification.rows import LeftoverRounding
 from portamento.verification.runs import Run
 
 _DITHERS = 3
@@ -119,17 +118,18 @@ def epsilons_of(runner: Runner) -> dict[str, float]:
     }
 
 
-def measured_by(others: Sequence[Runner]) -> LeftoverRounding:
+@dataclass(frozen=True)
+class MeasuredBy:
     """How far these copies of a model, each rounded in another way, are from it."""
 
-    def measure(run: Run) -> Noise:
+    others: Sequence[Runner]
+
+    def __call__(self, run: Run) -> Noise:
         movement = Movement(run.values)
-        for runner in others:
+        for runner in self.others:
             with suppress(CannotRun):
                 listen(runner, run.case.inputs, movement, run.overrides, run.layers)
         return movement.noise
-
-    return measure
 
 
 def as_traced(run: Run) -> Noise:

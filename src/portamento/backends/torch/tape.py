@@ -21,6 +21,9 @@ from portamento.tensors import Array
 
 _ABOUT_A_TENSOR = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "__len__"}
 _VIEWING_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
+_UNCHECKED = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+"""Their modules check shapes for them, and a wrong one crashes the process."""
+_NUMPY = (np.ndarray, np.generic)
 _TENSOR = object()
 """Stands for a tensor among a step's arguments."""
 
@@ -111,10 +114,15 @@ class Taping(TorchFunctionMode):
                 if step.sealed or (index not in edits and changed.keys().isdisjoint(step.reads)):
                     continue
                 made = self._made[index]
+                if made.function in _UNCHECKED and any(self._is_reshaped(key, changed) for key in step.reads):
+                    raise CannotRun("a recurrent layer would be given another shape")
                 arguments = self._filled(made.arguments, (self._tensor(key, changed) for key in step.reads))
                 result = edits[index](_Call(self, made, arguments)) if index in edits else made(arguments)
                 changed.update(zip(step.writes, self._recorder.tensors_in(self.as_tensors(result)), strict=True))
         return self._to_numpy(changed[wanted]) if wanted in changed else self._tape.values[wanted]
+
+    def _is_reshaped(self, key: int, changed: Mapping[int, Any]) -> bool:
+        return key in changed and tuple(changed[key].shape) != np.shape(self._tape.values.get(key, ()))
 
     def _tensor(self, key: int, changed: Mapping[int, Any]) -> Any:
         if key not in changed and key not in self._tape.values:
@@ -131,9 +139,6 @@ class Taping(TorchFunctionMode):
 
     def as_arrays(self, value: Any) -> Any:
         return _mapped(lambda one: self._to_numpy(one) if isinstance(one, torch.Tensor) else one, value)
-
-
-_NUMPY = (np.ndarray, np.generic)
 
 
 class _Call:

@@ -6,10 +6,12 @@ from portamento.verification.causes import (
     activation,
     attention,
     biases,
+    blocks,
     channels,
     epsilon,
     folded,
     gru,
+    norm_order,
     normalisation,
     operator,
     precision,
@@ -19,14 +21,19 @@ from portamento.verification.causes import (
     scale,
     setting,
     shift,
+    states,
     tables,
     training,
 )
 from portamento.verification.suspect import Finding, Suspect
 
+Cause = Callable[[Suspect], Finding | None]
+
 # Particular causes come before general ones that would fit too: a flipped weight is also a permutation.
-CAUSES: tuple[Callable[[Suspect], Finding | None], ...] = (
+CAUSES: tuple[Cause, ...] = (
     training.training_mode,
+    states.stale_state,
+    precision.overflowing_mask,
     precision.overflow,
     biases.second_bias,
     gru.gru_formula,
@@ -37,6 +44,8 @@ CAUSES: tuple[Callable[[Suspect], Finding | None], ...] = (
     rearranged.packed_order,
     rearranged.transposed,
     rearranged.flipped,
+    blocks.block_left_out,
+    blocks.blocks_exchanged,
     folded.wrong_fold,
     replaced.wrong_values,
     tables.bare_table,
@@ -46,6 +55,7 @@ CAUSES: tuple[Callable[[Suspect], Finding | None], ...] = (
     normalisation.input_normalisation,
     activation.other_activation,
     scale.scale_or_offset,
+    scale.conjugate,
     scale.lost_bias,
     attention.attention_formula,
     scale.branch_weight,
@@ -57,7 +67,9 @@ CAUSES: tuple[Callable[[Suspect], Finding | None], ...] = (
 )
 
 # For a port that was right on the given inputs. A wrong weight or factor would have shown there.
-CAUSES_ON_A_VARIATION: tuple[Callable[[Suspect], Finding | None], ...] = (
+CAUSES_ON_A_VARIATION: tuple[Cause, ...] = (
+    states.stale_state,
+    precision.overflowing_mask,
     precision.overflow,
     epsilon.norm_epsilon,
     setting.other_setting,
@@ -67,3 +79,6 @@ CAUSES_ON_A_VARIATION: tuple[Callable[[Suspect], Finding | None], ...] = (
 
 # For a port that was right on an excerpt. Each experiment is now a long run, so only rows of a table are tried too.
 CAUSES_PAST_AN_EXCERPT = (*CAUSES_ON_A_VARIATION, replaced.wrong_values, scale.scale_or_offset, shift.shift_in_time)
+
+# In code, and shown without replaying it.
+CAUSES_IN_CODE: tuple[Cause, ...] = (norm_order.norm_order, states.ignored_input)

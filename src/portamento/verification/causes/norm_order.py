@@ -15,6 +15,7 @@ NORM_ORDER = "norm order"
 PRE_OR_POST = f"{NORM_ORDER} (pre-norm or post-norm)"
 
 _NEARBY = 3  # layers on each side of the victim
+_FOLLOWING = 6  # an attention finishes after its projections
 _MOST_NORMS = 4
 _EQUAL = 1e-4
 
@@ -35,6 +36,10 @@ class _Model:
     def is_norm(self, layer: str) -> bool:
         return self.runner.layer(layer).leaf and "norm" in kind_of(self.runner.layer(layer).kind)
 
+    @property
+    def norms(self) -> list[str]:
+        return list(filter(self.is_norm, self.order))
+
     def input_of(self, layer: str, suspect: Suspect) -> Array | None:
         overrides = Overrides(watch=frozenset([layer]), until=layer)
         return tapped(self.runner, suspect.inputs, {f"{layer}<"}, overrides).get(f"{layer}<")
@@ -50,12 +55,14 @@ def _norms_first(early: _Model, late: _Model, suspect: Suspect) -> Iterator[tupl
     order = early.order
     place = order.index(early.victim) if early.victim in order else len(order)
     for at in range(max(place - _NEARBY, 0), min(place + 1, len(order))):
-        following = [layer for layer in order[at + 1 : at + 1 + _NEARBY] if layer in early.twins]
+        following = [layer for layer in order[at + 1 : at + 1 + _FOLLOWING] if layer in early.twins]
         if not early.is_norm(order[at]) or (given := early.input_of(order[at], suspect)) is None:
             continue
         for layer in following:
             normalised = _equal(early.values[order[at]].read(), early.input_of(layer, suspect))
-            if normalised and _equal(given, late.input_of(early.twins[layer], suspect)):
+            twin = early.twins.get(order[at])
+            runs_later = twin in late.order and late.order.index(twin) > late.order.index(early.twins[layer])
+            if normalised and (runs_later or _equal(given, late.input_of(early.twins[layer], suspect))):
                 yield order[at], early.twins[layer], given
 
 
@@ -64,6 +71,8 @@ def norm_order(suspect: Suspect) -> Finding | None:
     twins = {pair.reference: pair.port for pair in pairs if pair.port in failure.port.values}
     reference = _Model("reference", suspect.reference, failure.reference.values, suspect.victim.reference, twins)
     port = _Model("port", suspect.port, failure.port.values, suspect.victim.port, {b: a for a, b in twins.items()})
+    if len(reference.norms) != len(port.norms) and reference.runner.framework == port.runner.framework:
+        return None  # untrained norms are all alike, so a later one would pass for one that is left out
     for early, late in ((reference, port), (port, reference)):
         for norm, layer, given in _norms_first(early, late, suspect):
             later = [

@@ -67,25 +67,37 @@ def overflow(suspect: Suspect) -> Finding | None:
     return None
 
 
-def mask_beyond_float16(tape: Tape) -> Step | None:
-    """The step at which a mask's large number became infinite, if that is where the run first left the numbers."""
+def _infinite_mask(tape: Tape) -> tuple[Step, float] | None:
+    """The first step whose result isn't finite, and its lowest number, if that step makes a mask."""
     for step in tape.steps:
-        made = [tape.values[key] for key in step.writes if key in tape.values]
+        made = [tape.values[key] for key in step.writes if key in tape.values and tape.values[key].size]
         if any(is_float(values.dtype) and not size_of(values).finite for values in made):
-            read = [tape.values[key] for key in step.reads if key in tape.values]
+            read = [tape.values[key] for key in step.reads if key in tape.values and tape.values[key].size]
             numbers = [one for one in step.operation.arguments.values() if type(one) in (int, float)]
             hides = any(visible_in(values) is not None or masked(values) is not None for values in read) or not read
-            lowest = min([*numbers, *(float(numeric(one).min()) for one in read if one.size)], default=0)
-            return step if made[0].dtype == FLOAT16 and hides and -np.inf < lowest <= -FLOAT16_MAX else None
+            lowest = min([*numbers, *(float(numeric(one).min()) for one in read)], default=0)
+            overflowed = made[0].dtype == FLOAT16 and -np.inf < lowest <= -FLOAT16_MAX
+            times_zero = lowest == -np.inf and np.isnan(numeric(made[0])).any()
+            return (step, lowest) if hides and (overflowed or times_zero) else None
     return None
+
+
+def mask_beyond_float16(tape: Tape) -> Step | None:
+    found = _infinite_mask(tape)
+    return found[0] if found and found[1] > -np.inf else None
 
 
 def overflowing_mask(suspect: Suspect) -> Finding | None:
     port = None if suspect.views[-1].error.finite else suspect.parting.port
-    if step := port and mask_beyond_float16(port.tape):
-        evidence = f"The port's first infinity is a mask's, made by {step.operation.name}, and NaN follows from it."
-        return Finding(MASK_OVERFLOW, MASK_FIX, evidence)
-    return None
+    found = _infinite_mask(port.tape) if port else None
+    if found is None:
+        return None
+    step, lowest = found
+    if lowest == -np.inf:  # a converter stored it so, or the code says so
+        evidence = f"The port's first NaN is made by {step.operation.name}, from a mask's 0 and -inf."
+        return Finding("mask of -inf (as after a float16 overflow)", MASK_FIX, evidence)
+    evidence = f"The port's first infinity is a mask's, made by {step.operation.name}, and NaN follows from it."
+    return Finding(MASK_OVERFLOW, MASK_FIX, evidence)
 
 
 def rounding(suspect: Suspect) -> Finding | None:

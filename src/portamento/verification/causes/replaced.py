@@ -1,12 +1,13 @@
 """A tensor holds other values than it should: another tensor's, or none that were ever loaded."""
 
 import re
+from collections.abc import Collection
 from itertools import islice, permutations, product
 
 import numpy as np
 
 from portamento.model import Overrides
-from portamento.tensors import Array
+from portamento.tensors import Array, Tensors
 from portamento.tensors.size import numeric
 from portamento.verification.layout import layouts
 from portamento.verification.matching.names import packing_place, part_of
@@ -31,6 +32,22 @@ def _swap(name: str, other: str) -> Finding:
     )
 
 
+def _holder(values: Array, tensors: Tensors, but: Collection[str]) -> str | None:
+    alike = (name for name, tensor in tensors.items() if name not in but and tensor.size == values.size)
+    return next((name for name in alike if np.ptp(values) and _same_values(tensors[name].read(), values)), None)
+
+
+def _misplaced(name: str, have: Array, right: Array, suspect: Suspect) -> Finding | None:
+    """It holds another of the reference's tensors. That its own values are elsewhere too may be only a spare copy."""
+    source = None if _same_values(have, right) else _holder(have, suspect.reference.weights(), ())
+    if source is None:
+        return None
+    if other := _holder(right, suspect.port.weights(), [name]):
+        return _swap(name, other)
+    evidence = f"{name} holds the reference's {source}. With its own values, the error goes."
+    return Finding("swapped tensors (different weights)", f"Check the name that {name} is loaded from.", evidence)
+
+
 def wrong_values(suspect: Suspect) -> Finding | None:
     """Put the reference's tensors into the layer. If that mends it, say what was there."""
     reference, port = suspect.reference.weights(), suspect.port.weights()
@@ -51,11 +68,9 @@ def wrong_values(suspect: Suspect) -> Finding | None:
         right = dict(zip(choices, values, strict=True))
         if suspect.mends(Overrides(weights=right)):
             name = max(right, key=lambda name: right[name].size)
-            holders = (n for n, t in port.items() if n != name and t.size == right[name].size)
-            other = next(
-                (n for n in holders if np.ptp(right[name]) and _same_values(port[n].read(), right[name])), None
+            return _misplaced(name, have[name], right[name], suspect) or _describe(
+                name, numeric(have[name]), numeric(right[name])
             )
-            return _swap(name, other) if other else _describe(name, numeric(have[name]), numeric(right[name]))
     return None
 
 

@@ -15,6 +15,7 @@ from portamento.verification.pairing import Pair
 from portamento.verification.recording import is_output, is_within
 from portamento.verification.runs import Replay
 from portamento.verification.suspect import Suspect
+from portamento.verification.unrounding import MeasuredBy, unbounded
 
 MOST_FAULTS = 12
 _MOST_ROUNDS = 40
@@ -46,6 +47,8 @@ class Faults:
     past_them: Comparison | None
     """Of the patched port, if that is right."""
     notes: tuple[str, ...] = ()
+    borrowed: bool = False
+    """It is right only with some of the reference's values, so the weights behind those reach no output."""
 
 
 def find_faults(comparison: Comparison) -> Faults:
@@ -68,21 +71,27 @@ class _Search:
             self._look_into(comparison, comparison.failure)
             comparison = self._again(self._patches, self._cases)
         order = list(next(iter(self._first.reference_runs.values())).values)
-        found = sorted(self._faults, key=lambda fault: _place(fault.victim.reference, order))
+        found = sorted(self._faults, key=lambda fault: _place(fault, order))
         if comparison and not comparison.failure:
-            return Faults(found, comparison)
+            return Faults(found, comparison, borrowed=self._patches.borrows)
         note = f"There may be more faults past {found[-1].divergence.layer}. Mend those listed, and verify again."
         return Faults(found, None, () if is_output(found[-1].victim.reference) else (note,))
 
     def _again(self, patches: Patches, cases: list[Case]) -> Comparison | None:
         """None if the patched port can't be run."""
         first = self._first
-        if isinstance(first.port, Replay):
+        if isinstance(first.port, Replay) or unbounded in first.leftovers or not cases:
             return None
         port = Patched(first.port, first.reference, patches)
+        # Copies that were not patched would be as far from it as the faults are, and allow for any other.
+        in_reference, in_port = first.leftovers
+        if isinstance(in_port, MeasuredBy):
+            in_port = MeasuredBy([Patched(copy, first.reference, patches) for copy in in_port.others])
         measured = dict(list(first.reference_runs.items())[:1])
         try:
-            return Comparison(first.reference, port, first.spool, self._pairs, first.leftovers, measured).run(cases)
+            return Comparison(first.reference, port, first.spool, self._pairs, (in_reference, in_port), measured).run(
+                cases
+            )
         except PortamentoError:
             return None
 
@@ -95,13 +104,18 @@ class _Search:
         ):
             return self._drop(case)  # the reference's value doesn't fit in there
         unmended = [fault for fault in self._faults if fault.mend is None]
-        unsealed = [layer for fault in unmended for layer in (fault.victim.reference, *fault.repeats)]
+        # An earlier fault's steps have to be on the tapes. Those of a layer that is only fed are not among them.
+        unsealed = [pair.reference.rpartition(".")[0] for pair in self._patches.fed]
+        unsealed += [pair.reference for pair in self._patches.substituted]
         inquiry = Inquiry(comparison, failure, unsealed)
         if not self._is_known(inquiry, victim, unmended):
             diagnosis = inquiry.diagnosis()
             if diagnosis.divergence.cause == "unknown" and inquiry.suspect and inquiry.suspect.given_a_wrong_input:
                 diagnosis = self._own_fault(victim, case) or diagnosis
             self._note(diagnosis, inquiry, victim)
+            if diagnosis.last:
+                self._cases = []
+                return None
             if diagnosis.mend:
                 self._patches = self._patches.mended(diagnosis.mend)
                 return None
@@ -250,5 +264,7 @@ def _in_any_block(text: str) -> str:
     return re.sub(r"(?<![^.])\d+(?=\.)", "", text)
 
 
-def _place(layer: str, order: list[str]) -> int:
-    return order.index(layer) if layer in order else len(order)
+def _place(fault: Fault, order: list[str]) -> tuple[int, bool]:
+    """Code that gives a layer a wrong input runs before that layer's weights are used."""
+    layer = fault.victim.reference
+    return order.index(layer) if layer in order else len(order), fault.mend is not None

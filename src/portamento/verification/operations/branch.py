@@ -78,7 +78,10 @@ class Branch:
         return self.tape.values.get(key)
 
     def result(self, index: int) -> Array | None:
-        return self.value(self.steps[index].writes[0])
+        return next(map(self.value, self.steps[index].writes), None)
+
+    def varies(self, index: int) -> bool:
+        return not self.varying.isdisjoint(self.steps[index].writes)
 
     @cached_property
     def varying(self) -> set[int]:

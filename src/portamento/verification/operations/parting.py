@@ -61,10 +61,7 @@ class Parting:
             return _told_apart(reference, port)
         if reference is None and port is None:
             return None
-        called = _as_called(self.reference, culprit[0]), _as_called(self.port, culprit[1])
-        if reference and port and called == (reference.operation, port.operation):
-            return _told_apart(reference, port)
-        return Operations(*called)
+        return Operations(_as_called(self.reference, culprit[0]), _as_called(self.port, culprit[1]))
 
 
 def _as_called(branch: Branch | None, culprit: str) -> Operation | None:
@@ -72,16 +69,13 @@ def _as_called(branch: Branch | None, culprit: str) -> Operation | None:
     if branch is None or branch.first is None:
         return None
     step = branch.steps[branch.first]
-    computed = [other.layer for other in branch.steps[: branch.first] if not _only_lays_out(branch, other)]
+    earlier = (index for index in range(branch.first) if branch.varies(index) and branch.name(index) not in MOVES)
+    computed = [branch.steps[index].layer for index in earlier]
     for layer, place in branch.tape.calls.items():
         inside_the_culprit = layer != culprit and is_within(layer, culprit)
         if inside_the_culprit and is_within(step.layer, layer) and not any(is_within(one, layer) for one in computed):
             return _moved(step.operation, *place)
     return step.operation
-
-
-def _only_lays_out(branch: Branch, step: Step) -> bool:
-    return step.writes[0] not in branch.varying or step.operation.name in MOVES
 
 
 def _told_apart(reference: Step, port: Step) -> Operations:
@@ -184,7 +178,7 @@ def _sealed_among_the_unequal(branch: Branch) -> set[str]:
 def _choose_firsts(reference: Branch, port: Branch, one_framework: bool, share: float) -> None:
     telling = [[index for index in branch.unequal if not _is_blank(branch, index)] for branch in (reference, port)]
     tables = [
-        [index for index in steps if branch.steps[index].writes[0] not in branch.varying]
+        [index for index in steps if not branch.varies(index)]
         for branch, steps in zip((reference, port), telling, strict=True)
     ]
     for branch, steps, own_tables in zip((reference, port), telling, tables, strict=True):
@@ -199,7 +193,7 @@ def _choose_firsts(reference: Branch, port: Branch, one_framework: bool, share: 
 def _is_blank(branch: Branch, index: int) -> bool:
     """Zeros or ones, made to be filled in."""
     values = branch.result(index)
-    from_nothing = branch.steps[index].writes[0] not in branch.varying
+    from_nothing = not branch.varies(index)
     return from_nothing and values is not None and values.size > 1 and bool(np.all(values == values.flat[0]))
 
 

@@ -56,9 +56,11 @@ def findings(suspect: Suspect, kinds: Sequence[Rewrites]) -> Iterator[Finding]:
             experiments.append(Experiment(suspect, on_port))
     for rewrites in kinds:
         for experiment in experiments:
-            for rewrite in rewrites(experiment):
-                if experiment.succeeds(rewrite.edits):
-                    yield _finding(experiment, rewrite)
+            # A function can be called in more forms than a rewrite knows. That is no cause, and no error either.
+            with suppress(LookupError, TypeError, ValueError):
+                for rewrite in rewrites(experiment):
+                    if experiment.succeeds(rewrite.edits):
+                        yield _finding(experiment, rewrite)
 
 
 def _finding(experiment: Experiment, rewrite: Rewrite) -> Finding:

@@ -71,7 +71,7 @@ def _projection(experiment: Experiment, key: int) -> tuple[int, Array, Array] | 
     if made is None or branch.made_by(key).lower() != "linear":
         return None
     step = branch.steps[branch.makers[key]]
-    runner = experiment.suspect.port if experiment.on_port else experiment.suspect.reference
+    runner = experiment.runner
     tensors = [branch.tape.values[one] for one in step.reads[1:] if one in branch.tape.values]
     tensors = [runner.weights()[name].read() for name in runner.weights_of(step.layer)] if step.sealed else tensors
     if not tensors or tensors[0].ndim != 2:

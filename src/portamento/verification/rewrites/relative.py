@@ -10,6 +10,7 @@ from portamento.tensors import Array
 from portamento.verification.operations.branch import MOVES
 from portamento.verification.rewrites.experiment import Experiment, Rewrite
 from portamento.verification.rewrites.masks import PRODUCTS
+from portamento.verification.rewrites.numbers import slices
 
 _SKEWS = {"pad", "cat", "concat", "gather", "as_strided"}
 """What moves each row by another amount, together with a reshape."""
@@ -63,6 +64,8 @@ def relative_shift(experiment: Experiment) -> Iterator[Rewrite]:
         }.items():
             edits = experiment.using(index, key, partial(_columns, start))
             yield Rewrite(f"{_CAUSE} left out", "the shift", becomes, index, edits)
+        for at in branch.between(key, branch.steps[index].writes[0]):
+            yield from slices(experiment, at, _CAUSE)
         shape = np.shape(branch.tape.values.get(branch.steps[index].writes[0], 0))
         for nth in range(min(len(_moved_by_the_other(experiment, branch.tape.values[key], shape)), 3)):
 

@@ -15,6 +15,7 @@ from portamento.verification.rewrites.experiment import Experiment, Rewrite, cal
 
 _MOST_BYPASSES = 96
 _RECENT = 8
+_ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 def _in_its_place(call: Call, values: Array) -> Array:
@@ -29,7 +30,7 @@ def _whole_layer(branch: Branch, steps: list[int]) -> str:
     needed = set(branch.upstream(branch.steps[steps[-1]].writes)) | {steps[-1]}
     for layer in (".".join(parts[:end]) for end in range(1, len(parts) + 1)):
         inside = {at for at, step in enumerate(branch.steps) if is_within(step.layer, layer)}
-        own = {at for at in inside if branch.name(at) not in MOVES and branch.steps[at].writes[0] in branch.varying}
+        own = {at for at in inside if branch.name(at) not in MOVES and branch.varies(at)}
         if layer in known and inside.issuperset(computing) and own <= needed and min(own, default=-1) >= steps[0]:
             return layer
     return ""
@@ -58,29 +59,26 @@ def step_left_out(experiment: Experiment) -> Iterator[Rewrite]:
 
 def _left_out(experiment: Experiment) -> Iterator[Rewrite]:
     branch = experiment.branch
-    runner = experiment.suspect.port if experiment.on_port else experiment.suspect.reference
     for key, index in list(_bypasses(experiment))[:_MOST_BYPASSES]:
         skipped = branch.between(key, branch.steps[index].writes[0])
         edits = experiment.using(index, key, _in_its_place)
-        # A residual branch goes together with the sum that it ends in.
-        layer = (
-            _whole_layer(branch, skipped)
-            or (len(skipped) > 1 and branch.name(index) == "add" and _whole_layer(branch, skipped[:-1]))
-            or ""
-        )
+        layer = _whole_layer(branch, skipped)
+        if not layer and len(skipped) > 1 and branch.name(index) == "add":
+            layer = _whole_layer(branch, skipped[:-1])  # a residual branch goes together with its sum
         names = list(dict.fromkeys(branch.name(at) for at in skipped if branch.name(at) not in MOVES))
-        if layer and layer != (
-            experiment.suspect.victim.port if experiment.on_port else experiment.suspect.victim.reference
-        ):
-            kind = kind_of(runner.layer(layer).kind)
+        if layer and layer != experiment.victim:
+            kind = kind_of(experiment.runner.layer(layer).kind)
             what = f"{kind} layer" if kind in ("norm", "batch norm", "activation") else "layer"
-            cause = f"extra {what}" if experiment.on_port else f"{what} left out (skipped)"
-            yield Rewrite(cause, layer, "nothing", index, edits, layer)
-        elif len(names) == 1 and names[0] not in ("mul", "div", "add", "sub"):
-            cause = f"extra {names[0]}" if experiment.on_port else f"{names[0]} left out (skipped)"
-            yield Rewrite(cause, names[0], "nothing", index, edits)
+            yield Rewrite(_lacking(experiment, what), layer, "nothing", index, edits, layer)
         elif names:
-            yield Rewrite("unknown", " and ".join(names[:3]), "nothing", index, edits)
+            one_function = len(names) == 1 and names[0] not in _ARITHMETIC
+            cause = _lacking(experiment, names[0]) if one_function else "unknown"
+            yield Rewrite(cause, " and ".join(names[:3]), "nothing", index, edits)
+
+
+def _lacking(experiment: Experiment, what: str) -> str:
+    """What the port has if taking a step out of this model is what makes the two agree."""
+    return f"extra {what}" if experiment.on_port else f"{what} left out (skipped)"
 
 
 def _only(kept: str, call: Call) -> Array:
@@ -89,18 +87,19 @@ def _only(kept: str, call: Call) -> Array:
 
 def term_left_out(experiment: Experiment) -> Iterator[Rewrite]:
     branch = experiment.branch
-    for index, step in experiment.steps(["add", "sub"]):
+    for index, step in experiment.steps(["add"]):
         if len(step.reads) != 2:
             continue
         for name, kept, dropped in (("input", *step.reads), ("other", *step.reads[::-1])):
-            residual = step.operation.name == "add" and any(
-                dropped in branch.steps[at].reads for at in branch.upstream([kept])
-            )
-            cause = "unknown"
-            if residual and dropped in branch.varying:
+            edits = experiment.at(index, partial(_only, name))
+            if dropped not in branch.varying:
+                cause = "extra term" if experiment.on_port else "added table left out (positions or a bias, skipped)"
+                yield Rewrite(cause, "the table that is added", "nothing", index, edits)
+            elif any(dropped in branch.steps[at].reads for at in branch.upstream([kept])):
                 cause = "extra residual" if experiment.on_port else "missing residual"
-            was = f"both terms of the {step.operation.name}"
-            yield Rewrite(cause, was, f"only its {name}", index, experiment.at(index, partial(_only, name)))
+                yield Rewrite(cause, "the residual", "nothing", index, edits)
+            else:
+                yield Rewrite("unknown", "the other term of the sum", "nothing", index, edits)
 
 
 def sign(experiment: Experiment) -> Iterator[Rewrite]:
@@ -116,10 +115,9 @@ def sign(experiment: Experiment) -> Iterator[Rewrite]:
 def _is_norm_of(experiment: Experiment, key: int, other: int) -> bool:
     branch = experiment.branch
     step = branch.steps[branch.makers[key]] if key in branch.makers else None
-    runner = experiment.suspect.port if experiment.on_port else experiment.suspect.reference
     if step is None or other not in step.reads:
         return False
-    return "norm" in kind_of(step.operation.name) or "norm" in kind_of(runner.layer(step.layer).kind)
+    return "norm" in kind_of(step.operation.name) or "norm" in kind_of(experiment.runner.layer(step.layer).kind)
 
 
 def residual_and_norm(experiment: Experiment) -> Iterator[Rewrite]:
