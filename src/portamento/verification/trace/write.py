@@ -19,7 +19,7 @@ from portamento.verification.recording import is_output
 from portamento.verification.runs import Run, add_gradients, refusal, run_case, run_with_noise
 from portamento.verification.spool import Spool
 from portamento.verification.trace import schema
-from portamento.verification.unrounding import Unrounded, as_stored, constants_of, epsilons_of, measured_by
+from portamento.verification.unrounding import MeasuredBy, Unrounded, as_stored, constants_of, epsilons_of
 from portamento.verification.weights.by_value import floats
 
 
@@ -68,7 +68,7 @@ def run_for_trace(artifact: Artifact, probe: Probe, spool: Spool) -> TracedModel
 
 def _with_rounding(exact: Run, as_it_is: Runner, dithers: list[Runner], spool: Spool) -> Run:
     """A lossy model's own values, and how far they may be from those of the model that it was made from."""
-    rounding = measured_by([as_it_is, *dithers])(exact)
+    rounding = MeasuredBy([as_it_is, *dithers])(exact)
     return replace(run_case(as_it_is, exact.case, spool), noise=exact.noise, rounding=rounding)
 
 
