@@ -1,5 +1,6 @@
 """coremltools builds one program with every case in it, and says what each should give. torch says where it can't."""
 
+from functools import partial
 from itertools import product
 
 import coremltools as ct
@@ -55,6 +56,15 @@ case("pow", x=np.abs(X), y=Y)
 for kind in ("logical_and", "logical_or", "logical_xor"):
     case(kind, x=X > 0, y=Y > 0)
 case("logical_not", x=X > 0)
+case("round", x=3 * X)
+case("einsum", values=(X, normal(6, 4, 3)), equation="chw,whr->chr")
+for factors in ((2, 3), (1.0, 2.5), (0.5, 0.7)):
+    scales = dict(zip(("scale_factor_height", "scale_factor_width"), factors, strict=True))
+    resized = partial(F.interpolate, *tensors(X[None]), scale_factor=factors, recompute_scale_factor=True)
+    case("upsample_nearest_neighbor", resized, x=X[None], **scales)
+    for corners in (False, True):
+        linear = partial(resized, mode="bilinear", align_corners=corners)
+        case("upsample_bilinear", linear, x=X[None], align_corners=corners, **scales)
 PLACES = np.array([[1, 3], [0, 2], [1, 3]], np.int32)
 for mode, how in {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}.items():
     spread = np.broadcast_to(PLACES[None, :, :1], (2, 3, 6)).copy()

@@ -87,11 +87,16 @@ class Timing:
     def pad(self, first: Arrays, second: Arrays, length: int) -> Arrays:
         """A batch of two items of the full length, the second cut to `length`."""
         batch = {name: np.concatenate([a, second[name]]) if a.shape[:1] == (1,) else a for name, a in first.items()}
+        return self.with_padding(batch, length)
+
+    def with_padding(self, inputs: Arrays, length: int) -> Arrays:
+        """In the same shapes, with the last item cut to `length`."""
+        batch = {name: a.copy() for name, a in inputs.items()}
         for name, axis in self.axes.items():
-            tail = np.moveaxis(batch[name][1], axis - 1, 0)[length:]
+            tail = np.moveaxis(batch[name][-1], axis - 1, 0)[length:]
             tail[...] = (tail == 0) if name == self.marker else 0
         if self.marker not in self.axes:
-            batch[str(self.marker)][1] = length
+            batch[str(self.marker)][-1] = length
         return batch
 
 

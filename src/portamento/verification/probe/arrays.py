@@ -14,6 +14,7 @@ from portamento.tensors.dtypes import is_float
 from portamento.tensors.size import numeric
 from portamento.verification.probe import trying
 from portamento.verification.probe.extent import LARGE_BYTES, Extent, as_excerpt, extent_of, lengths_that_fit
+from portamento.verification.probe.fixed_padding import marked_timing, padded_in_place
 from portamento.verification.probe.states import state_cases
 from portamento.verification.spool import require_room_for
 from portamento.verification.timing import (
@@ -104,6 +105,17 @@ class _Variations:
         return extent_of(self._reference, self._base, 1 if time_first else max(self._batch, 1))
 
     def cases(self, both: Sequence[Runner] | None) -> list[Case]:
+        cases = self._within_memory(both)
+        if both is None or "batch" not in self._vary:
+            return cases
+        if any(case.items and not any(runner.declines(case.inputs) for runner in both) for case in cases):
+            return cases
+        timing = self._timing or marked_timing(self._given, self._main, self._names)
+        padded = padded_in_place(self._given, timing, self._reference) if timing and timing.marker else []
+        large = self._extent is not None and self._extent.nbytes > LARGE_BYTES
+        return cases + [replace(case, length=case.length or self._length, outputs_only=large) for case in padded]
+
+    def _within_memory(self, both: Sequence[Runner] | None) -> list[Case]:
         if both is None or self._extent is None or self._extent.nbytes <= LARGE_BYTES:
             return self._all_cases()
         if (excerpt := self._excerpt(self._extent, both)) is None:

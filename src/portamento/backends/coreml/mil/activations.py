@@ -95,6 +95,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "cast": lambda x, dtype: x,  # every result is cast to its declared type anyway
     "clip": lambda x, alpha, beta: np.clip(x, alpha, beta),
     "dequantize": dequantize,
+    "einsum": lambda values, equation: np.einsum(equation, *values, optimize=True),
     "elu": lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
     "erf": lambda x: _odd_tanh(x * 2**0.5, _GELU["EXACT"]),
     "gelu": gelu,
@@ -106,6 +107,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "quantize": quantize,
     "relu": lambda x: np.maximum(x, 0),
     "relu6": lambda x: np.clip(x, 0, 6),
+    "round": _of_x(np.rint),
     "rsqrt": lambda x, epsilon=1e-12: 1 / np.sqrt(x + epsilon),
     "select": lambda cond, a, b: np.where(cond, a, b),
     "sigmoid": sigmoid,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from portamento.backends.coreml.mil import activations, control, layers, noise, shapes, windows
+from portamento.backends.coreml.mil import activations, control, layers, noise, resizing, shapes, windows
 from portamento.errors import PortamentoError, some
 from portamento.formats.coreml.constants import EXPANDERS
 from portamento.formats.coreml.program import (
@@ -28,7 +28,12 @@ from portamento.tensors import Array, Tensor
 from portamento.tensors.dtypes import FLOAT16, FLOAT32, DType, is_float
 
 OPERATORS: dict[str, Callable[..., Any]] = (
-    activations.OPERATORS | control.OPERATORS | layers.OPERATORS | shapes.OPERATORS | windows.OPERATORS
+    activations.OPERATORS
+    | control.OPERATORS
+    | layers.OPERATORS
+    | resizing.OPERATORS
+    | shapes.OPERATORS
+    | windows.OPERATORS
 )
 
 # One loop and the loops inside it may run this many blocks, and more for each value that is in memory when it starts.
