@@ -1,7 +1,7 @@
 """The operations of one run, with the values that pass between them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -54,10 +54,17 @@ class Tape:
     """The model's own."""
     calls: dict[str, Place] = field(default_factory=dict)
     """The line that called each layer of a live model."""
-    replay: Callable[[Edits, int], Array] | None = None
-    """A value as it would be with these edits. It raises CannotRun if they don't fit. None if there is no way."""
+    replay: Callable[[Edits, Collection[int]], dict[int, Array]] | None = None
+    """Some values as they would be with these edits. It raises CannotRun if they don't fit. None if there is no way."""
     _made: int = 0
     _bytes: int = 0
+
+    def edited(self, edits: Edits) -> "Tape":
+        """As if the model had been written so."""
+        replay = self.replay
+        assert replay is not None
+        values = replay(edits, self.values)
+        return replace(self, values=values, replay=lambda more, wanted: replay({**edits, **more}, wanted))
 
     def add(self, values: Array) -> int:
         """Keep a value, and give its key."""

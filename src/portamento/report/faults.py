@@ -23,8 +23,10 @@ def _is_tensor(value: object) -> bool:
 def _call(operation: Operation, other: Operation | None) -> str:
     """With the arguments that tell it from the other; or if none does, with all but its tensors."""
     theirs = other.arguments if other and other.name == operation.name else {}
-    plain_ones = {key: value for key, value in operation.arguments.items() if not _is_tensor(value)}
-    telling = {key: value for key, value in operation.arguments.items() if theirs and theirs.get(key) != value}
+    given = operation.arguments.items()
+    plain_ones = {key: value for key, value in given if not _is_tensor(value) and value is not None}
+    # One library's None is often another's 0.
+    telling = {key: value for key, value in given if (theirs.get(key, value) or None) != (value or None)}
     shown = []
     for key, value in (telling or plain_ones).items():
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, str) and not _is_tensor(value) else value
@@ -33,7 +35,7 @@ def _call(operation: Operation, other: Operation | None) -> str:
     return f"{operation.name}({', '.join(shown)})"[:_LONGEST]
 
 
-def _place(operation: Operation) -> str:
+def place_of(operation: Operation) -> str:
     if operation.line is None:
         return f"node {operation.file}"
     path = Path(operation.file)
@@ -51,7 +53,7 @@ def _column(operation: Operation | None, other: Operation | None) -> tuple[str, 
     if operation.line is not None and not operation.file.startswith("<"):
         linecache.checkcache(operation.file)
         source = linecache.getline(operation.file, operation.line).strip()[:_LONGEST]
-    return _call(operation, other), _place(operation), source
+    return _call(operation, other), place_of(operation), source
 
 
 def side_by_side(operations: Operations | None) -> list[tuple[str, str]]:

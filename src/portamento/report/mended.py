@@ -3,6 +3,7 @@
 from rich.console import Console
 
 from portamento.model import Divergence
+from portamento.report.faults import place_of
 from portamento.report.text import count, plain, section
 from portamento.verification.verdict import Change, Fix
 
@@ -27,7 +28,7 @@ def _change(change: Change) -> str:
 
 def _left(fault: Divergence) -> str:
     operation = fault.operation.port if fault.operation else None
-    where = f" ({operation.file}:{operation.line})" if operation and operation.line else ""
+    where = f" ({place_of(operation)})" if operation and operation.line else ""
     return f"{fault.port_layer or fault.layer}{where}: {fault.cause}. {fault.fix}".rstrip()
 
 

@@ -1,6 +1,6 @@
 """From the first case that failed to the layer at fault, and its cause."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from portamento.verification.causes.returned import wrongly_returned
 from portamento.verification.causes.varied import variation_cause, way_out
 from portamento.verification.explain import Explainer
 from portamento.verification.layers import Comparison, Failure
+from portamento.verification.operations.places import operations_of
 from portamento.verification.pairing import Pair, kind_of
 from portamento.verification.recording import OUTPUT, is_within
 from portamento.verification.suspect import Finding, Suspect, View
@@ -32,6 +33,8 @@ class Diagnosis:
     mend: Overrides | None = None
     """What was shown to make the port right there."""
     last: bool = False
+    following: tuple[Divergence, ...] = ()
+    """Further faults in the code before the same layer."""
 
 
 class Inquiry:
@@ -51,8 +54,8 @@ class Inquiry:
         evidence = [f"{row.name} on {case.name}: {measured}."]
         with progress.task("Looking for the cause"), np.errstate(all="ignore"):
             finding, refuted = self._finding()
-            name, port_name = self._culprit(finding)
-            parting = suspect.parting if suspect else None
+            name, port_name = self._culprit(suspect, finding)
+            operation = operations_of(suspect.parting, (name, port_name)) if suspect else None
             if suspect and not self._only_when_padded:
                 evidence += suspect.evidence + ([] if finding else [*refuted, *_describe(suspect.views[-1])])
             pictures = _pictures(suspect.views[-1], suspect) if suspect and not self._only_when_padded else None
@@ -62,10 +65,19 @@ class Inquiry:
         if finding:
             cause, fixes = finding.cause, [finding.fix, *fixes]
             evidence.append(finding.evidence)
-        operation = parting.operations((name, port_name)) if parting else None
         divergence = Divergence(name, cause, " ".join(fixes), tuple(evidence), port_name, case.name, operation)
         divergence = streaming.explain(self._comparison, failure, divergence)
-        return Diagnosis(divergence, pictures, finding.mend if finding else None, bool(finding and finding.last))
+        if finding is None:
+            return Diagnosis(divergence, pictures)
+        return Diagnosis(divergence, pictures, finding.mend, finding.last, tuple(self._following(finding, divergence)))
+
+    def _following(self, finding: Finding, first: Divergence) -> Iterator[Divergence]:
+        while finding.following:
+            suspect, finding = finding.following
+            name, port_name = self._culprit(suspect, finding)
+            operation = operations_of(suspect.parting, (name, port_name))
+            evidence = (first.evidence[0], finding.evidence)
+            yield Divergence(name, finding.cause, finding.fix, evidence, port_name, first.case, operation)
 
     def _finding(self) -> tuple[Finding | None, list[str]]:
         """And the causes that were ruled out by another case."""
@@ -89,9 +101,9 @@ class Inquiry:
         explainer = Explainer(self.suspect, self._comparison.cases)
         return explainer.explain(causes) or finding, list(dict.fromkeys(explainer.refuted))[:2]
 
-    def _culprit(self, finding: Finding | None) -> tuple[str, str]:
+    def _culprit(self, suspect: Suspect | None, finding: Finding | None) -> tuple[str, str]:
         """Its name in each model."""
-        row, suspect = self._failure.first, self.suspect
+        row = self._failure.first
         if self._only_when_padded:
             parted = suspect and _where_the_operations_part(suspect, suspect.victim)
             name = parted.reference if parted else _first_inside(self._comparison, self._failure)

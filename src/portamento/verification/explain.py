@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from portamento.model import Case
-from portamento.verification import rewrites
 from portamento.verification.causes import CAUSES_IN_CODE, Cause
+from portamento.verification.rewrites import GENERAL, PARTICULAR
+from portamento.verification.rewrites.findings import findings, findings_in_a_row
 from portamento.verification.suspect import Finding, Suspect
 
 _MOST_OTHER_CASES = 8
@@ -24,10 +25,11 @@ class Explainer:
         if by_value and (by_value.mend or by_value.last) and not by_value.general:
             return by_value
         in_code = self._first(self._tried(CAUSES_IN_CODE))
-        in_code = in_code or self._first(rewrites.findings(self._suspect, rewrites.PARTICULAR))
+        in_code = in_code or self._first(findings(self._suspect, PARTICULAR))
         if in_code and by_value and by_value.mend:
             return replace(by_value, cause=in_code.cause)
-        return in_code or by_value or self._first(rewrites.findings(self._suspect, rewrites.GENERAL))
+        alone = in_code or by_value or self._first(findings(self._suspect, GENERAL))
+        return alone or self._first(findings_in_a_row(self._suspect))
 
     def _tried(self, causes: Sequence[Cause]) -> Iterator[Finding]:
         suspect = self._suspect

@@ -44,6 +44,8 @@ class Finding:
     """It is true, and another cause may say more."""
     last: bool = False
     """Later layers are paired wrongly because of it, so nothing can be learnt past it."""
+    following: tuple["Suspect", "Finding"] | None = None
+    """The next fault before the same layer, and the suspect as it is once this one is out of the way."""
     mend: Overrides | None = None
     """What makes the port right there."""
 
@@ -236,6 +238,11 @@ class Suspect:
             {pair.port for pair in self._folded},
         )
         return find_parting(reference, port, self.failure.reference.case, share)
+
+    def with_parting(self, parting: Parting) -> "Suspect":
+        other = copy.copy(self)
+        vars(other)["parting"] = parting
+        return other
 
     def on(self, case: Case) -> "Suspect | None":
         """The same layer on another case, where it may be right. None if the case can't show anything."""

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -105,11 +105,12 @@ class Taping(TorchFunctionMode):
             base = view._base
             self._recorder.call("write through a view", {"input": base, "view": view}, tuple, base)
 
-    def _replay(self, edits: Edits, wanted: int) -> Array:
+    def _replay(self, edits: Edits, wanted: Collection[int]) -> dict[int, Array]:
         changed: dict[int, Any] = {}
+        last = max(wanted)
         with model_errors(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             for index, step in enumerate(self._tape.steps):
-                if wanted in changed:
+                if min(step.writes, default=0) > last:
                     break
                 if step.sealed or (index not in edits and changed.keys().isdisjoint(step.reads)):
                     continue
@@ -119,7 +120,7 @@ class Taping(TorchFunctionMode):
                 arguments = self._filled(made.arguments, (self._tensor(key, changed) for key in step.reads))
                 result = edits[index](_Call(self, made, arguments)) if index in edits else made(arguments)
                 changed.update(zip(step.writes, self._recorder.tensors_in(self.as_tensors(result)), strict=True))
-        return self._to_numpy(changed[wanted]) if wanted in changed else self._tape.values[wanted]
+        return {key: self._to_numpy(changed[key]) if key in changed else self._tape.values[key] for key in wanted}
 
     def _is_reshaped(self, key: int, changed: Mapping[int, Any]) -> bool:
         return key in changed and tuple(changed[key].shape) != np.shape(self._tape.values.get(key, ()))

@@ -5,6 +5,8 @@ import numpy as np
 from portamento.model import Overrides
 from portamento.verification.suspect import Finding, Suspect
 
+_DEVIATIONS = 30  # a dropout of whole channels or frames makes far fewer draws than there are values
+
 
 def training_mode(suspect: Suspect) -> Finding | None:
     if suspect.port.training and suspect.mends(Overrides(evaluate=True)):
@@ -16,7 +18,10 @@ def training_mode(suspect: Suspect) -> Finding | None:
         if not 0 < kept[alive].sum() < alive.sum():
             continue
         gain = float(np.median(view.port[kept & alive] / view.reference[kept & alive]))
-        if gain > 1.001 and view.agree(view.reference * kept * gain, view.port):
+        # Zeros that are there for another reason, such as padding, are too few or too many for that gain.
+        share, chance = kept[alive].mean(), 1 / max(gain, 1)
+        as_a_dropout = abs(share - chance) <= _DEVIATIONS * np.sqrt(chance * (1 - chance) / alive.sum())
+        if gain > 1.001 and as_a_dropout and view.agree(view.reference * kept * gain, view.port):
             return Finding(
                 "training mode",
                 "Dropout is still on there: pass it the module's own training flag.",

@@ -189,6 +189,7 @@ class _Search:
                 fault.divergence = _only_a_part(fault.divergence, new)
                 return
         self._faults.append(Fault(new, victim, diagnosis.pictures, mend, marks))
+        self._faults += [Fault(one, victim, diagnosis.pictures, None) for one in diagnosis.following]
 
     def _borrow(self, inquiry: Inquiry, victim: Pair, case: Case) -> None:
         suspect, patches = inquiry.suspect, self._patches

@@ -1,7 +1,7 @@
 """One model's operations that lead to a wrong value."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -33,6 +33,8 @@ class Branch:
     tape: Tape
     end: int
     """The key of the wrong value."""
+    excused: Collection[int] = ()
+    """Values that are right, although the other model has no equal of them."""
     has_equal: Callable[[int], bool] = lambda key: False
     """Whether the other model has this value too, up to layout."""
     unequal: list[int] = field(default_factory=list)
@@ -73,6 +75,13 @@ class Branch:
 
     def made_by(self, key: int) -> str:
         return self.name(self.makers[key]) if key in self.makers else ""
+
+    def is_given(self, key: int) -> bool:
+        """It is an input, a weight, or the result of a layer that agreed."""
+        return key not in self.makers or self.steps[self.makers[key]].sealed
+
+    def is_made(self, key: int) -> bool:
+        return not self.is_given(key)
 
     def value(self, key: int) -> Array | None:
         return self.tape.values.get(key)

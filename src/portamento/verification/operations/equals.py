@@ -1,11 +1,11 @@
 """Whether a model has a value anywhere among its own, in any layout."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 
-from portamento.model.tape import Tape
 from portamento.tensors import Array
 from portamento.tensors.size import gap, masked, numeric, size_of
 from portamento.verification.layout import aligned
@@ -54,19 +54,19 @@ def _logarithm(values: Array) -> Array:
 
 
 class Pool:
-    def __init__(self, tape: Tape, share: float) -> None:
-        self._tape, self._share = tape, share
+    def __init__(self, values: Mapping[int, Array], share: float) -> None:
+        self._values, self._share = values, share
         self._by_size: dict[int, list[int]] = defaultdict(list)
         self._levels: dict[int, float] = {}
-        for key, values in tape.values.items():
-            self._by_size[values.size * (2 if values.dtype.kind == "c" else 1)].append(key)
+        for key, one in values.items():
+            self._by_size[one.size * (2 if one.dtype.kind == "c" else 1)].append(key)
 
     def _find(self, values: Array) -> Array | None:
         """Its equal, in its layout."""
         values = as_real(values)
         level = size_of(signal_of(values)).rms
         for key in reversed(self._by_size[values.size]):
-            other = as_real(self._tape.values[key])
+            other = as_real(self._values[key])
             if key not in self._levels:
                 self._levels[key] = size_of(signal_of(other)).rms
             if level == self._levels[key] or abs(level - self._levels[key]) <= 2 * self._share * level:
@@ -84,7 +84,7 @@ class Pool:
     @cached_property
     def _masks(self) -> list[tuple[bool, Array]]:
         """Whether each is one that is added, and its pattern."""
-        found = ((values, visible_in(values)) for values in self._tape.values.values() if values.size > 1)
+        found = ((values, visible_in(values)) for values in self._values.values() if values.size > 1)
         return [
             (masked(values) is not None, _unbroadcast(seen).squeeze()) for values, seen in found if seen is not None
         ]

@@ -110,12 +110,16 @@ class Experiment:
 
     def outcome(self, edits: Callable[["Experiment"], Edits]) -> Array | None:
         """The wrong value with these edits, laid out as the value that is wanted. None if they don't fit."""
+        found = self.replayed(edits, [self.branch.end])
+        return None if found is None else self.suspect.like(found[self.branch.end], self._wanted)
+
+    def replayed(self, edits: Callable[["Experiment"], Edits], keys: Collection[int]) -> dict[int, Array] | None:
         if self._replays_left <= 0:
             return None
         self._replays_left -= 1
         try:
-            return self.suspect.like(self._replay(edits(self), self.branch.end), self._wanted)
-        except CannotRun:
+            return self._replay(edits(self), keys)
+        except (CannotRun, LookupError):
             return None
 
     def succeeds(self, edits: Callable[["Experiment"], Edits]) -> bool:
