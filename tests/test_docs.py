@@ -7,6 +7,8 @@ import runpy
 import shlex
 import shutil
 import string
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -27,6 +29,34 @@ LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase, "'"]
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+WALK = blocks("debugging.md", "sh")[:3]
+
+
+def printed_by(command):
+    words = shlex.split(command.partition(" > ")[0], comments=True)[1:]
+    return cli(*words, status=int(command.endswith("# exits 1"))).stdout
+
+
+def without_figures(text):
+    """Errors and noise differ between processors in their last digits."""
+    return " ".join(re.sub(r"(?<![\w:.])\d[\d.]*(e[+-]\d+)?", "N", text).split())
+
+
+def test_the_walk_from_failure_to_pass_prints_what_the_page_shows(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")
+    for commands, shown in zip(WALK, blocks("debugging.md", "text"), strict=True):
+        *preparations, command = commands.splitlines()
+        for program, *words in map(shlex.split, preparations):
+            if program == "cd":
+                monkeypatch.chdir(words[0])
+            else:
+                subprocess.run([sys.executable if program == "python" else program, *words], check=True)
+        printed = without_figures(printed_by(command))
+        assert [part for part in map(without_figures, shown.split("...\n")) if part not in printed] == []
 
 
 @pytest.fixture(scope="module")
@@ -68,12 +98,10 @@ def files(tmp_path_factory):
 def test_a_page_does_what_it_says(files, page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "my files, 音声"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    lines = "".join(block for block in blocks(page, "sh") if block not in WALK).replace("\\\n", "").splitlines()
     commands = [line for line in lines if line.startswith("portamento ")]
     assert commands or blocks(page, "python")
-    for line in commands:
-        words = shlex.split(line.partition(" > ")[0], comments=True)[1:]
-        assert cli(*words, status=int(line.endswith("# exits 1"))).stdout
+    assert all(map(printed_by, commands))
     code = "\n".join(blocks(page, "python"))
     capsys.readouterr()
     exec(code, {})

@@ -123,8 +123,8 @@ class Inquiry:
 def _for_a_layer_left_out(left_out: Pair, suspect: Suspect) -> Pair:
     """If the port has the layer and doesn't call it, the fault is in the code around it."""
     around = suspect.culprit
-    uncalled = left_out.reference in suspect.port.layers and is_within(left_out.reference, around.reference)
-    return around if uncalled else left_out
+    uncalled = left_out.reference in suspect.port.layers.keys() - suspect.failure.port.values.keys()
+    return around if uncalled and is_within(left_out.reference, around.reference) else left_out
 
 
 def _where_the_operations_part(suspect: Suspect, culprit: Pair) -> Pair | None:

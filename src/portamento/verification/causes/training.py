@@ -3,9 +3,18 @@
 import numpy as np
 
 from portamento.model import Overrides
+from portamento.tensors import Array
+from portamento.verification.operations.equals import unbroadcast
 from portamento.verification.suspect import Finding, Suspect
 
-_DEVIATIONS = 30  # a dropout of whole channels or frames makes far fewer draws than there are values
+_DEVIATIONS = 5
+
+
+def _is_by_chance(kept: Array, chance: float) -> bool:
+    """Zeros that are there for another reason, such as padding, are too few for that gain, or only at the ends."""
+    draws = unbroadcast(kept).squeeze()  # a dropout may take whole channels or frames
+    at_the_ends = draws.ndim == 1 and bool(np.all(np.diff(np.flatnonzero(draws)) == 1))
+    return not at_the_ends and draws.mean() - chance <= _DEVIATIONS * np.sqrt(chance * (1 - chance) / draws.size)
 
 
 def training_mode(suspect: Suspect) -> Finding | None:
@@ -18,10 +27,11 @@ def training_mode(suspect: Suspect) -> Finding | None:
         if not 0 < kept[alive].sum() < alive.sum():
             continue
         gain = float(np.median(view.port[kept & alive] / view.reference[kept & alive]))
-        # Zeros that are there for another reason, such as padding, are too few or too many for that gain.
-        share, chance = kept[alive].mean(), 1 / max(gain, 1)
-        as_a_dropout = abs(share - chance) <= _DEVIATIONS * np.sqrt(chance * (1 - chance) / alive.sum())
-        if gain > 1.001 and as_a_dropout and view.agree(view.reference * kept * gain, view.port):
+        if (
+            gain > 1.001
+            and _is_by_chance(kept, alive.mean() / gain)
+            and view.agree(view.reference * kept * gain, view.port)
+        ):
             return Finding(
                 "training mode",
                 "Dropout is still on there: pass it the module's own training flag.",

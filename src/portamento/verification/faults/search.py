@@ -1,6 +1,7 @@
 """Carry on past each fault until the port is right, or nothing more can be learnt."""
 
 import re
+import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +20,7 @@ from portamento.verification.unrounding import MeasuredBy, unbounded
 
 MOST_FAULTS = 12
 _MOST_ROUNDS = 40
+_MOST_FRUITLESS_SECONDS = 90  # of the processor, on rounds that only meet an earlier fault again
 _MOST_ROUNDS_IN_A_BLOCK = 4
 _REPEATS_SEEN = 2  # after so many, a mistake is taken to be in every block
 
@@ -65,17 +67,26 @@ class _Search:
 
     def run(self) -> Faults:
         comparison: Comparison | None = self._first
+        fruitless_seconds = 0.0
         for _ in range(_MOST_ROUNDS):
-            if comparison is None or comparison.failure is None or len(self._faults) >= MOST_FAULTS:
+            enough = len(self._faults) >= MOST_FAULTS or fruitless_seconds > _MOST_FRUITLESS_SECONDS
+            if comparison is None or comparison.failure is None or enough:
                 break
+            known, start = len(self._faults), time.process_time()
             self._look_into(comparison, comparison.failure)
             comparison = self._again(self._patches, self._cases)
+            if len(self._faults) == known:
+                fruitless_seconds += time.process_time() - start
         order = list(next(iter(self._first.reference_runs.values())).values)
         found = sorted(self._faults, key=lambda fault: _place(fault, order))
         if comparison and not comparison.failure:
             return Faults(found, comparison, borrowed=self._patches.borrows)
         note = f"There may be more faults past {found[-1].divergence.layer}. Mend those listed, and verify again."
-        return Faults(found, None, () if is_output(found[-1].victim.reference) else (note,))
+        return Faults(found, None, () if self._left_out_every_output() else (note,))
+
+    def _left_out_every_output(self) -> bool:
+        """Then every layer was right on that case, and there was nothing left to run for."""
+        return all(self._pairs.get(name, name) is None for name in self._first.output_pairs)
 
     def _again(self, patches: Patches, cases: list[Case]) -> Comparison | None:
         """None if the patched port can't be run."""

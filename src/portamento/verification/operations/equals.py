@@ -28,7 +28,7 @@ def visible_in(values: Array) -> Array | None:
     return np.asarray(values == 0) if np.all((values == 0) | (values < _HIDDEN)) else None
 
 
-def _unbroadcast(values: Array) -> Array:
+def unbroadcast(values: Array) -> Array:
     for axis in range(values.ndim):
         first = values.take([0], axis)
         if np.all(values == first):
@@ -85,16 +85,14 @@ class Pool:
     def _masks(self) -> list[tuple[bool, Array]]:
         """Whether each is one that is added, and its pattern."""
         found = ((values, visible_in(values)) for values in self._values.values() if values.size > 1)
-        return [
-            (masked(values) is not None, _unbroadcast(seen).squeeze()) for values, seen in found if seen is not None
-        ]
+        return [(masked(values) is not None, unbroadcast(seen).squeeze()) for values, seen in found if seen is not None]
 
     def _has_as_a_mask(self, values: Array) -> bool:
         """One mask may be added and the other chosen by, and either may be spread over heads."""
         visible = visible_in(values) if values.size > 1 else None
         if visible is None:
             return False
-        added, pattern = masked(values) is not None, _unbroadcast(visible).squeeze()
+        added, pattern = masked(values) is not None, unbroadcast(visible).squeeze()
         return pattern.size > 1 and any(
             np.array_equal(pattern, other) or (added != other_added and np.array_equal(~pattern, other))
             for other_added, other in self._masks
