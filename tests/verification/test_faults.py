@@ -12,9 +12,7 @@ def test_a_planted_fault(port):
     verdict = portamento.verify(*port.build())
     assert verdict.passed is False and not verdict
     assert verdict.first_divergence.layer == port.layer
-    # The export fuses this conv with its norm, so no correction can be tested at it.
-    hidden = (port.architecture, port.kind) == ("small, ONNX", "normalisation")
-    assert ("unknown" if hidden else port.kind) in verdict.first_divergence.cause
+    assert port.kind in verdict.first_divergence.cause
 
 
 @pytest.mark.parametrize("port", list(right_ports()), ids=lambda port: port.architecture)

@@ -23,17 +23,33 @@ def _forms(values: Array) -> Iterator[tuple[str, Array]]:
     yield "to the range of 16-bit samples", values * 32_768
 
 
+def _fits(name: str, how: str, on_port: bool, suspect: Suspect) -> bool:
+    given = suspect.inputs[name]
+    if suspect.failure.reference.case.variation == "level" and suspect.views[-1].slack:
+        return True  # near silence it is the epsilon that decides, and that is not known
+    values = dict(_forms(given)).get(how)
+    test = suspect.mends if on_port else suspect.reproduces
+    return values is None or test(inputs=suspect.inputs | {name: values.astype(given.dtype)}, loose=True)
+
+
 def input_normalisation(suspect: Suspect) -> Finding | None:
     name = next((name for name, values in suspect.inputs.items() if is_float(values.dtype)), None)
     if name is None or any(suspect.reference.weights_of(pair.reference) for pair in suspect.earlier):
         return None
-    for how, values in _forms(suspect.inputs[name]):
-        inputs = suspect.inputs | {name: values.astype(suspect.inputs[name].dtype)}
-        if suspect.mends(inputs=inputs, loose=True):
-            return Finding(
-                "input normalisation", f"Bring the port's input {how}.", "With its input normalised, the error goes."
-            )
-        if suspect.reproduces(inputs=inputs, loose=True):
-            evidence = f"With its input brought {how}, the reference gives what the port does."
-            return Finding("input normalisation", "Take the normalisation out of the port.", evidence)
-    return None
+    cause = "input normalisation"
+    forms = [how for how, _ in _forms(suspect.inputs[name])]
+    fitting = [(how, on_port) for how in forms for on_port in (True, False) if _fits(name, how, on_port, suspect)]
+    if not fitting:
+        return None
+    how, on_port = fitting[0]
+
+    def holds(other: Suspect) -> bool:
+        """On a batch of one, several forms are the same."""
+        return any(_fits(name, *form, other) for form in fitting)
+
+    if on_port:
+        return Finding(
+            cause, f"Bring the port's input {how}.", "With its input normalised, the error goes.", holds=holds
+        )
+    evidence = f"With its input brought {how}, the reference gives what the port does."
+    return Finding(cause, "Take the normalisation out of the port.", evidence, holds=holds)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from portamento.verification.operations.branch import Branch, Site
 from portamento.verification.operations.parting import Parting
+from portamento.verification.suspect import Suspect
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,12 @@ class Mark:
     """Those steps' lines and arguments. None if a weight differs there, which no other layer shares."""
 
     @classmethod
-    def of(cls, parting: Parting, fed: tuple[str, str] | None = None) -> "Mark":
-        """`fed` is the layer that is right once it has the right input, so that its own steps mark nothing."""
+    def of(cls, suspect: Suspect) -> "Mark":
+        parting = suspect.parting
+        # The steps of a layer that is right once it has the right input mark nothing.
+        innocent = (suspect.victim.reference, suspect.victim.port) if suspect.right_when_fed else (None, None)
         sites: list[Site | None] = []
-        for branch, right in zip((parting.reference, parting.port), fed or (None, None), strict=True):
+        for branch, right in zip((parting.reference, parting.port), innocent, strict=True):
             site = None if branch is None or branch.first is None else branch.sites[branch.first]
             sites.append(None if site is None or site.layer == right else site)
         branches = [branch for branch in (parting.reference, parting.port) if branch and branch.first is not None]

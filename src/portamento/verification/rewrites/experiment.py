@@ -15,6 +15,9 @@ from portamento.tensors.size import numeric, size_of
 from portamento.verification.operations.branch import MOVES, Branch, Site
 from portamento.verification.suspect import Suspect
 
+NOTHING = "nothing"
+"""What a step becomes when it is taken out."""
+
 _MOST_SITES = 48
 _MOST_REPLAYS = 2000
 _MOST_REPLAYED_BYTES = 2**33
@@ -32,6 +35,15 @@ class Rewrite:
     """It finds its steps anew, so that it can be tried on other inputs."""
     layer: str = ""
     """The layer that it takes out, if it does."""
+
+    @property
+    def change(self) -> str:
+        return f"Without {self.was}" if self.becomes == NOTHING else f"With {self.becomes} in place of {self.was}"
+
+    def fix(self, on_port: bool) -> str:
+        if self.becomes == NOTHING:
+            return f"Take out {self.was}." if on_port else f"Apply {self.was}, as the reference does."
+        return f"Use {self.becomes}, not {self.was}." if on_port else f"Use {self.was}, not {self.becomes}."
 
 
 class Experiment:

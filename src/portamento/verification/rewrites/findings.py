@@ -32,8 +32,7 @@ def findings_in_a_row(suspect: Suspect, most: int = _MOST_IN_A_ROW) -> Iterator[
         for rest in (findings(past, (*PARTICULAR, *GENERAL)), findings_in_a_row(past, most - 1)):
             for following in rest:
                 holds = partial(_hold_together, experiment.on_port, rewrite, following)
-                change = f"With {rewrite.becomes} in place of {rewrite.was}"
-                evidence = f"{change}, the two agree up to the next fault. With that one too, the error goes."
+                evidence = f"{rewrite.change}, the two agree up to the next fault. With that one too, the error goes."
                 first = _finding(experiment, rewrite)
                 yield replace(first, evidence=evidence, holds=holds, following=(past, following))
 
@@ -92,16 +91,8 @@ def _hold_together(on_port: bool, rewrite: Rewrite, following: Finding, suspect:
 
 
 def _finding(experiment: Experiment, rewrite: Rewrite) -> Finding:
-    change = f"With {rewrite.becomes} in place of {rewrite.was}"
-    if experiment.on_port:
-        fix, evidence = f"Use {rewrite.becomes}, not {rewrite.was}.", f"{change}, the port's error goes."
-    else:
-        fix, evidence = (
-            f"Use {rewrite.was}, not {rewrite.becomes}.",
-            f"{change}, the reference gives what the port does.",
-        )
-    if rewrite.becomes == "nothing":
-        fix = f"Take out {rewrite.was}." if experiment.on_port else f"Apply {rewrite.was}, as the reference does."
+    result = "the port's error goes" if experiment.on_port else "the reference gives what the port does"
+    fix, evidence = rewrite.fix(experiment.on_port), f"{rewrite.change}, {result}."
     left_out = Pair(rewrite.layer, "", "name", False) if rewrite.layer and not experiment.on_port else None
     layer = experiment.branch.steps[rewrite.step].layer
     twins = (

@@ -13,7 +13,7 @@ from portamento.tensors import Array
 from portamento.tensors.size import masked
 from portamento.verification.operations.branch import MOVES
 from portamento.verification.operations.equals import visible_in
-from portamento.verification.rewrites.experiment import Experiment, Rewrite
+from portamento.verification.rewrites.experiment import NOTHING, Experiment, Rewrite
 
 FUSED = "scaled_dot_product_attention"
 PRODUCTS = ("matmul", "bmm", "einsum", "baddbmm")
@@ -189,7 +189,7 @@ def attention_mask(experiment: Experiment) -> Iterator[Rewrite]:
             yield Rewrite(_cause(old, band), str(old), str(band), attention.index, attention.seeing(band))
         if not np.all(attention.visible == old.limits(shape)):
             unpadded = attention.seeing(lambda _, visible: Band.around(visible).limits(visible.shape))
-            yield Rewrite("padding that leaks: no mask", "a mask for the padding", "none", attention.index, unpadded)
+            yield Rewrite("padding that leaks: no mask", "a mask for the padding", NOTHING, attention.index, unpadded)
         for nth, band in enumerate(spread):
             edits = attention.seeing(partial(_as_the_other, nth))
             yield Rewrite(_cause(old, band), "its own mask", "the other model's mask", attention.index, edits)

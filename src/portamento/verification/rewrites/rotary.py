@@ -10,7 +10,7 @@ import numpy as np
 from portamento.model.tape import Call, Edits
 from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
-from portamento.verification.rewrites.experiment import Experiment, Rewrite
+from portamento.verification.rewrites.experiment import NOTHING, Experiment, Rewrite
 
 Layout = Literal["halves", "interleaved"]
 _LAYOUTS: dict[Layout, str] = {
@@ -150,7 +150,7 @@ def rotary(experiment: Experiment) -> Iterator[Rewrite]:
         yield Rewrite("RoPE layout", _LAYOUTS[layout], becomes, index, edits)
     backwards = everywhere(lambda rotation: rotation.applied(rotation.turns.conj()))
     yield Rewrite("RoPE direction (a sign)", "its own direction", "the opposite one", index, backwards)
-    yield Rewrite("RoPE left out", "rotary positions", "none", index, everywhere(lambda rotation: rotation.before))
+    yield Rewrite("RoPE left out", "rotary positions", NOTHING, index, everywhere(lambda rotation: rotation.before))
 
     start = first.positions.min()
     moves: dict[str, Callable[[Array], Array | int]] = {

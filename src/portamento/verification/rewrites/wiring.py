@@ -11,7 +11,7 @@ from portamento.tensors import Array
 from portamento.verification.operations.branch import MOVES, Branch
 from portamento.verification.pairing import kind_of
 from portamento.verification.recording import is_within
-from portamento.verification.rewrites.experiment import Experiment, Rewrite, calling, given_as
+from portamento.verification.rewrites.experiment import NOTHING, Experiment, Rewrite, calling, given_as
 
 _MOST_BYPASSES = 96
 _RECENT = 8
@@ -69,11 +69,11 @@ def _left_out(experiment: Experiment) -> Iterator[Rewrite]:
         if layer and layer != experiment.victim:
             kind = kind_of(experiment.runner.layer(layer).kind)
             what = f"{kind} layer" if kind in ("norm", "batch norm", "activation") else "layer"
-            yield Rewrite(_lacking(experiment, what), layer, "nothing", index, edits, layer)
+            yield Rewrite(_lacking(experiment, what), layer, NOTHING, index, edits, layer)
         elif names:
             one_function = len(names) == 1 and names[0] not in _ARITHMETIC
             cause = _lacking(experiment, names[0]) if one_function else "unknown"
-            yield Rewrite(cause, " and ".join(names[:3]), "nothing", index, edits)
+            yield Rewrite(cause, " and ".join(names[:3]), NOTHING, index, edits)
 
 
 def _lacking(experiment: Experiment, what: str) -> str:
@@ -94,12 +94,12 @@ def term_left_out(experiment: Experiment) -> Iterator[Rewrite]:
             edits = experiment.at(index, partial(_only, name))
             if dropped not in branch.varying:
                 cause = "extra term" if experiment.on_port else "added table left out (positions or a bias, skipped)"
-                yield Rewrite(cause, "the table that is added", "nothing", index, edits)
+                yield Rewrite(cause, "the table that is added", NOTHING, index, edits)
             elif any(dropped in branch.steps[at].reads for at in branch.upstream([kept])):
                 cause = "extra residual" if experiment.on_port else "missing residual"
-                yield Rewrite(cause, "the residual", "nothing", index, edits)
+                yield Rewrite(cause, "the residual", NOTHING, index, edits)
             else:
-                yield Rewrite("unknown", "the other term of the sum", "nothing", index, edits)
+                yield Rewrite("unknown", "the other term of the sum", NOTHING, index, edits)
 
 
 def sign(experiment: Experiment) -> Iterator[Rewrite]:
@@ -151,7 +151,7 @@ def _read_in_order(call: Call) -> Array:
 def order(experiment: Experiment) -> Iterator[Rewrite]:
     for index, _ in experiment.steps(["transpose", "permute"]):
         cause = "reshape in place of a transpose (a permuted order)"
-        yield Rewrite(cause, "a transpose there", "none", index, experiment.at(index, _read_in_order))
+        yield Rewrite(cause, "the transpose", NOTHING, index, experiment.at(index, _read_in_order))
     for index, step in experiment.steps(["cat", "concat", "stack"]):
         if len(step.reads) == 2:
             cause = "parts concatenated in another order (swapped)"
