@@ -12,7 +12,7 @@ from portamento.model import Assumption
 from portamento.report.files import check_report, check_report_beside, read_pairs, write_report
 from portamento.report.verdict import as_text, headline
 from portamento.sources.classes import showing_tracebacks
-from portamento.sources.named import Weights, open_model, with_classes
+from portamento.sources.named import Weights, open_model, refuse_idle_settings, with_classes
 from portamento.sources.probes import levels_of, probe_of
 from portamento.sources.source import Place, load_options_of
 from portamento.verification.compare import Options, compare
@@ -77,6 +77,7 @@ def verify(
     reference, port = with_classes([reference, port], weights, load_options, probe)
     reference = open_model(reference, load_options, probe)
     port = open_model(port, load_options.for_port(), probe)
+    refuse_idle_settings(load_options, reference, port)
     check_report(report, [*reference.files, *port.files])
     if fix is not None:
         check_report_beside(report, Path(fix))
@@ -142,6 +143,7 @@ def trace(
     load_options = load_options_of(take, config, vocab, settings)
     (model,) = with_classes([model], weights, load_options, probe)
     artifact = open_model(model, load_options, probe)
+    refuse_idle_settings(load_options, artifact)
     check_output(output, artifact.files, force)
     with Spool() as spool, staged(output) as stage, showing_tracebacks(artifact):
         traced = run_for_trace(artifact, probe, spool)

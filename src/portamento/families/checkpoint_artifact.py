@@ -15,6 +15,8 @@ from portamento.tensors.dtypes import FLOAT16, FLOAT32, is_float
 
 
 class CheckpointArtifact(Artifact):
+    has_family = True
+
     def __init__(self, family: Family, model: Model) -> None:
         self.family = family
         self.model = model

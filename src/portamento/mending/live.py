@@ -16,7 +16,7 @@ from portamento.mending.edits import Edit, NewValues, Remedy, Unwritable
 from portamento.mending.values import as_stored, same_bits
 from portamento.model import Arrays, Artifact, LoadedModel, Overrides, Rounding, Setting
 from portamento.model.altered import Altered
-from portamento.tensors import Held, Tensor, Tensors
+from portamento.tensors import Held, Rounded, Tensor, Tensors
 
 
 class State:
@@ -24,15 +24,17 @@ class State:
 
     def __init__(self, port: Artifact) -> None:
         runner = runner_for(port.native(), Harness())
-        saved, weights = saved_by(runner), port.weights()
-        if packed := saved.opaque or [name for name in runner.as_saved() if name not in weights]:
+        saved, weights = saved_by(runner), runner.as_saved()
+        if saved.opaque:
             raise PortamentoError(
-                f"--fix can't write {some(packed)}, which the port saves in a form of its own",
+                f"--fix can't write {some(saved.opaque)}, which the port saves in a form of its own",
                 "If it is quantised, mend the model from before that. Without --fix, verify lists its faults.",
             )
         self.aliases = saved.paths
         """The runner's name for each. It has a tied weight only once."""
         self.tensors = {name: weights[path] for name, path in saved.paths.items()}
+        self.packed = {path for path, tensor in port.weights().items() if isinstance(tensor, Rounded)}
+        """Quantised weights, which are written as they are."""
 
 
 class _Holding(Artifact):
@@ -88,6 +90,8 @@ class LiveDraft(Draft):
     def remedy(self, mend: Overrides, layer: str = "") -> Remedy:
         if unsaved := [name for name in mend.weights if name not in self._state.aliases.values()]:
             raise Unwritable(f"{some(unsaved)} is not in the port's state dict, so its code has to make it right")
+        if packed := [name for name in mend.weights if name in self._state.packed]:
+            raise Unwritable(f"{some(packed)} is quantised, so mend it in the float model, and quantise that again")
         edits = (
             NewValues(self.entry, name, as_stored(name, mend.weights[own], self._written[name]))
             for name, own in self._state.aliases.items()

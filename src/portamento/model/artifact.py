@@ -82,6 +82,8 @@ class Artifact(ABC):
     """All that it is read from."""
     assumptions: tuple[Assumption, ...] = ()
     notes: tuple[str, ...] = ()
+    has_family = False
+    """If so, its family has checked the keys of --set."""
 
     @abstractmethod
     def load(self, device: str | None = None, threads: int = 0) -> LoadedModel:

@@ -12,10 +12,11 @@ from portamento.errors import PortamentoError
 from portamento.formats.hub_files import WEIGHT_ENDINGS
 from portamento.formats.reading import open_checkpoint
 from portamento.model import Artifact, LoadOptions
+from portamento.model.facts import typed_choices
 from portamento.sources.artifacts import open_artifact
 from portamento.sources.classes import ClassArtifact
 from portamento.sources.fitting import Misfit
-from portamento.sources.probes import listed, state_waveform
+from portamento.sources.probes import WAVEFORM_SETTINGS, listed, state_waveform
 from portamento.sources.rates import stated_rate
 from portamento.sources.source import Place
 from portamento.sources.user_code import class_named
@@ -126,6 +127,11 @@ def open_model(given: Any, load_options: LoadOptions, probe: Probe | None = None
             probe.stated_rates.append(rate)
         state_waveform(probe, load_options.settings)
     return artifact
+
+
+def refuse_idle_settings(load_options: LoadOptions, *models: Artifact) -> None:
+    if not any(model.has_family for model in models):
+        typed_choices(load_options.settings, WAVEFORM_SETTINGS, "--set", "a model of no known family")
 
 
 def checkpoint_of(given: Any, weightless: bool = False) -> Checkpoint:

@@ -27,6 +27,8 @@ MANIFEST_CLIPS = 8
 
 _LOWEST_RATE = 1000  # Hz; a lower one was meant in kHz
 
+WAVEFORM_SETTINGS = {"sample_rate": PositiveInt, "samples": PositiveInt}
+
 Words = str | Sequence[str] | None
 """As typed, with commas or spaces between them, or as a list."""
 
@@ -82,7 +84,7 @@ def state_waveform(probe: Probe, settings: Mapping[str, Any]) -> None:
     """The keys of --set that are for a model of no known family."""
     given = {key.strip().lower().replace("-", "_"): value for key, value in settings.items()}
     probe.sample_rate, probe.samples = (
-        typed(given[key], PositiveInt, f"--set {key}") if key in given else None for key in ("sample_rate", "samples")
+        typed(given[key], kind, f"--set {key}") if key in given else None for key, kind in WAVEFORM_SETTINGS.items()
     )
     if probe.sample_rate and probe.sample_rate < _LOWEST_RATE:
         raise PortamentoError(f"--set sample_rate={probe.sample_rate} is too low", "Give it in Hz, such as 16000.")

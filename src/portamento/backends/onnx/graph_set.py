@@ -32,6 +32,8 @@ def own_share(prefix: str, named: Mapping[str, Item]) -> dict[str, Item]:
 
 
 class GraphSet(Artifact):
+    has_family = True
+
     def __init__(self, export: Export) -> None:
         """The export's record is empty if the graph isn't ours."""
         self.export = export
