@@ -13,6 +13,9 @@ from support import cli, cli_json, refusal
 from torch import nn
 
 import portamento
+from portamento.backends.harness import Harness
+from portamento.backends.live import runner_for
+from portamento.verification.probe.arrays import from_inputs
 
 NONE = {"vary": "none"}
 
@@ -136,3 +139,24 @@ def test_a_class_that_raises_on_speech_shows_where(model):
     export(model, (torch.randn(1, 400),), "port.onnx")
     for port in ("port.onnx", "model.py:Net"):
         assert "in forward" in refusal("verify", "port.py:Net", port, "--weights", "last.ckpt")
+
+
+def test_a_setting_that_no_model_takes_is_refused(model):
+    given = ("model.py:Net", "--weights", "last.ckpt", "--set", "sample_rat=8000")
+    assert "sample_rate" in refusal("verify", "model.py:Net", *given)
+    assert "sample_rat means nothing" in refusal("trace", *given, "-o", "trace.safetensors")
+
+
+class Looped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gates = nn.Sequential(*(nn.Linear(2, 2) for _ in range(40)))
+
+    def forward(self, x):
+        return torch.stack([self.gates(frame) + frame for frame in x.unbind(1)], 1)
+
+
+def test_a_loop_over_frames_gets_a_long_input_of_bounded_cost():
+    inputs = {"0": np.random.default_rng(0).standard_normal((1, 10, 2), np.float32)}
+    cases = from_inputs(inputs, runner_for(Looped().eval(), Harness()), ["length"], None)
+    assert 100 <= cases[-1].length <= 130

@@ -166,3 +166,20 @@ def test_refusals_come_before_any_work(files, monkeypatch):
         assert words in " ".join(refusal(*arguments, "--fix", output, "--force").split()), output
     assert "--report" in refusal(*graphs, "--fix", "fixed.onnx", "--report", "fixed.onnx")
     assert contents(files) == before
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["bias", "packed weight"])
+def test_a_quantised_mlx_port_keeps_its_packed_weights(tmp_path, packed):
+    mx, mlx_nn = pytest.importorskip("mlx.core"), pytest.importorskip("mlx.nn")
+    torch.manual_seed(0)
+    reference, x = nn.Sequential(nn.Linear(64, 64)).eval(), torch.randn(1, 5, 64)
+    weight, bias = (mx.array(one.numpy()) for one in reference.state_dict().values())
+    port = mlx_nn.Sequential(mlx_nn.Linear(64, 64)).eval()
+    port.layers[0].update({"weight": weight.T, "bias": bias} if packed else {"weight": weight, "bias": 0 * bias})
+    mlx_nn.quantize(port, bits=8)
+    output = tmp_path / "mended.safetensors"
+    fix = portamento.verify(reference, port, (x,), vary="none", fix=output).fix
+    if packed:
+        assert not fix.passed and not output.exists() and "quantise that again" in " ".join(fix.notes)
+    else:
+        assert fix.passed and portamento.verify(reference, port.load_weights(str(output)), (x,), vary="none")

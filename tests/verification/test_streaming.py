@@ -139,6 +139,35 @@ def test_a_step_is_held_to_another_whose_states_have_other_names(step, tmp_path)
     assert verify(other, graph(tmp_path, chunk=6), None).passed
 
 
+def test_a_reference_step_may_have_much_shorter_chunks(tmp_path):
+    assert verify(graph(tmp_path, chunk=1), graph(tmp_path, chunk=8))
+
+
+class Counting(torch.nn.Module):
+    """Its cache is the wrong way round, and its count of chunks is rightly never read."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv = torch.nn.Conv1d(FEATURES, 5, 3)
+
+    def forward(self, x, cache=None, count=None):
+        if cache is None:
+            return self.conv(torch.nn.functional.pad(x, (2, 0)))
+        frames = torch.cat([cache, x], 2)
+        return self.conv(frames), frames[..., -2:].flip(2) * self.gain, count + 1
+
+
+@pytest.mark.parametrize("gain", [1.0, 0.5])
+def test_a_count_that_nothing_reads_is_not_blamed(tmp_path, gain):
+    model = Counting().eval()
+    model.gain = gain
+    inputs = {"x": signal(1, FEATURES, 4), "cache": torch.zeros(1, FEATURES, 2), "count": torch.zeros(1)}
+    port = export(model, tmp_path / "step.onnx", inputs, ["y", "cache_o", "count_o"])
+    state = {"cache": "cache_o", "count": "count_o"}
+    assert blamed(verify(model, port, (signal(1, FEATURES, 48),), state))[0] == "chunk 1/cache"
+
+
 def late(path, where, fault=""):
     held = torch.zeros(1, 6, FEATURES if where == "input" else 5)
     model = models.Late(OFFLINE, where, fault)

@@ -9,7 +9,7 @@ from portamento.model import Arrays, CannotRun, Runner
 from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
 from portamento.tensors.size import numeric
-from portamento.verification.probe.extent import Extent
+from portamento.verification.probe.extent import Extent, extent_of
 
 SILENCE, QUIET, LOUD = "silence", "a very quiet input", "an input past full scale"
 LONG = "a much longer input"
@@ -24,6 +24,7 @@ LONGEST_SAMPLES = 35 * 16_000
 """Past the 30 seconds that many models are cut to."""
 # A long case costs the values in all of its layers. It may have twice as many as the model has weights, within these.
 _LEAST_VALUES, _MOST_VALUES = 8_000_000, 40_000_000
+_MOST_CALLS = 5_000  # of layers; a recurrent cell and its gates are called anew for each frame
 _SLOW_SECONDS = 10.0  # for a model whose layers can't be heard, so that its cost isn't known
 
 
@@ -61,6 +62,8 @@ def longest_cheap(
     weights = sum(tensor.size for tensor in runner.weights().values())
     affordable = min(max(2 * weights, _LEAST_VALUES), _MOST_VALUES)
     times = min(most // length, affordable // extent.values, LONGEST_FRAMES // extent.frames)
+    if times * extent.calls > _MOST_CALLS and (twice := extent_of(runner, resized(2 * length))):
+        times = min(times, max(_MOST_CALLS // max(twice.calls - extent.calls, 1), 2))
     # Whole multiples suit a model that needs a multiple of its stride.
     found = None
     for multiple in sorted({times >> halvings for halvings in range(times.bit_length())} - {1}):

@@ -131,7 +131,7 @@ def ignored(trial: Experiments) -> Iterator[CacheFault]:
     for name in trial.caches:
         if trial.moved_by(trial.with_noise({name: True})) or not trial.plain[-1].returned[name].any():
             continue
-        if (not recent or moves(name, recent)) and not (later and moves(name, later)):
+        if (moves(name, recent) if recent else trial.follows_the_input(name)) and not (later and moves(name, later)):
             yield CacheFault(
                 name,
                 "dropped cache",
@@ -238,12 +238,13 @@ def _newest(name: str, source: str, axis: int, chunk: Chunk) -> Arrays:
 
 
 # A cache that is exchanged with an empty one looks dropped, and one that is dropped is also mended by the right frames.
+# `ignored` is last, since it mends nothing: a port may have a state that it rightly never reads.
 CAUSES: tuple[Callable[[Experiments], Iterator[CacheFault]], ...] = (
     exchanged,
     stale,
     zeroed,
-    ignored,
     misplaced,
     partial(zeroed, whole=False),
     exchanged_within,
+    ignored,
 )

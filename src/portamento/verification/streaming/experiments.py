@@ -1,6 +1,7 @@
 """The first wrong value of a stream, and the experiments that can be made on the caches behind it."""
 
 from collections.abc import Collection, Mapping
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -121,6 +122,13 @@ class Experiments:
         found = self.values(self._unmoved, carry)
         same = (name for name in found if np.array_equal(found[name], self._unmoved[name], equal_nan=True))
         return sorted(self._unmoved.keys() - set(same), key=list(self._unmoved).index)
+
+    def follows_the_input(self, cache: str) -> bool:
+        """A count of chunks doesn't."""
+        other = copy(self)
+        other._inputs = {name: np.roll(values, 1) for name, values in self._inputs.items()}
+        chunks = other.chunks()
+        return bool(chunks) and not np.array_equal(chunks[-1].returned[cache], self.plain[-1].returned[cache])
 
     def is_read_first_here(self, cache: str, places: Array | bool) -> bool:
         moved = self.moved_by(self.with_noise({cache: places}))

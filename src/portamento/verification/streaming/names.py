@@ -152,6 +152,8 @@ def named_after(name: str, output: str) -> bool:
 
 def _stem(name: str) -> str:
     words = re.split(r"[_.]", re.sub(r"(?<=[a-z])N$|(?<=^[hc])[0nx]$", "", name).lower())
+    if len(words) > 1 and words[-1] in ("i", "o"):
+        words.pop()
     return "".join(word for word in words if word not in ("in", "out", "new", "next", "prev", "old", "past", "present"))
 
 

@@ -47,7 +47,7 @@ class Stream:
         self.plan = Planner(reference, port.runner, probe).plan()
         self._reference_joining = Joining()
         if step := self.plan.reference:
-            inputs = self._inputs(step, TRIAL_CHUNKS)
+            inputs = self.sample()
             self._reference_joining = joining_of(reference.runner, step, port.runner, self.plan.steps[0], inputs)
 
     def _inputs(self, step: Step, chunks: int) -> Arrays:
