@@ -68,7 +68,8 @@ class Comparison(Rows):
                     return self
         if not self.port_runs:
             reasons = (f"Not run on {one.case}: {one.reason}." for one in self.skipped[:3])
-            raise PortamentoError("the two models could not be run on any one input", *reasons)
+            advice = "Give --inputs that both take, or none for a graph of fixed shapes."
+            raise PortamentoError("the two models could not be run on any one input", *reasons, advice)
         self._square_outputs()
         self._make_room()
         return self

@@ -19,14 +19,15 @@ from portamento.verification.operations.parting import Parting, Wrong, find_part
 from portamento.verification.pairing import Pair, kind_of
 from portamento.verification.recording import as_real, is_output, is_within, record, tapped
 from portamento.verification.runs import Run, refusal
-from portamento.verification.tolerance import SUSPICIOUS, signal_of
+from portamento.verification.tolerance import MULTIPLE, SUSPICIOUS, signal_of
 from portamento.verification.view import GONE, View
 
 __all__ = ["Finding", "Suspect", "View"]
 
 _RECENT = 6
 _SLACK, _SLACK_AT_EXTREMES = 1e-4, 1e-2
-_EQUAL_AT_MOST = 1e-4
+_EQUAL_AT_LEAST, _EQUAL_AT_MOST = 1e-6, 1e-4
+_ABOVE_THE_NOISE = 3
 
 
 @dataclass(frozen=True)
@@ -145,8 +146,7 @@ class Suspect:
 
     def _loose_view(self, reference: Array, port: Array) -> View:
         """An input has no measured noise, so it borrows the victim's, in proportion."""
-        measured = self.views[-1].tolerance
-        noise = size_of(reference) * (measured.noise.rms / measured.scale.rms if measured.scale.rms else 0.0)
+        noise = size_of(reference) * self.views[-1].relative_noise
         return View.of("input", reference, port, noise, self._slack)
 
     def _maker(self, reference: Array, port: Array) -> Pair | None:
@@ -213,13 +213,19 @@ class Suspect:
         """Whether the reference, so changed, gives the port's value: for a port that can't be changed."""
         return self._matches(False, overrides, inputs, loose)
 
+    @property
+    def _equal_within(self) -> float:
+        """Of their size, for two operations' results: well above the victim's noise, and well below its error."""
+        view = self.views[-1]
+        error = min(view.tolerance.relative(view.error), 1.0)
+        midway = math.sqrt(view.relative_noise * error)
+        highest = max(_EQUAL_AT_MOST, MULTIPLE * view.relative_noise)
+        lowest = max(_EQUAL_AT_LEAST, _ABOVE_THE_NOISE * view.relative_noise)
+        return max(min(midway, highest), lowest)
+
     @cached_property
     def parting(self) -> Parting:
         """Both models' operations up to the victim, without those inside the layers that agree."""
-        view = self.views[-1]
-        noise = view.tolerance.relative(view.tolerance.noise) if view.tolerance.scale.rms else 0.0
-        error = min(view.tolerance.relative(view.error), 1.0)
-        share = max(min(math.sqrt(noise * error), max(_EQUAL_AT_MOST, 10 * noise)), 3 * noise, 1e-6)
         unsealed = {*self._unsealed, self.culprit.reference}
         rows = [row for row in self.failure.rows if row.passed and not is_output(row.name)]
         rows = [row for row in rows if not any(is_within(layer, row.name) for layer in unsealed)]
@@ -237,7 +243,7 @@ class Suspect:
             {row.port_name for row in rows},
             {pair.port for pair in self._folded},
         )
-        return find_parting(reference, port, self.failure.reference.case, share)
+        return find_parting(reference, port, self.failure.reference.case, self._equal_within)
 
     def with_parting(self, parting: Parting) -> "Suspect":
         other = copy.copy(self)
@@ -254,9 +260,7 @@ class Suspect:
         for cached in ("parting", "_masked"):
             vars(other).pop(cached, None)
         other.inputs, other.failure = case.inputs, replace(self.failure, reference=reference, port=port)
-        tolerance = self.views[-1].tolerance
-        noise = tolerance.relative(tolerance.noise) if tolerance.scale.rms else 0.0
-        other._slack = max(_SLACK_AT_EXTREMES if case.extreme else _SLACK, SUSPICIOUS * noise)
+        other._slack = max(_SLACK_AT_EXTREMES if case.extreme else _SLACK, SUSPICIOUS * self.views[-1].relative_noise)
         other.views = [other._view(self.victim)]
         entered = [
             tapped(runner, case.inputs, {_entrance(name)}, Overrides(watch=frozenset([name]), until=name))

@@ -37,6 +37,11 @@ class View:
         return gap(self.reference, self.port) if self.reference.shape == self.port.shape else self.tolerance.scale
 
     @property
+    def relative_noise(self) -> float:
+        scale = self.tolerance.scale.rms
+        return self.tolerance.noise.rms / scale if scale else 0.0
+
+    @property
     def wrong(self) -> bool:
         return not self.allows(self.error)
 

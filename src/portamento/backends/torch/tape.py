@@ -90,6 +90,9 @@ class Taping(TorchFunctionMode):
                 return compute()
         if name in _ABOUT_A_TENSOR or not self._recorder.listening:
             return compute()
+        if name == "multi_head_attention_forward" and hasattr(torch.overrides, "redispatch_function"):
+            with self:  # its mask and its softmax are where it goes wrong
+                return torch.overrides.redispatch_function(function, types, args, kwargs)
         arguments, written = _by_name(function, args, kwargs), written_by(name, args, kwargs)
         index = len(self._tape.steps)
         result = self._recorder.call(name.strip("_"), arguments, compute, written)

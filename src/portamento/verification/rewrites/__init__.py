@@ -42,3 +42,5 @@ GENERAL: tuple[Rewrites, ...] = (
     wiring.term_left_out,
     wiring.step_left_out,
 )
+# With enough steps taken out of both models, any two agree.
+IN_A_ROW = tuple(kind for kind in (*PARTICULAR, *GENERAL) if kind not in (wiring.term_left_out, wiring.step_left_out))

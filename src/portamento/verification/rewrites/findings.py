@@ -9,7 +9,7 @@ from portamento.model import CannotRun
 from portamento.model.tape import Edits
 from portamento.verification.operations.equals import Pool
 from portamento.verification.pairing import Pair
-from portamento.verification.rewrites import GENERAL, PARTICULAR, Rewrites
+from portamento.verification.rewrites import IN_A_ROW, Rewrites
 from portamento.verification.rewrites.experiment import Experiment, Rewrite
 from portamento.verification.suspect import Finding, Suspect
 
@@ -26,11 +26,12 @@ def findings_in_a_row(suspect: Suspect, most: int = _MOST_IN_A_ROW) -> Iterator[
     """Several faults before one layer. Each makes the models agree for longer, and only together do they count."""
     if most < 2 or not suspect.parting.compared:
         return
-    experiment, rewrite = next(_successes(suspect, (*PARTICULAR, *GENERAL), _Partial), (None, None))
+    experiment, rewrite = next(_successes(suspect, IN_A_ROW, _Partial), (None, None))
     past = experiment and rewrite and _past(experiment.on_port, rewrite, suspect)
     if experiment and rewrite and past:
-        for rest in (findings(past, (*PARTICULAR, *GENERAL)), findings_in_a_row(past, most - 1)):
-            for following in rest:
+        for rest in (findings(past, IN_A_ROW), findings_in_a_row(past, most - 1)):
+            # One change that undoes another of its kind is a step that has moved, and neither fix is true.
+            for following in (finding for finding in rest if finding.cause != rewrite.cause):
                 holds = partial(_hold_together, experiment.on_port, rewrite, following)
                 evidence = f"{rewrite.change}, the two agree up to the next fault. With that one too, the error goes."
                 first = _finding(experiment, rewrite)
