@@ -37,3 +37,25 @@ def test_a_fixed_graph_that_ignores_padding_fails(tmp_path, marker, batch):
         assert portamento.verify(reference, right, inputs)
         assert portamento.verify(reference, deaf, inputs).first_divergence.case == "padding in the given shape"
     assert portamento.verify(Pooled().eval(), graph(tmp_path / "c.onnx", marker, batch, fill=5.0), example)
+
+
+class Packed(nn.Module):
+    def __init__(self, packs=True):
+        super().__init__()
+        torch.manual_seed(0)
+        self.packs, self.lstm, self.fc = packs, nn.LSTM(8, 4, batch_first=True, bidirectional=True), nn.Linear(8, 3)
+
+    def forward(self, x, lengths):
+        if not self.packs:
+            return self.fc(self.lstm(x)[0]) + 0 * lengths[0]
+        packed, _ = self.lstm(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))
+        return self.fc(nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)[0])
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_a_reference_that_packs_its_sequences_is_compared_on_the_real_frames(tmp_path, packs):
+    example, port, trace = (torch.randn(1, FRAMES, 8), torch.tensor([FRAMES])), tmp_path / "a.onnx", tmp_path / "trace"
+    torch.onnx.export(Packed(packs).eval(), example, port, input_names=["x", "lengths"], dynamo=False)
+    portamento.trace(Packed().eval(), trace, example, vary="batch")
+    assert portamento.verify(Packed().eval(), port, example, vary="batch").passed == packs
+    assert portamento.verify(trace, port).passed == packs

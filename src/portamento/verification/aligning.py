@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from portamento.speech.ctc import log_softmax
-from portamento.tensors import Array
+from portamento.tensors import Array, Shape
 from portamento.verification.layout import best_layout
 from portamento.verification.pairing import Pair
 from portamento.verification.recording import is_output, outputs_of
@@ -25,6 +25,14 @@ class Aligned:
         if len(self.reference) == 1:
             return self.reference[0], self.port[0]
         return np.concatenate(self.reference, axis=None), np.concatenate(self.port, axis=None)
+
+
+def _cut_to(values: Array, shape: Shape) -> Array:
+    """Along the one axis on which it is longer, if there is one."""
+    lengths = zip(values.shape, shape, strict=False)
+    if values.ndim != len(shape) or sum(have != wanted for have, wanted in lengths) != 1:
+        return values
+    return values[tuple(map(slice, shape))]
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,10 @@ class Meeting:
         else:
             frame = read(self.reference)
         layout = best_layout(found, frame)
+        if layout is None and self._dropped_its_padding(name, frame):
+            found = _cut_to(found, frame.shape)
+            if (layout := best_layout(found, frame)) is None and not is_output(name):
+                return None
         if layout is None:
             return Aligned([frame], [found])
         found = log_softmax(layout.apply(found)) if ahead < 0 else layout.apply(found)
@@ -73,6 +85,12 @@ class Meeting:
         parts = [valid_part(frame.shape, shape, n, len(shapes)) for n, shape in enumerate(shapes)]
         wanted = [read(item) if self.apart else frame[part] for item, part in zip(self.alone, parts, strict=True)]
         return Aligned(wanted, [found[part] for part in parts])
+
+    def _dropped_its_padding(self, name: str, frame: Array) -> bool:
+        """As packed sequences do for a lone item. The shapes have been compared already, on the item in full."""
+        if len(self.alone) != 1 or not self.reference.case.derived or name not in self.alone[0].values:
+            return False
+        return self.alone[0].values[name].shape == frame.shape
 
     def _padded_like(self, name: str, first: Array) -> Array | None:
         """The reference takes no padded batch, so the port's layout has to be guessed from its first item."""

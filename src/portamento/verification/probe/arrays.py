@@ -106,13 +106,14 @@ class _Variations:
 
     def cases(self, both: Sequence[Runner] | None) -> list[Case]:
         cases = self._within_memory(both)
-        if both is None or "batch" not in self._vary:
+        if "batch" not in self._vary:
             return cases
-        if any(case.items and not any(runner.declines(case.inputs) for runner in both) for case in cases):
+        # A trace doesn't know which port it will meet.
+        if both and any(case.items and not any(runner.declines(case.inputs) for runner in both) for case in cases):
             return cases
         timing = self._timing or marked_timing(self._given, self._main, self._names)
         padded = padded_in_place(self._given, timing, self._reference) if timing and timing.marker else []
-        large = self._extent is not None and self._extent.nbytes > LARGE_BYTES
+        large = both is not None and self._extent is not None and self._extent.nbytes > LARGE_BYTES
         return cases + [replace(case, length=case.length or self._length, outputs_only=large) for case in padded]
 
     def _within_memory(self, both: Sequence[Runner] | None) -> list[Case]:
