@@ -70,7 +70,11 @@ def _differences(comparison: Comparison) -> Iterator[str]:
         yield f"The port returns its outputs in another order: {found}."
     if extra := [name for name in port if all(pair.port != name for pair in comparison.output_pairs.values())]:
         yield f"Only the port returns {some(extra)}."
-    runs = [(comparison.reference_runs[name].values, run.values) for name, run in comparison.port_runs.items()]
+    runs = [
+        (comparison.reference_runs[name].values, run.values)
+        for name, run in comparison.port_runs.items()
+        if not (run.case.derived and len(run.case.items) == 1)  # the reference may drop a lone item's padding
+    ]
     for pair in comparison.output_pairs.values():
         shapes = [
             (wanted[pair.reference].shape, given[pair.port].shape)
