@@ -111,7 +111,9 @@ class Inquiry:
         if suspect is None:
             return row.name, row.port_name
         culprit = suspect.culprit
-        if finding and finding.at:
+        if finding is None and (caller := _caller_of_another_layer(suspect)):
+            culprit = caller
+        elif finding and finding.at:
             culprit = finding.at if finding.at.port else _for_a_layer_left_out(finding.at, suspect)
         elif not (finding and finding.mend):
             proven = finding.place if finding and finding.place else culprit
@@ -125,6 +127,14 @@ def _for_a_layer_left_out(left_out: Pair, suspect: Suspect) -> Pair:
     around = suspect.culprit
     uncalled = left_out.reference in suspect.port.layers.keys() - suspect.failure.port.values.keys()
     return around if uncalled and is_within(left_out.reference, around.reference) else left_out
+
+
+def _caller_of_another_layer(suspect: Suspect) -> Pair | None:
+    """The port has the victim and never calls it, and calls one of its other layers a second time."""
+    layer = suspect.victim.reference
+    if "#" not in suspect.victim.port or layer not in suspect.port.layers.keys() - suspect.failure.port.values.keys():
+        return None
+    return next((pair for pair in suspect.pairs if pair.reference == layer.rpartition(".")[0]), None)
 
 
 def _where_the_operations_part(suspect: Suspect, culprit: Pair) -> Pair | None:

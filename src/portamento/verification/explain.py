@@ -27,7 +27,8 @@ class Explainer:
         in_code = self._first(self._tried(CAUSES_IN_CODE))
         in_code = in_code or self._first(findings(self._suspect, PARTICULAR))
         if in_code and by_value and by_value.mend:
-            return replace(by_value, cause=in_code.cause)
+            # A table that code makes is in no checkpoint. A setting's own name says the most.
+            return replace(by_value, cause=in_code.cause, fix=in_code.fix if by_value.mend.weights else by_value.fix)
         alone = in_code or by_value or self._first(findings(self._suspect, GENERAL))
         return alone or self._first(findings_in_a_row(self._suspect))
 

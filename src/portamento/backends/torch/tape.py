@@ -49,6 +49,9 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
 
 def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     names = _parameters(function)[: len(args)]
+    if function in _UNCHECKED and isinstance(args[-1], bool) and isinstance(args[2], list):
+        # The stand-in has the names for a packed sequence.
+        names = tuple(one.name for one in getattr(torch.ops.aten, function.__name__).input._schema.arguments)
     if len(names) < len(args) or not kwargs.keys().isdisjoint(names):  # another overload, or `view(2, -1, 4)`
         names = ("input", *(str(position) for position in range(1, len(args))))[: len(args)]
     return dict(zip(names, args, strict=True)) | dict(kwargs)

@@ -46,6 +46,7 @@ CAUSES: tuple[Cause, ...] = (
     rearranged.flipped,
     blocks.block_left_out,
     blocks.blocks_exchanged,
+    norm_order.folded_across_an_activation,
     folded.wrong_fold,
     replaced.wrong_values,
     tables.bare_table,

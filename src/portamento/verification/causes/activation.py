@@ -34,6 +34,7 @@ FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "softplus": lambda x: np.logaddexp(x, 0),
     "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
     "ReLU6": lambda x: np.clip(x, 0, 6),
+    "hard sigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
     "hard swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     **{f"leaky ReLU ({s})": lambda x, s=s: np.maximum(x, s * x) for s in (0.01, 0.1, 0.2)},
 }
@@ -87,6 +88,10 @@ def other_activation(suspect: Suspect) -> Finding | None:
                     gated and view.agree((reference * g)[sound] / f[sound], port[sound])
                 ):
                     return _found(right, wrong)
+        if view.agree(np.exp(view.reference), view.port) and np.allclose(view.port.sum(-1), 1, 1e-3):
+            return _found("log-softmax", "softmax")
+        if view.agree(view.reference, np.exp(view.port)) and np.allclose(view.reference.sum(-1), 1, 1e-3):
+            return _found("softmax", "log-softmax")
         forms = {"log-softmax": log_softmax, "softmax": lambda x: np.exp(log_softmax(x))}
         for name, form in forms.items():
             if view.agree(form(view.port), view.reference):

@@ -92,3 +92,32 @@ def norm_order(suspect: Suspect) -> Finding | None:
                         holds=lambda other_case: True,  # the order of a model's layers is the same on every case
                     )
     return None
+
+
+def folded_across_an_activation(suspect: Suspect) -> Finding | None:
+    """The reference activates and then normalises. A port that normalises first has that norm folded into its conv."""
+    run, victim = suspect.failure.reference, suspect.victim
+    order = list(run.values)
+    conv = victim.entrance
+    for norm in order[order.index(conv) + 1 :][:2]:
+        if (
+            kind_of(suspect.reference.layer(norm).kind) != "batch norm"
+            or run.values[norm].shape != run.values[conv].shape
+        ):
+            continue
+        made = run.values[conv].read()
+        normalised = tapped(suspect.reference, suspect.inputs, {norm}, Overrides(feed={norm: made}, until=norm)).get(
+            norm
+        )
+        straight = _equal(run.values[norm].read(), normalised)
+        if not straight and _equal(normalised, suspect.failure.port.values[victim.port].read()):
+            around = next((pair for pair in suspect.pairs if pair.reference == conv.rpartition(".")[0]), None)
+            return Finding(
+                f"{NORM_ORDER} (before the activation)",
+                f"Apply {norm} after the activation, as the reference does.",
+                f"The port gives what {norm} does when it is fed the output of {conv} as it is.",
+                around,
+                holds=lambda other_case: True,
+                last=True,
+            )
+    return None

@@ -40,9 +40,9 @@ def scale_or_offset(suspect: Suspect) -> Finding | None:
         # Any one number is some multiple of another. But lengths are few, and the other cases will tell.
         if not varied and np.any(reference != np.rint(reference)):
             continue
-        if (varied or (gain * 16).is_integer()) and (holds := partial(_is_affine, nth, gain, 0.0))(suspect):
+        if gain and (varied or (gain * 16).is_integer()) and (holds := partial(_is_affine, nth, gain, 0.0))(suspect):
             cause = "opposite sign (a constant scale of -1)" if abs(gain + 1) < 1e-5 else "constant scale"
-            return Finding(cause, f"Remove a factor of {gain:.6g}.", f"{says} times {gain:.6g}.", holds=holds)
+            return Finding(cause, f"Multiply it by {1 / gain:.6g}.", f"{says} times {gain:.6g}.", holds=holds)
         if (holds := partial(_is_affine, nth, 1.0, offset))(suspect):
             evidence = f"{says} plus {offset:.6g}."
             return Finding("constant offset", f"Remove an offset of {offset:.6g}.", evidence, holds=holds)

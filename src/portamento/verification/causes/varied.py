@@ -7,6 +7,7 @@ from portamento.tensors import Array
 from portamento.tensors.size import Size
 from portamento.verification.layers import Comparison, Failure
 from portamento.verification.pairing import agree
+from portamento.verification.probe.fixed_padding import PADDED_IN_PLACE
 from portamento.verification.recording import tapped
 from portamento.verification.suspect import Finding
 
@@ -23,7 +24,8 @@ def way_out(case: Case) -> str:
     assert case.variation is not None
     others = ",".join(other for other in VARIATIONS if other != case.variation)
     flags = f"--vary length, or --vary {others}" if case.variation == "batch" else f"--vary {others}"
-    return f"If the port is meant only for {_MEANT_FOR[case.variation]}, verify it with {flags}."
+    meant_for = "inputs with no padding" if case.name == PADDED_IN_PLACE else _MEANT_FOR[case.variation]
+    return f"If the port is meant only for {meant_for}, verify it with {flags}."
 
 
 def variation_cause(comparison: Comparison, failure: Failure) -> Finding | None:

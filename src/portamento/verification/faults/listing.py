@@ -103,14 +103,15 @@ def _is_same_mistake(fault: Fault, diagnosis: Diagnosis, victim: Pair, has_opera
     old, new = fault.divergence, diagnosis.divergence
     if (old.layer, old.cause, old.operation, old.fix) == (new.layer, new.cause, new.operation, new.fix):
         return True
-    if old.cause != new.cause or new.cause == "unknown":
+    if old.cause != new.cause or (new.cause == "unknown" and not new.fix):
         return False
     if is_output(victim.reference) and is_output(fault.victim.reference):
         return True
     if in_any_block(old.fix) != in_any_block(new.fix):
         return False
     if diagnosis.mend or fault.mend:
-        return bool(diagnosis.mend and fault.mend and not diagnosis.mend.weights)  # each weight is a fault of its own
+        # Each weight is a fault of its own, unless one line of code makes them all.
+        return bool(diagnosis.mend and fault.mend and (old.fix == new.fix or not diagnosis.mend.weights))
     return _share_a_line(old, new) or not has_operations
 
 

@@ -99,11 +99,12 @@ class _Search:
         unsealed += [pair.reference for pair in self._patches.substituted]
         inquiry = Inquiry(comparison, failure, unsealed)
         suspect = inquiry.suspect
-        if suspect and self._is_known(suspect):
+        known = suspect is not None and self._is_known(suspect)
+        diagnosis = None if known else inquiry.diagnosis()
+        if suspect and (diagnosis is None or diagnosis.divergence.cause == "unknown"):
+            diagnosis = self._own_fault(suspect, case, known) or diagnosis
+        if diagnosis is None:
             return self._borrow(suspect, victim, case)
-        diagnosis = inquiry.diagnosis()
-        if diagnosis.divergence.cause == "unknown" and suspect and suspect.given_a_wrong_input:
-            diagnosis = self._own_fault(victim, case) or diagnosis
         self._listing.add(diagnosis, suspect, victim)
         mended = victim.reference, diagnosis.divergence.cause
         if diagnosis.last:
@@ -115,12 +116,19 @@ class _Search:
             self._borrow(suspect, victim, case)
         return None
 
-    def _own_fault(self, victim: Pair, case: Case) -> Diagnosis | None:
+    def _own_fault(self, suspect: Suspect, case: Case, beside_a_known_one: bool) -> Diagnosis | None:
         """A layer that is given a wrong input may have a wrong weight too. That is mended first."""
+        victim = suspect.victim
+        if suspect.right_when_fed or not (suspect.given_a_wrong_input or beside_a_known_one):
+            return None
+        if not suspect.port.weights_of(victim.port):
+            return None
         fed = self._again(replace(self._patches, fed=self._patches.fed | {victim}), [case])
         if fed is None or fed.failure is None or fed.failure.first.name != victim.reference:
             return None
         diagnosis = Inquiry(fed, fed.failure).diagnosis()
+        if beside_a_known_one and suspect.given_a_wrong_input and not diagnosis.mend:
+            self._gave_up = True
         return diagnosis if diagnosis.mend else None
 
     def _is_known(self, suspect: Suspect) -> bool:

@@ -29,7 +29,7 @@ PARTICULAR: tuple[Rewrites, ...] = (
     convolution.padding,
     convolution.convolution,
     convolution.other_strides,
-    wiring.residual_and_norm,
+    wiring.residual_source,
     wiring.layer_left_out,
 )
 GENERAL: tuple[Rewrites, ...] = (
@@ -38,6 +38,7 @@ GENERAL: tuple[Rewrites, ...] = (
     numbers.factors,
     numbers.trimming,
     wiring.order,
+    wiring.repeats,
     wiring.sign,
     wiring.term_left_out,
     wiring.step_left_out,

@@ -22,6 +22,7 @@ ACTIVATIONS = {
     "softplus",
     "mish",
     "hardswish",
+    "hardsigmoid",
     "leaky_relu",
 }
 _ALONG_AN_AXIS = {"softmax", "log_softmax", "mean", "sum", "std", "var", "amax", "cumsum", "normalize", "norm", "glu"}
@@ -37,6 +38,7 @@ _CHOICES: Mapping[str, Mapping[str, tuple[str, tuple[Any, ...]]]] = {
         "mode": ("another interpolation mode", ("nearest", "nearest-exact", "linear", "bilinear", "area")),
         "align_corners": ("interpolation's aligned corners", (True, False)),
     },
+    "group_norm": {"num_groups": ("a norm's number of groups", (1, 2, 4, 8, 16, 32))},
     "avg_pool1d": {"count_include_pad": _AVERAGE, "ceil_mode": _CEILING},
     "avg_pool2d": {"count_include_pad": _AVERAGE, "ceil_mode": _CEILING},
     "max_pool1d": {"ceil_mode": _CEILING},
@@ -71,7 +73,7 @@ def window(experiment: Experiment) -> Iterator[Rewrite]:
             for periodic in (True, False):
                 becomes = f"a {'periodic' if periodic else 'symmetric'} {kind} window"
                 edits = experiment.at(index, partial(_windowed, kind, periodic))
-                yield Rewrite("another STFT window", "its own window", becomes, index, edits)
+                yield Rewrite("another STFT window", f"{experiment.own} window", becomes, index, edits)
 
 
 def _spread(function: str, lost: int, call: Call) -> Array:

@@ -52,6 +52,7 @@ class Experiment:
     def __init__(self, suspect: Suspect, on_port: bool) -> None:
         self.suspect, self.on_port = suspect, on_port
         self.runner = suspect.port if on_port else suspect.reference
+        self.own, self.others = ("the port's", "the reference's") if on_port else ("the reference's", "the port's")
         self.victim = suspect.victim.port if on_port else suspect.victim.reference
         parting = suspect.parting
         branch, self.other = (parting.port, parting.reference) if on_port else (parting.reference, parting.port)

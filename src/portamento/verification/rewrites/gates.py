@@ -12,7 +12,7 @@ from portamento.verification.operations.branch import MOVES, Branch, Site
 from portamento.verification.rewrites.arguments import ACTIVATIONS
 from portamento.verification.rewrites.experiment import Experiment, Rewrite, given_as
 
-_SWAPPED = "GLU halves swapped (the gate's order)", "the gate in its own half", "the other half as the gate"
+_SWAPPED = "GLU halves swapped (the gate's order)"
 
 
 def _other_half_gates(call: Call) -> Any:
@@ -46,8 +46,9 @@ def _exchanged(experiment: Experiment, entrances: list[tuple[int, str, int]]) ->
 
 
 def halves(experiment: Experiment) -> Iterator[Rewrite]:
+    ways = f"{experiment.own} half as the gate", "the other half"
     for index, _ in experiment.steps(["glu"]):
-        yield Rewrite(*_SWAPPED, index, experiment.at(index, _other_half_gates))
+        yield Rewrite(_SWAPPED, *ways, index, experiment.at(index, _other_half_gates))
         edits = experiment.at(index, _neighbours_gate)
         yield Rewrite("GLU halves interleaved", "two halves", "even and odd channels", index, edits)
     for index, _ in experiment.steps(["mul"]):
@@ -55,7 +56,7 @@ def halves(experiment: Experiment) -> Iterator[Rewrite]:
         keys = {key for _, _, key in entrances}
         gated = any(at != index for at, _, _ in entrances)
         if gated and len(keys) == 2 and keys <= experiment.branch.makers.keys():
-            yield Rewrite(*_SWAPPED, index, _exchanged(experiment, entrances))
+            yield Rewrite(_SWAPPED, *ways, index, _exchanged(experiment, entrances))
 
 
 _AFTER = "the reset gate on the projected state, its bias included"

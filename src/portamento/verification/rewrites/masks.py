@@ -164,7 +164,9 @@ def _as_the_other(nth: int, experiment: Experiment, visible: Array) -> Array:
     return _others_masks(experiment, visible.shape)[nth] & np.ones(visible.shape, bool)
 
 
-def _cause(old: Band, new: Band) -> str:
+def _cause(old: Band | None, new: Band | None) -> str:
+    if old is None or new is None:
+        return "attention mask (its chunks or windows)"
     if new.from_the_start:
         return "causal mask that ignores the cache's position"
     if old.ahead != new.ahead and {old.ahead, new.ahead} & {0, -1}:
@@ -172,27 +174,45 @@ def _cause(old: Band, new: Band) -> str:
     return "sliding-window mask" if old != new else "attention mask"
 
 
+def _bands_near(old: Band, shape: tuple[int, ...]) -> list[Band]:
+    backs = [None] if old.back is None else [None, old.back + 1, old.back - 1, old.back // 2, 2 * old.back + 1]
+    aheads = [None, 0, 1, -1] if old.ahead is None else [None, 0, old.ahead + 1, old.ahead - 1, old.back]
+    bands = [replace(old, back=back) for back in backs] + [replace(old, ahead=ahead) for ahead in aheads]
+    bands += [Band(None, None), Band(old.ahead, old.back)]
+    if old.back and old.ahead:
+        bands += [Band(old.back + more, old.ahead + more) for more in (1, -1)]
+    if shape[-2] != shape[-1]:
+        bands.append(Band(old.back, old.ahead or 0, from_the_start=True))
+    return bands
+
+
+def _band_of(visible: Array) -> Band | None:
+    """None if the mask has another pattern, such as chunks, and not only padding beside its band."""
+    band = Band.around(visible)
+    banded = band.limits(visible.shape) & visible.any(axis=-2, keepdims=True)
+    return band if np.all((visible == banded) | ~visible.any(axis=-1, keepdims=True)) else None
+
+
+def _without_padding(experiment: Experiment, visible: Array) -> Array:
+    return Band.around(visible).limits(visible.shape)
+
+
 def attention_mask(experiment: Experiment) -> Iterator[Rewrite]:
     for attention in attentions(experiment):
-        old, shape = Band.around(attention.visible), attention.visible.shape
-        others = _others_masks(experiment, shape)
-        spread = [Band.around(np.broadcast_to(mask, (*mask.shape[:-2], *shape[-2:]))) for mask in others]
-        backs = [None] if old.back is None else [None, old.back + 1, old.back - 1, old.back // 2, 2 * old.back + 1]
-        aheads = [None, 0, 1, -1] if old.ahead is None else [None, 0, old.ahead + 1, old.ahead - 1, old.back]
-        bands = [replace(old, back=back) for back in backs] + [replace(old, ahead=ahead) for ahead in aheads]
-        bands = [*spread, *bands, Band(None, None), Band(old.ahead, old.back)]
-        if old.back and old.ahead:
-            bands += [Band(old.back + more, old.ahead + more) for more in (1, -1)]
-        if shape[-2] != shape[-1]:
-            bands.append(Band(old.back, old.ahead or 0, from_the_start=True))
-        for band in (band for band in dict.fromkeys(bands) if band != old):
-            yield Rewrite(_cause(old, band), str(old), str(band), attention.index, attention.seeing(band))
-        if not np.all(attention.visible == old.limits(shape)):
-            unpadded = attention.seeing(lambda _, visible: Band.around(visible).limits(visible.shape))
-            yield Rewrite("padding that leaks: no mask", "a mask for the padding", NOTHING, attention.index, unpadded)
-        for nth, band in enumerate(spread):
+        index, shape = attention.index, attention.visible.shape
+        old = _band_of(attention.visible)
+        was = str(old) if old else f"{experiment.own} mask"
+        masks = _others_masks(experiment, shape)
+        others = [_band_of(np.broadcast_to(mask, (*mask.shape[:-2], *shape[-2:]))) for mask in masks]
+        for band in dict.fromkeys([*others, *_bands_near(old or Band(None, 0), shape), Band(None, 0)]):
+            if band and band != old:
+                yield Rewrite(_cause(old, band), was, str(band), index, attention.seeing(band))
+        if old and not np.all(attention.visible == old.limits(shape)):
+            cause = "padding that leaks (its mask is missing)"
+            yield Rewrite(cause, "the padding's mask", NOTHING, index, attention.seeing(_without_padding))
+        for nth, band in enumerate(others):
             edits = attention.seeing(partial(_as_the_other, nth))
-            yield Rewrite(_cause(old, band), "its own mask", "the other model's mask", attention.index, edits)
+            yield Rewrite(_cause(old, band), f"{experiment.own} mask", f"{experiment.others} mask", index, edits)
 
 
 def attention_scale(experiment: Experiment) -> Iterator[Rewrite]:

@@ -16,6 +16,7 @@ from portamento.verification.rewrites.experiment import Experiment, Rewrite, cal
 
 _LOGS = {"log": "the natural log", "log10": "log10", "log2": "log2"}
 _FLOORS = ("clamp", "clamp_min", "clip", "maximum", "max")
+_FLOORED = {"plus": "x + {:g}", "at least": "max(x, {:g})"}
 _ROOTS = ("sqrt", "rsqrt", "div", "rdiv", "pow", "reciprocal")
 _WAVES = ("sin", "cos", "polar")
 _SMALL = [10.0**-power for power in range(13)]
@@ -71,7 +72,9 @@ def floors(experiment: Experiment) -> Iterator[Rewrite]:
                 return experiment.at(index, partial(_floored, how, floor))
 
             if (floor := experiment.fit(edits_for, [found[1], *starts, 0.0])) is not None:
-                yield Rewrite(cause, f"a value {own} {found[1]:g}", f"one {how} {floor:g}", index, edits_for(floor))
+                yield Rewrite(
+                    cause, _FLOORED[own].format(found[1]), _FLOORED[how].format(floor), index, edits_for(floor)
+                )
     for index, step in experiment.steps([*_FLOORS, "sub"]):
         logged = any(branch.name(at) in _LOGS for at in branch.upstream(step.reads)[-_NEAR:])
         held = step.operation.name != "sub" or set(_next_computed(branch, index)[:1]) & set(_FLOORS)

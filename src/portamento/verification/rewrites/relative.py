@@ -72,4 +72,4 @@ def relative_shift(experiment: Experiment) -> Iterator[Rewrite]:
             def borrowed(other: Experiment, nth: int = nth, key: int = key, index: int = index) -> Edits:
                 return experiment.using(index, key, partial(_as_the_other, nth, other))(other)
 
-            yield Rewrite(_CAUSE, "its own shift", "the other model's", index, borrowed)
+            yield Rewrite(_CAUSE, f"{experiment.own} shift", experiment.others, index, borrowed)

@@ -97,6 +97,13 @@ class Rotation:
         return self.applied(self.turns * np.exp(1j * by(self.positions) * self.speeds))
 
 
+def _turned_width(before: Array, after: Array) -> int:
+    """A partial rotary leaves the last channels as they are."""
+    changed = np.flatnonzero((before != after).reshape(-1, after.shape[-1]).any(axis=0))
+    width = int(changed[-1]) + 1 if changed.size else 0
+    return width if width >= 4 and not width % 2 else after.shape[-1]
+
+
 def _rotations(experiment: Experiment) -> dict[int, Rotation]:
     """By the step that ends each. One function usually turns both queries and keys, so sites can't tell them apart."""
     branch = experiment.branch
@@ -114,7 +121,9 @@ def _rotations(experiment: Experiment) -> dict[int, Rotation]:
             before = branch.value(key)
             if before is None or before.shape != after.shape or before.dtype != after.dtype:
                 continue
-            rotation = next(filter(None, (Rotation.between(before, after, layout) for layout in _LAYOUTS)), None)
+            width = _turned_width(before, after)
+            turned = before[..., :width], after[..., :width]
+            rotation = next(filter(None, (Rotation.between(*turned, layout) for layout in _LAYOUTS)), None)
             # Moving channels about can keep their lengths too.
             if rotation and not np.allclose(np.sort(np.abs(before)), np.sort(np.abs(after))):
                 found[index] = rotation
@@ -123,7 +132,8 @@ def _rotations(experiment: Experiment) -> dict[int, Rotation]:
 
 
 def _turned(change: Callable[[Rotation], Array], rotation: Rotation, call: Call) -> Array:
-    return change(rotation)
+    turned = change(rotation)
+    return np.concatenate([turned, call()[..., turned.shape[-1] :]], -1)
 
 
 def rotary(experiment: Experiment) -> Iterator[Rewrite]:
@@ -149,7 +159,7 @@ def rotary(experiment: Experiment) -> Iterator[Rewrite]:
         edits = everywhere(partial(Rotation.applied, turns=None, table=table, partner=partner))
         yield Rewrite("RoPE layout", _LAYOUTS[layout], becomes, index, edits)
     backwards = everywhere(lambda rotation: rotation.applied(rotation.turns.conj()))
-    yield Rewrite("RoPE direction (a sign)", "its own direction", "the opposite one", index, backwards)
+    yield Rewrite("RoPE direction (a sign)", f"{experiment.own} direction", "the opposite one", index, backwards)
     yield Rewrite("RoPE left out", "rotary positions", NOTHING, index, everywhere(lambda rotation: rotation.before))
 
     start = first.positions.min()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from portamento.model.tape import Call
+from portamento.model.tape import Call, Step
 from portamento.tensors import Array
 from portamento.verification.operations.branch import MOVES, Branch
 from portamento.verification.pairing import kind_of
@@ -69,11 +69,30 @@ def _left_out(experiment: Experiment) -> Iterator[Rewrite]:
         if layer and layer != experiment.victim:
             kind = kind_of(experiment.runner.layer(layer).kind)
             what = f"{kind} layer" if kind in ("norm", "batch norm", "activation") else "layer"
-            yield Rewrite(_lacking(experiment, what), layer, NOTHING, index, edits, layer)
+            cause = (
+                "layers in another order" if _runs_later_in_the_other(experiment, layer) else _lacking(experiment, what)
+            )
+            yield Rewrite(cause, layer, NOTHING, index, edits, layer)
         elif names:
             one_function = len(names) == 1 and names[0] not in _ARITHMETIC
             cause = _lacking(experiment, names[0]) if one_function else "unknown"
             yield Rewrite(cause, " and ".join(names[:3]), NOTHING, index, edits)
+
+
+def _runs_later_in_the_other(experiment: Experiment, layer: str) -> bool:
+    suspect = experiment.suspect
+    run, victim = (
+        (suspect.failure.reference, suspect.victim.reference)
+        if experiment.on_port
+        else (suspect.failure.port, suspect.victim.port)
+    )
+    twins = [
+        (pair.port, pair.reference) if experiment.on_port else (pair.reference, pair.port)
+        for pair in suspect.pairs
+        if pair.by == "name"
+    ]
+    order = list(run.values)
+    return dict(twins).get(layer) in order[order.index(victim) + 1 :]
 
 
 def _lacking(experiment: Experiment, what: str) -> str:
@@ -112,31 +131,41 @@ def sign(experiment: Experiment) -> Iterator[Rewrite]:
             yield Rewrite("opposite sign (terms swapped)", "the difference", "its negative", index, edits)
 
 
-def _is_norm_of(experiment: Experiment, key: int, other: int) -> bool:
+def _step_between(experiment: Experiment, before: int, after: int) -> str:
+    """`norm` or `activation`, if one such is all that makes the second value from the first."""
     branch = experiment.branch
-    step = branch.steps[branch.makers[key]] if key in branch.makers else None
-    if step is None or other not in step.reads:
-        return False
-    return "norm" in kind_of(step.operation.name) or "norm" in kind_of(experiment.runner.layer(step.layer).kind)
+    steps = [branch.steps[index] for index in branch.between(before, after)] if before < after else []
+    if after in branch.makers and before in branch.steps[branch.makers[after]].reads:
+        steps = steps or [branch.steps[branch.makers[after]]]  # a layer that agreed
+    for kinds in ({kind_of(step.operation.name) for step in steps}, {_kind_around(experiment, step) for step in steps}):
+        if kinds in ({"norm"}, {"batch norm"}, {"activation"}):
+            return kinds.pop().removeprefix("batch ")
+    return ""
 
 
-def residual_and_norm(experiment: Experiment) -> Iterator[Rewrite]:
-    """The residual is taken from the other side of a norm."""
+def _kind_around(experiment: Experiment, step: Step) -> str:
+    return kind_of(experiment.runner.layer(step.layer).kind)
+
+
+def residual_source(experiment: Experiment) -> Iterator[Rewrite]:
+    """The residual is taken from the other side of a norm, or of an activation."""
     branch = experiment.branch
+    causes = {
+        "norm": "norm order (the residual is taken across it)",
+        "activation": "residual taken across an activation (as one in place does)",
+    }
     for index, step in experiment.steps(["add"]):
-        earlier = [
-            key
-            for at in branch.upstream(step.reads)[::-1]
-            for key in (*branch.steps[at].writes, *branch.steps[at].reads)
-        ]
+        earlier = (branch.steps[at] for at in branch.upstream(step.reads)[::-1][:_MOST_BYPASSES])
+        keys = dict.fromkeys(key for other in earlier for key in (*other.writes, *other.reads))
         for name, own in zip(("input", "other"), step.reads, strict=False):
-            for key in dict.fromkeys(earlier):
-                after = _is_norm_of(experiment, key, own)
-                if after or _is_norm_of(experiment, own, key):
-                    said = "the residual from before the norm", "the residual from after the norm"
-                    edits = experiment.using(index, key, partial(given_as, name))
+            for key in (key for key in keys if key in branch.varying and key != own and branch.has_equal(key)):
+                if kind := _step_between(experiment, *sorted((own, key))):
+                    was, becomes = (
+                        f"the residual from {'before' if one < max(own, key) else 'after'} the {kind}"
+                        for one in (own, key)
+                    )
                     yield Rewrite(
-                        "norm order (the residual is taken across it)", said[not after], said[after], index, edits
+                        causes[kind], was, becomes, index, experiment.using(index, key, partial(given_as, name))
                     )
 
 
@@ -155,4 +184,19 @@ def order(experiment: Experiment) -> Iterator[Rewrite]:
     for index, step in experiment.steps(["cat", "concat", "stack"]):
         if len(step.reads) == 2:
             cause = "parts concatenated in another order (swapped)"
-            yield Rewrite(cause, "its own order", "the opposite one", index, experiment.at(index, _joined_backwards))
+            yield Rewrite(
+                cause, f"{experiment.own} order", "the opposite one", index, experiment.at(index, _joined_backwards)
+            )
+
+
+def _tiled(call: Call) -> Array:
+    values, axis = call.arguments["input"], call.arguments["dim"]
+    return np.concatenate([values] * call.arguments["repeats"], axis)
+
+
+def repeats(experiment: Experiment) -> Iterator[Rewrite]:
+    """As grouped-query attention spreads its keys and values over the heads."""
+    steps = [index for index, _ in experiment.steps(["repeat_interleave"])]
+    for chosen in dict.fromkeys([tuple(steps), *((index,) for index in steps)]) if steps else ():
+        edits = experiment.at_each(dict.fromkeys(chosen, _tiled))
+        yield Rewrite("repeated in another order (permuted)", "repeat_interleave", "repeat", chosen[0], edits)
