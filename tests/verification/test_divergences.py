@@ -139,12 +139,16 @@ def test_a_wrong_input_and_a_wrong_weight_of_one_layer_are_two_faults():
     assert faults(reference, port) == [("blocks.1", "another activation"), ("blocks.1.down", "lost bias (left zero)")]
 
 
-def test_one_mistake_in_every_block_is_one_fault_and_hides_no_other():
+@pytest.mark.parametrize("lost", [1, 4])
+def test_one_mistake_in_every_block_is_one_fault_and_hides_no_other(lost):
     reference, port = twins(blocks=5)
     for block in port.blocks:
         block.activation = F.relu
-    port.blocks[4].down.bias.data.zero_()
-    assert faults(reference, port) == [("blocks.0", "another activation"), ("blocks.4.down", "lost bias (left zero)")]
+    port.blocks[lost].down.bias.data.zero_()
+    assert faults(reference, port) == [
+        ("blocks.0", "another activation"),
+        (f"blocks.{lost}.down", "lost bias (left zero)"),
+    ]
 
 
 def test_a_search_that_stops_says_so():
@@ -185,3 +189,49 @@ def test_a_factor_that_depends_on_the_length_is_no_constant_scale():
     found = portamento.verify(reference, port, (FEATURES,)).first_divergence
     assert (found.cause, found.operation.reference.name, found.operation.port.name) == ("unknown", "mean", "sum")
     assert any("It looks like constant scale, but not on" in line for line in found.evidence)
+
+
+class Attending(nn.Module):
+    def __init__(self, hidden, need_weights):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(30, 2, batch_first=True)
+        self.hidden, self.need_weights = hidden, need_weights
+
+    def forward(self, x):
+        places = torch.arange(x.shape[1])
+        mask = self.hidden(places[:, None], places)
+        return self.attention(x, x, x, attn_mask=mask, need_weights=self.need_weights)[0]
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize(
+    ("hidden", "cause", "fix"),
+    [
+        (lambda query, key: key > query + 1, "causal mask", "all earlier keys and 1 later"),
+        (lambda query, key: key // 3 > query // 3, "attention mask (its chunks or windows)", "the reference's mask"),
+    ],
+)
+def test_a_mask_in_torchs_own_attention_is_called_a_band_only_if_it_is_one(hidden, cause, fix, need_weights):
+    torch.manual_seed(0)
+    reference = shaken(Attending(hidden, need_weights))
+    port = copy.deepcopy(reference)
+    port.hidden = lambda query, key: key > query
+    found = portamento.verify(reference, port, (FEATURES,), vary="batch").first_divergence
+    assert found.cause == cause and fix in found.fix.partition(", not")[0]
+
+
+class InPlace(nn.Module):
+    def __init__(self, in_place):
+        super().__init__()
+        self.first, self.second = nn.Conv1d(6, 6, 1), nn.Conv1d(6, 6, 1)
+        self.leaky = lambda x: F.leaky_relu(x, 0.1, in_place)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.second(self.leaky(x)) + x
+
+
+def test_an_activation_in_place_is_not_taken_for_another_activation():
+    reference, port = shaken(InPlace(False)), InPlace(True).eval()
+    port.load_state_dict(reference.state_dict())
+    assert faults(reference, port) == [("output/output", "residual taken across an activation (as one in place does)")]

@@ -50,7 +50,7 @@ def biases_summed(state):
 CAUSES = {
     gates_of_one_cell: "gate order",
     directions_of_one_layer: "directions swapped",
-    second_bias_lost: "lost second bias",
+    second_bias_lost: "lost second bias (left zero)",
     second_bias_doubled: "doubled second bias",
     biases_summed: "second bias outside the GRU reset",
 }
@@ -247,4 +247,4 @@ def test_a_twin_with_no_place_for_a_bias_is_told_so():
     twin.layers[1].forward.bhn = None
     result = portamento.match(Torch("GRU"), twin, inputs=(X,))
     assert not result.passed and "no place for the candidate's hidden bias" in result.ambiguous[0]
-    assert result.verdict.first_divergence.cause == "lost second bias"
+    assert result.verdict.first_divergence.cause == "lost second bias (left zero)"

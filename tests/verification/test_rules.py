@@ -65,7 +65,7 @@ AS_THEY_ARE = with_extras(lambda *outputs: outputs)
         (lambda y, h, c, n: (y, h, c), "output/3", "missing output"),
         (lambda y, h, c, n: (y, c, h, n), "output/1", "outputs exchanged"),
         (lambda y, h, c, n: (y, h, c, [*n[:-1], 3]), "output/3.1", "unknown"),
-        (lambda y, h, c, n: {"y": y, "h": h, "c": c, "frames": torch.tensor(n) / 2}, "output/3.0", "unknown"),
+        (lambda y, h, c, n: {"y": y, "h": h, "c": c, "frames": torch.tensor(n) / 2}, "output/3.0", "constant scale"),
     ],
 )
 def test_an_output_that_is_missing_exchanged_or_a_wrong_number(change, layer, cause):
@@ -195,7 +195,7 @@ def wrapping(net, x):
     ("variation", "reference", "port", "cause"),
     [
         ("batch", centred(1), centred((0, 1)), "items of a batch mix"),
-        ("level", logarithm(1e-12), logarithm(1e-10), "unknown"),
+        ("level", logarithm(1e-12), logarithm(1e-10), "log floor (its epsilon)"),
         ("level", plain, lambda net, x: plain(net, x * (x.abs() < 6)), "unknown"),
         ("repeat", plain, remembering, "state kept between calls"),
         ("length", lambda net, x: plain(net, x).cumsum(1), lambda net, x: wrapping(net, x).cumsum(1), "unknown"),

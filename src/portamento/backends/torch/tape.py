@@ -23,6 +23,7 @@ _ABOUT_A_TENSOR = {"size", "dim", "numel", "stride", "is_contiguous", "is_floati
 _VIEWING_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 _UNCHECKED = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 """Their modules check shapes for them, and a wrong one crashes the process."""
+_TENSORS = ("Tensor", "Optional[Tensor]")
 _NUMPY = (np.ndarray, np.generic)
 _TENSOR = object()
 """Stands for a tensor among a step's arguments."""
@@ -47,12 +48,23 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
     return ("input", *names[1:]) if names[:1] == ["self"] else tuple(names)
 
 
+def _declared(name: str, args: tuple[Any, ...]) -> tuple[str, ...]:
+    """From the first of an operator's overloads that has tensors just where this call does."""
+    operator = getattr(torch.ops.aten, name, None)
+    for overload in operator.overloads() if operator is not None and not name.startswith("_") else ():
+        declared = [one for one in getattr(operator, overload)._schema.arguments if not one.kwarg_only][: len(args)]
+        pairs = zip(declared, args, strict=False)
+        fits = all(given is None or torch.is_tensor(given) == (str(one.type) in _TENSORS) for one, given in pairs)
+        if len(declared) == len(args) and fits:
+            return tuple("input" if one.name == "self" else one.name for one in declared)
+    return ()
+
+
 def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     names = _parameters(function)[: len(args)]
-    if function in _UNCHECKED and isinstance(args[-1], bool) and isinstance(args[2], list):
-        # The stand-in has the names for a packed sequence.
-        names = tuple(one.name for one in getattr(torch.ops.aten, function.__name__).input._schema.arguments)
-    if len(names) < len(args) or not kwargs.keys().isdisjoint(names):  # another overload, or `view(2, -1, 4)`
+    if len(names) < len(args) or function in _UNCHECKED:  # the stand-in is that of another overload
+        names = _declared(name_of(function), args)
+    if len(names) < len(args) or not kwargs.keys().isdisjoint(names):  # as in `view(2, -1, 4)`
         names = ("input", *(str(position) for position in range(1, len(args))))[: len(args)]
     return dict(zip(names, args, strict=True)) | dict(kwargs)
 

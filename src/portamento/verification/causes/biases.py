@@ -32,7 +32,7 @@ def _bias_fault(has: Sequence[Array], first: Array, second: Array, apart: bool) 
     shares = next(((a, b) for a, b in SHARES if alike(total, a * first + b * second)), None)
     if shares is None or not (first.any() and second.any()):
         return ""
-    return "doubled second bias" if 2 in shares else "lost second bias"
+    return "doubled second bias" if 2 in shares else "lost second bias (left zero)"
 
 
 def second_bias(suspect: Suspect) -> Finding | None:

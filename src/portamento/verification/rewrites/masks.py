@@ -18,6 +18,7 @@ from portamento.verification.rewrites.experiment import NOTHING, Experiment, Rew
 FUSED = "scaled_dot_product_attention"
 PRODUCTS = ("matmul", "bmm", "einsum", "baddbmm")
 _MASKING = {"add", "masked_fill", "where", *MOVES}
+_MASKED_PRODUCT = "baddbmm"  # with which nn.MultiheadAttention adds its mask
 _MOST_MASKS = 4
 
 Visible = Callable[[Experiment, Array], Array]
@@ -84,6 +85,12 @@ def _fused_seeing(seeing: Callable[[Array], Array], call: Call) -> Any:
     return call(attn_mask=np.where(seeing(before), bias, -np.inf).astype(dtype), is_causal=False)
 
 
+def _product_seeing(seeing: Callable[[Array], Array], call: Call) -> Any:
+    mask = call.arguments["input"]
+    before = _open_visible(mask)
+    return call(input=np.where(seeing(before), np.where(before, mask, 0), -np.inf).astype(mask.dtype))
+
+
 def _open_visible(scores: Array) -> Array:
     hidden = masked(scores)
     return np.ones(scores.shape, bool) if hidden is None else ~hidden
@@ -96,6 +103,8 @@ def _unmasked_scores(experiment: Experiment, key: int) -> int | None:
     if scores is None or scores.ndim < 3 or not any(branch.name(at) in PRODUCTS for at in branch.upstream([key])[-24:]):
         return None
     while (values := branch.value(key)) is not None and masked(values) is not None:
+        if branch.made_by(key) == _MASKED_PRODUCT:
+            return key
         reads = branch.steps[branch.makers[key]].reads if branch.made_by(key) in _MASKING else ()
         fitting = [one for one in reads if np.size(branch.tape.values.get(one, 0)) == scores.size]
         signals = [one for one in fitting if visible_in(branch.tape.values[one]) is None]
@@ -129,6 +138,10 @@ class Attention:
 
             if self._unmasked is None:
                 return self.experiment.at(self.index, partial(_fused_seeing, partial(visible, other)))(other)
+            branch = self.experiment.branch
+            if branch.made_by(self._unmasked) == _MASKED_PRODUCT:
+                edit = partial(_product_seeing, partial(visible, other))
+                return self.experiment.at(branch.makers[self._unmasked], edit)(other)
             return self.experiment.using(self.index, self._unmasked, with_the_new_mask)(other)
 
         return edits

@@ -144,7 +144,10 @@ def _step_between(experiment: Experiment, before: int, after: int) -> str:
 
 
 def _kind_around(experiment: Experiment, step: Step) -> str:
-    return kind_of(experiment.runner.layer(step.layer).kind)
+    """A norm of the user's own may have any name, and is known by having only a gain and a bias."""
+    runner = experiment.runner
+    own = [runner.weights()[name] for name in runner.weights_of(step.layer)] if runner.layer(step.layer).leaf else []
+    return "norm" if own and all(len(weight.shape) == 1 for weight in own) else kind_of(runner.layer(step.layer).kind)
 
 
 def residual_source(experiment: Experiment) -> Iterator[Rewrite]:
@@ -190,8 +193,8 @@ def order(experiment: Experiment) -> Iterator[Rewrite]:
 
 
 def _tiled(call: Call) -> Array:
-    values, axis = call.arguments["input"], call.arguments["dim"]
-    return np.concatenate([values] * call.arguments["repeats"], axis)
+    values, shape = call.arguments["input"], np.shape(call())
+    return np.tile(values, np.floor_divide(shape, values.shape))
 
 
 def repeats(experiment: Experiment) -> Iterator[Rewrite]:
