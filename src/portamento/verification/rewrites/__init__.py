@@ -29,8 +29,8 @@ PARTICULAR: tuple[Rewrites, ...] = (
     convolution.padding,
     convolution.convolution,
     convolution.other_strides,
-    wiring.residual_source,
     wiring.layer_left_out,
+    wiring.residual_source,
 )
 GENERAL: tuple[Rewrites, ...] = (
     arguments.activation,

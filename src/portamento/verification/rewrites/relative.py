@@ -20,7 +20,9 @@ _CAUSE = "relative shift of the position scores"
 def _shifts(experiment: Experiment) -> Iterator[tuple[int, int]]:
     """The key of a product of (..., queries, distances), and the last step that only moves its values."""
     branch = experiment.branch
-    for _, step in experiment.steps(_SKEWS):
+    doubted = [key for index in experiment.doubted for key in (*branch.steps[index].reads, *branch.steps[index].writes)]
+    moving = branch.upstream(doubted, lambda key: branch.made_by(key) in MOVES | _SKEWS)
+    for step in (branch.steps[index] for index in moving if branch.name(index) in _SKEWS):
         chain = branch.upstream(step.writes, lambda key: branch.made_by(key) in MOVES | _SKEWS)
         sources = [key for at in chain for key in branch.steps[at].reads if branch.made_by(key) in PRODUCTS]
         if len(set(sources)) != 1 or np.ndim(branch.tape.values.get(sources[0], 0)) < 3:

@@ -36,6 +36,17 @@ def _whole_layer(branch: Branch, steps: list[int]) -> str:
     return ""
 
 
+def _end_of_a_residual_branch(branch: Branch, steps: list[int]) -> str:
+    """It goes together with its sum, and with any norm that it starts with."""
+    around = branch.steps[steps[-1]].layer
+    inner = [branch.steps[index].layer for index in steps if branch.steps[index].layer != around]
+    if not inner:
+        return ""
+    parts = inner[-1].split(".")
+    called = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+    return next((layer for layer in called if layer in branch.tape.calls and not is_within(around, layer)), "")
+
+
 def _bypasses(experiment: Experiment) -> Iterator[tuple[int, int]]:
     """A value that both models have, and a later step that gives one of its shape."""
     branch = experiment.branch
@@ -64,7 +75,7 @@ def _left_out(experiment: Experiment) -> Iterator[Rewrite]:
         edits = experiment.using(index, key, _in_its_place)
         layer = _whole_layer(branch, skipped)
         if not layer and len(skipped) > 1 and branch.name(index) == "add":
-            layer = _whole_layer(branch, skipped[:-1])  # a residual branch goes together with its sum
+            layer = _end_of_a_residual_branch(branch, skipped)
         names = list(dict.fromkeys(branch.name(at) for at in skipped if branch.name(at) not in MOVES))
         if layer and layer != experiment.victim:
             kind = kind_of(experiment.runner.layer(layer).kind)
