@@ -10,7 +10,8 @@ from portamento.verification.rewrites import GENERAL, PARTICULAR
 from portamento.verification.rewrites.findings import findings, findings_in_a_row
 from portamento.verification.suspect import Finding, Suspect
 
-_MOST_OTHER_CASES = 8
+_MOST_OTHER_CASES, _MOST_IF_LARGE = 8, 2
+_LARGE_BYTES = 2**26  # of one run's layers
 
 
 class Explainer:
@@ -48,7 +49,9 @@ class Explainer:
         plain = [case for case in self._cases if not (case.outputs_only or case.items or case.earlier)]
         # The much longer input is left to the search that goes on after this fault: each experiment on it is slow.
         plain = [case for case in plain if not (case.extreme and case.variation == "length")]
-        chosen = [case for case in plain if case is not failed and not case.reference_only][:_MOST_OTHER_CASES]
+        chosen = [case for case in plain if case is not failed and not case.reference_only]
+        large = sum(tensor.nbytes for tensor in self._suspect.failure.reference.values.values()) > _LARGE_BYTES
+        chosen = chosen[: _MOST_IF_LARGE if large or failed.outputs_only else _MOST_OTHER_CASES]
         return list(filter(None, map(self._suspect.on, chosen)))
 
     def _stands(self, finding: Finding) -> bool:

@@ -40,7 +40,7 @@ class Adjustment:
         if self.fed_speech:
             runner = _FedSpeech(runner)
         if self.channels:
-            runner = Altered(runner, inputs=partial(_channels_moved, *self.channels))
+            runner = Altered(runner, inputs=partial(channels_moved, *self.channels))
         if front_end and self.normalise_inside is not None:
             runner = Altered(runner, inputs=partial(_normalised, self.normalise_inside))
             front_end = replace(front_end, normalize=False)
@@ -82,7 +82,7 @@ class _FedSpeech(Altered):
         return super().declines(inputs)
 
 
-def _channels_moved(source: int, destination: int, inputs: Arrays) -> Arrays:
+def channels_moved(source: int, destination: int, inputs: Arrays) -> Arrays:
     return {
         n: np.moveaxis(a, source, destination) if a.ndim > 2 and is_float(a.dtype) else a for n, a in inputs.items()
     }

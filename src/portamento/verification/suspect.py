@@ -2,16 +2,18 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
 from portamento.model import PLAIN, Arrays, CannotRun, Case, Overrides, Runner
 from portamento.tensors import Array
 from portamento.tensors.size import Size, gap, masked, numeric, size_of
+from portamento.verification.finding import Finding
 from portamento.verification.judging import rounding_noise
 from portamento.verification.layers import Comparison, Failure
 from portamento.verification.layout import aligned, best_layout
@@ -30,27 +32,6 @@ _EQUAL_AT_LEAST, _EQUAL_AT_MOST = 1e-6, 1e-4
 _ABOVE_THE_NOISE = 3
 
 
-@dataclass(frozen=True)
-class Finding:
-    cause: str
-    fix: str
-    evidence: str
-    at: Pair | None = None
-    """The layer at fault, if it is an earlier one than the suspect."""
-    holds: Callable[["Suspect"], bool] | None = None
-    """The same correction, tried on another case."""
-    place: Pair | None = None
-    """The layer whose own code was changed to prove it."""
-    general: bool = False
-    """It is true, and another cause may say more."""
-    last: bool = False
-    """Later layers are paired wrongly because of it, so nothing can be learnt past it."""
-    following: tuple["Suspect", "Finding"] | None = None
-    """The next fault before the same layer, and the suspect as it is once this one is out of the way."""
-    mend: Overrides | None = None
-    """What makes the port right there."""
-
-
 def _entrance(name: str) -> str:
     return f"{name}<"
 
@@ -65,6 +46,12 @@ class Suspect:
         self.victim = self._pairs[self.row.name]
         """The first layer whose output is wrong. Every correction is judged there."""
         self.culprit = self.victim
+        earlier = takewhile(lambda name: name != failure.rows[0].name, self._pairs)
+        sectioned = failure.reference.layers is not None
+        self._before_the_section = [
+            comparison.worst[name] for name in earlier if sectioned and name in comparison.worst
+        ]
+        """A large case is compared a few layers at a time, so its rows lack these."""
         self._folded = comparison.healing.folded - {self.victim}
         self.at_entrance = False
         """The error was made by code that is in no layer, just before the victim."""
@@ -227,7 +214,9 @@ class Suspect:
     def parting(self) -> Parting:
         """Both models' operations up to the victim, without those inside the layers that agree."""
         unsealed = {*self._unsealed, self.culprit.reference}
-        rows = [row for row in self.failure.rows if row.passed and not is_output(row.name)]
+        rows = [
+            row for row in (*self._before_the_section, *self.failure.rows) if row.passed and not is_output(row.name)
+        ]
         rows = [row for row in rows if not any(is_within(layer, row.name) for layer in unsealed)]
         reference = Wrong(
             self.reference,

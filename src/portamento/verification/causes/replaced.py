@@ -68,7 +68,7 @@ def wrong_values(suspect: Suspect) -> Finding | None:
         right = dict(zip(choices, values, strict=True))
         if suspect.mends(Overrides(weights=right)):
             name = max(right, key=lambda name: right[name].size)
-            return _misplaced(name, have[name], right[name], suspect) or _describe(
+            return _misplaced(name, have[name], right[name], suspect) or describe_difference(
                 name, numeric(have[name]), numeric(right[name])
             )
     return None
@@ -83,7 +83,7 @@ def _base_of(frequencies: Array) -> float | None:
     return float(f"{falling[1] ** -falling.size:.3g}") if geometric else None
 
 
-def _describe(name: str, have: Array, right: Array) -> Finding:
+def describe_difference(name: str, have: Array, right: Array) -> Finding:
     evidence = f"With the reference's values in {name}, the error goes."
     load = f"Load {name}: check that its key is in the mapping, and load strictly."
     if not np.isfinite(have).all():

@@ -5,7 +5,7 @@ from itertools import islice, product
 from portamento.model import Overrides, Runner
 from portamento.tensors.size import numeric
 from portamento.verification.causes.gates import alike
-from portamento.verification.causes.replaced import _describe
+from portamento.verification.causes.replaced import describe_difference
 from portamento.verification.causes.unpaired import blamed
 from portamento.verification.layout import layouts
 from portamento.verification.matching.tables import bare_tables, embeddings
@@ -31,7 +31,7 @@ def bare_table(suspect: Suspect) -> Finding | None:
         has = in_port[name].read()
         right = layouts(in_reference[source].shape, has.shape)[0].apply(in_reference[source].read())
         if suspect.mends(Overrides(weights={name: right.astype(has.dtype)})):
-            found = _describe(name, numeric(has), numeric(right))
+            found = describe_difference(name, numeric(has), numeric(right))
             fix = f"{name} stands for the reference's {source}. {found.fix}"
             return Finding(found.cause, fix, found.evidence, blamed(suspect, source.rpartition(".")[0]))
     return None

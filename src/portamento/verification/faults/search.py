@@ -153,7 +153,7 @@ class _Search:
         patches = self._patches
         if is_output(victim.reference):
             self._pairs[victim.reference] = None
-        elif suspect is None:
+        elif suspect is None or case.outputs_only:  # to borrow, the reference would run beside each run of a large case
             self._give_up(case)
         elif self._is_hopeless(suspect):
             block = suspect.culprit

@@ -6,7 +6,7 @@ from portamento.errors import PortamentoError
 from portamento.model import Arrays, CannotRun, Overrides, Runner
 from portamento.model.altered import Altered
 from portamento.tensors.dtypes import is_float
-from portamento.verification.levelling import _channels_moved as channels_moved
+from portamento.verification.levelling import channels_moved
 from portamento.verification.matching.by_order import match_order
 from portamento.verification.matching.links import Link, Mapped
 from portamento.verification.probe import accepts

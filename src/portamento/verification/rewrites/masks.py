@@ -1,8 +1,6 @@
 """Which keys each query sees, and how attention's scores are scaled."""
 
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,6 +11,7 @@ from portamento.tensors import Array
 from portamento.tensors.size import masked
 from portamento.verification.operations.branch import MOVES
 from portamento.verification.operations.equals import visible_in
+from portamento.verification.rewrites.bands import Band, band_of, bands_near
 from portamento.verification.rewrites.experiment import NOTHING, Experiment, Rewrite
 
 FUSED = "scaled_dot_product_attention"
@@ -23,48 +22,6 @@ _MOST_MASKS = 4
 
 Visible = Callable[[Experiment, Array], Array]
 """From the (..., queries, keys) that a model sees, to those that it is to see."""
-
-
-@dataclass(frozen=True)
-class Band:
-    """Each query sees the keys from `back` before its own place to `ahead` after it. None is no limit."""
-
-    back: int | None
-    ahead: int | None
-    from_the_start: bool = False
-    """The first query's place is the first key's. Otherwise the last query's is the last key's, as with a cache."""
-
-    @staticmethod
-    def _distances(shape: tuple[int, ...], from_the_start: bool = False) -> Array:
-        queries, keys = shape[-2:]
-        return np.arange(keys) - np.arange(queries)[:, None] - (0 if from_the_start else keys - queries)
-
-    @classmethod
-    def around(cls, visible: Array) -> "Band":
-        distances = cls._distances(visible.shape)
-        seen = distances[visible.reshape(-1, *distances.shape).any(axis=0)]
-        if not seen.size:
-            return cls(None, None)
-        back, ahead = -int(seen.min()), int(seen.max())
-        return cls(None if back == -distances.min() else back, None if ahead == distances.max() else ahead)
-
-    def __call__(self, experiment: Experiment, visible: Array) -> Array:
-        # A key that the old band allows and no query sees is padding, which stays hidden.
-        allowed = Band.around(visible).limits(visible.shape).any(axis=0)
-        real = visible.any(axis=-2, keepdims=True) | ~allowed
-        return np.asarray(real & self.limits(visible.shape))
-
-    def limits(self, shape: tuple[int, ...]) -> Array:
-        distances = self._distances(shape, self.from_the_start)
-        back, ahead = (math.inf if limit is None else limit for limit in (self.back, self.ahead))
-        return np.asarray((-back <= distances) & (distances <= ahead))
-
-    def __str__(self) -> str:
-        back = "all earlier keys" if self.back is None else f"{self.back} earlier keys"
-        ahead = {None: "all later ones", 0: "no later one"}.get(self.ahead, f"{self.ahead} later ones")
-        ahead = "not its own" if self.ahead == -1 else ahead
-        counted = ", counted from the first key" if self.from_the_start else ""
-        return f"a mask that shows each query {back} and {ahead}{counted}"
 
 
 def _fused_visible(arguments: Any) -> Array:
@@ -187,23 +144,8 @@ def _cause(old: Band | None, new: Band | None) -> str:
     return "sliding-window mask" if old != new else "attention mask"
 
 
-def _bands_near(old: Band, shape: tuple[int, ...]) -> list[Band]:
-    backs = [None] if old.back is None else [None, old.back + 1, old.back - 1, old.back // 2, 2 * old.back + 1]
-    aheads = [None, 0, 1, -1] if old.ahead is None else [None, 0, old.ahead + 1, old.ahead - 1, old.back]
-    bands = [replace(old, back=back) for back in backs] + [replace(old, ahead=ahead) for ahead in aheads]
-    bands += [Band(None, None), Band(old.ahead, old.back)]
-    if old.back and old.ahead:
-        bands += [Band(old.back + more, old.ahead + more) for more in (1, -1)]
-    if shape[-2] != shape[-1]:
-        bands.append(Band(old.back, old.ahead or 0, from_the_start=True))
-    return bands
-
-
-def _band_of(visible: Array) -> Band | None:
-    """None if the mask has another pattern, such as chunks, and not only padding beside its band."""
-    band = Band.around(visible)
-    banded = band.limits(visible.shape) & visible.any(axis=-2, keepdims=True)
-    return band if np.all((visible == banded) | ~visible.any(axis=-1, keepdims=True)) else None
+def _banded(band: Band, experiment: Experiment, visible: Array) -> Array:
+    return band.in_place_of(visible)
 
 
 def _without_padding(experiment: Experiment, visible: Array) -> Array:
@@ -213,13 +155,13 @@ def _without_padding(experiment: Experiment, visible: Array) -> Array:
 def attention_mask(experiment: Experiment) -> Iterator[Rewrite]:
     for attention in attentions(experiment):
         index, shape = attention.index, attention.visible.shape
-        old = _band_of(attention.visible)
+        old = band_of(attention.visible)
         was = str(old) if old else f"{experiment.own} mask"
         masks = _others_masks(experiment, shape)
-        others = [_band_of(np.broadcast_to(mask, (*mask.shape[:-2], *shape[-2:]))) for mask in masks]
-        for band in dict.fromkeys([*others, *_bands_near(old or Band(None, 0), shape), Band(None, 0)]):
+        others = [band_of(np.broadcast_to(mask, (*mask.shape[:-2], *shape[-2:]))) for mask in masks]
+        for band in dict.fromkeys([*others, *bands_near(old or Band(None, 0), shape), Band(None, 0)]):
             if band and band != old:
-                yield Rewrite(_cause(old, band), was, str(band), index, attention.seeing(band))
+                yield Rewrite(_cause(old, band), was, str(band), index, attention.seeing(partial(_banded, band)))
         if old and not np.all(attention.visible == old.limits(shape)):
             cause = "padding that leaks (its mask is missing)"
             yield Rewrite(cause, "the padding's mask", NOTHING, index, attention.seeing(_without_padding))
