@@ -57,7 +57,8 @@ class Inquiry:
             name, port_name = self._culprit(suspect, finding)
             operation = operations_of(suspect.parting, (name, port_name)) if suspect else None
             if suspect and not self._only_when_padded:
-                evidence += suspect.evidence + ([] if finding else [*refuted, *_describe(suspect.views[-1])])
+                named = finding is not None and finding.cause != "unknown"
+                evidence += suspect.evidence + ([] if named else [*refuted, *_describe(suspect.views[-1])])
             pictures = _pictures(suspect.views[-1], suspect) if suspect and not self._only_when_padded else None
         if name.removeprefix(OUTPUT) in self._comparison.reference.listed:
             name += _first_wrong_element(failure)
@@ -99,7 +100,9 @@ class Inquiry:
         elif failure.after_passes and case.outputs_only:
             causes = CAUSES_PAST_AN_EXCERPT
         explainer = Explainer(self.suspect, self._comparison.cases)
-        return explainer.explain(causes) or finding, list(dict.fromkeys(explainer.refuted))[:2]
+        found = explainer.explain(causes)
+        named = found if found and found.cause != "unknown" else None
+        return named or finding or found, list(dict.fromkeys(explainer.refuted))[:2]
 
     def _culprit(self, suspect: Suspect | None, finding: Finding | None) -> tuple[str, str]:
         """Its name in each model."""

@@ -82,7 +82,10 @@ def floors(experiment: Experiment) -> Iterator[Rewrite]:
             yield from _refitted(experiment, index, "log floor (its dynamic range)")
 
 
-def _refitted(experiment: Experiment, index: int, cause: str, *usual: float) -> Iterator[Rewrite]:
+def _refitted(
+    experiment: Experiment, index: int, cause: str, *usual: float, exactly: bool = False
+) -> Iterator[Rewrite]:
+    """`exactly`: no other number may do. A factor that only has to be tiny is a term that shouldn't be there."""
     operation = experiment.branch.steps[index].operation
     found = _number_in(operation.arguments)
     if found is None or not found[1]:
@@ -90,7 +93,10 @@ def _refitted(experiment: Experiment, index: int, cause: str, *usual: float) -> 
     key, own = found
     setting = _setting(experiment, index, key)
     starts = [*usual, own * 2, own / 2, *[one for one in experiment.numbers if one * own > 0][:6]]
-    if (number := experiment.fit(setting, starts)) is not None:
+    number = experiment.fit(setting, starts)
+    if number is None:
+        return
+    if not (exactly and any(experiment.succeeds(setting(number * factor)) for factor in (0.5, 2))):
         yield Rewrite(cause, f"{own:g} in {operation.name}", f"{number:g}", index, setting(number))
 
 
@@ -118,7 +124,7 @@ def factors(experiment: Experiment) -> Iterator[Rewrite]:
         else:
             in_attention = {"softmax", "scaled_dot_product_attention"} & set(_next_computed(branch, index))
             cause = "attention scale (a constant scale)" if in_attention else "constant scale"
-        yield from _refitted(experiment, index, cause, 1.0)
+        yield from _refitted(experiment, index, cause, 1.0, exactly=True)
 
 
 def _from_zero(call: Call) -> Array:
