@@ -40,9 +40,11 @@ def test_two_folders_keep_their_own_neighbours(model, where):
         write(Path(folder, "model.py"), source)
         write(Path(folder, "parts.py"), f"GAIN = {gain}")
     path = list(sys.path)
+    imported = {name: sys.modules.get(name) for name in ("parts", "model")}  # other tests have a package named parts
     cli("verify", "a/model.py:Net", "b: two/model.py:Net", *QUICK, status=1)
     cli("verify", "a/model.py:Net", "c/model.py:Net", *QUICK)
-    assert sys.path == path and not {"parts", "model"} & set(sys.modules) and not list(Path().rglob("*.pyc"))
+    assert sys.path == path and not list(Path().rglob("*.pyc"))
+    assert all(sys.modules.get(name) is module for name, module in imported.items())
 
 
 @pytest.mark.parametrize("init", [True, False])

@@ -68,6 +68,8 @@ def _norms_first(early: _Model, late: _Model, suspect: Suspect) -> Iterator[tupl
 
 def norm_order(suspect: Suspect) -> Finding | None:
     failure, pairs = suspect.failure, suspect.pairs
+    if failure.after_passes:
+        return None  # it would have shown on the first case
     twins = {pair.reference: pair.port for pair in pairs if pair.port in failure.port.values}
     reference = _Model("reference", suspect.reference, failure.reference.values, suspect.victim.reference, twins)
     port = _Model("port", suspect.port, failure.port.values, suspect.victim.port, {b: a for a, b in twins.items()})

@@ -121,7 +121,7 @@ class _Search:
         victim = suspect.victim
         if suspect.right_when_fed or not (suspect.given_a_wrong_input or beside_a_known_one):
             return None
-        if not suspect.port.weights_of(victim.port):
+        if case.outputs_only or not suspect.port.weights_of(victim.port):
             return None
         fed = self._again(replace(self._patches, fed=self._patches.fed | {victim}), [case])
         if fed is None or fed.failure is None or fed.failure.first.name != victim.reference:
@@ -153,7 +153,9 @@ class _Search:
         patches = self._patches
         if is_output(victim.reference):
             self._pairs[victim.reference] = None
-        elif suspect is None or case.outputs_only:  # to borrow, the reference would run beside each run of a large case
+        elif case.outputs_only and not case.derived:
+            self._cases = []  # the reference would have to run beside every further run of a long recording
+        elif suspect is None or case.outputs_only:
             self._give_up(case)
         elif self._is_hopeless(suspect):
             block = suspect.culprit
