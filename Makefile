@@ -32,12 +32,13 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(COMPILE)
 	touch $@
 
-# Two peers that the tests compare against need special handling:
+# Three peers that the tests compare against need special handling:
 # PyPI's torchaudio links to CUDA, and its models run without those libraries;
+# openai-whisper asks for Triton, which it needs only on a GPU;
 # transformers 4, the last with Flax classes, can't share an environment with transformers 5.
 $(VENV)/.dev: $(VENV)/.demo
 	$(PIP) -c constraints.txt -e '.[all,dev]'
-	$(PIP) --no-deps torchaudio==2.11.0
+	$(PIP) --no-deps -c constraints.txt torchaudio==2.11.0 openai-whisper
 	rm -f $(VENV)/lib/python*/site-packages/torchaudio/lib/*.so
 	$(PIP) --no-deps --upgrade --target $(VENV)/transformers4 transformers==4.57.6 'huggingface_hub<1' 'tokenizers==0.22.*'
 	$(COMPILE)

@@ -21,6 +21,12 @@ EXTRA_OF = {
     "onnx_ir": "onnx",
     "onnxruntime": "onnx",
     "coremltools": "coreml",
+    "ctranslate2": "ctranslate2",
+    "faster_whisper": "ctranslate2",
+    "pywhispercpp": "whisper-cpp",
+    "whisper": "openai-whisper",
+    "mlx_whisper": "mlx-whisper",
+    "sherpa_onnx": "sherpa-onnx",
     "distributed": "cluster",
 }
 

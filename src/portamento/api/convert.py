@@ -9,12 +9,11 @@ from portamento.conversion.gather import gather, open_sources
 from portamento.conversion.planning import Request, plan_conversion
 from portamento.conversion.record import write_record
 from portamento.conversion.result import Conversion
-from portamento.conversion.targets import destination_of
+from portamento.conversion.targets import destination_of, is_one_file
 from portamento.conversion.written import check_written, require_room, write_bundle
 from portamento.errors import PortamentoError, some
 from portamento.formats.guard import claim, guarded
 from portamento.formats.staging import check_output, staged
-from portamento.formats.writing import CONTAINERS
 from portamento.recipes.recipe import load_recipe
 from portamento.report.data import as_data
 from portamento.report.files import check_report, check_report_beside, write_report
@@ -65,7 +64,7 @@ def convert(
         recipe: A file of rules that rename and reshape tensors.
         options: The target's own.
         dtype: `float32`, `float16` or `bfloat16`.
-        quantize: `int8`, within `budget`.
+        quantize: `int8`, or where the target has them `int5` or `int4`, within `budget`.
         shard_size: Shard above this size, such as `2GB`.
         chunk_size: Export for streaming, with `left_chunks` of context.
         verify: False writes without checking. The arguments after it are those of `portamento.verify`.
@@ -85,7 +84,7 @@ def convert(
         raise PortamentoError("--require and --no-verify were both given", "Give one.")
     rules = load_recipe(Path(recipe)) if recipe else None
     opened = open_sources(listed(source), weights, load_options, to)
-    one_file = to.strip().lower() in CONTAINERS and shard_size is None
+    one_file = is_one_file(to) and shard_size is None
     check_output(output, [file for one in opened for file in one.files], force, may_be_folder=not one_file)
     check_report(report)
 
@@ -105,7 +104,7 @@ def convert(
     else:
         require_room(planned, output, verify)
         with staged(output, written_earlier) as stage:
-            write_bundle(planned.bundle, stage.path, result, verify)
+            write_bundle(planned.bundle, stage.path, result, verify, one_file)
             stage.check()  # now that the files' names are known, and before the long verification
             check_report_beside(report, output, stage.path)
             if verify:

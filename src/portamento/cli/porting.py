@@ -36,8 +36,9 @@ def convert(
         Option(
             "--to",
             metavar="TARGET",
-            help="A library: transformers, torchaudio, flax, wenet, paddle, diffusers, ace-step. "
-            "A runtime: onnx, sherpa-onnx, bpu, coreml. A container: safetensors, torch, npz, pdparams, msgpack.",
+            help="A library: transformers, torchaudio, flax, wenet, paddle, diffusers, ace-step, openai-whisper. "
+            "A runtime: onnx, sherpa-onnx, bpu, coreml, ctranslate2, whisper-cpp, mlx. "
+            "A container: safetensors, torch, npz, pdparams, msgpack.",
         ),
     ],
     recipe: Annotated[Path | None, Option(metavar="FILE", help="Rules that rename and reshape tensors.")] = None,
@@ -45,7 +46,7 @@ def convert(
     option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of the target.")] = None,
     dtype: Annotated[str | None, Option("--dtype", metavar="DTYPE", help="float32, float16 or bfloat16.")] = None,
     shard_size: Annotated[str | None, Option(metavar="SIZE", help="Shard above this size, such as 2GB.")] = None,
-    quantize: Annotated[str | None, Option(metavar="int8", help="Quantise, within --budget.")] = None,
+    quantize: Annotated[str | None, Option(metavar="SCHEME", help="int8, int5 or int4, within --budget.")] = None,
     chunk_size: flags.ChunkSize = None,
     left_chunks: flags.LeftChunks = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Write without checking.")] = False,

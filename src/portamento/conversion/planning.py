@@ -10,7 +10,7 @@ from typing import Any
 from portamento.conversion.gather import Gathered
 from portamento.conversion.parts import account_for_parts, left_out_notes
 from portamento.conversion.result import Conversion
-from portamento.conversion.targets import Destination
+from portamento.conversion.targets import Destination, scheme_of
 from portamento.errors import PortamentoError
 from portamento.families import FAMILIES
 from portamento.families.family import Family
@@ -106,9 +106,9 @@ def plan_conversion(
     if model and model.folded:
         plan = plan.then(_folding(model))
     dtype = request.dtype
-    if model and source.whole.format == "coreml" and not target.graph:
+    if model and source.whole.format == "coreml" and not target.runtime:
         dtype = dtype or "float32"  # the rounding is done, and half precision would only add to it
-    cast = parse_dtype(dtype) if dtype and not target.graph else None
+    cast = parse_dtype(dtype) if dtype and not target.runtime else None
     if cast is not None:
         plan = plan.then(cast_weights(plan.tensors, cast))
     checkpoint = replace(source.whole, tensors=plan.tensors)
@@ -125,7 +125,7 @@ def plan_conversion(
         options=typed_choices(request.options, target.options, "--option", f"--to {target.name}"),
         shard_bytes=parse_size(request.shard_size),
         dtype=parse_dtype(dtype).name if dtype else "",
-        quantize=bool(request.quantize),
+        quantize=scheme_of(request.quantize, target),
         budget=request.budget,
         chunk_size=request.chunk_size,
         left_chunks=request.left_chunks,

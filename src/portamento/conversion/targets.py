@@ -12,6 +12,9 @@ from portamento.sources.source import Source, unknown_architecture
 from portamento.targets.containers import CONTAINERS
 from portamento.targets.target import Target
 
+# As whisper.cpp and MLX call them.
+_SCHEME_NAMES = {"q8_0": "int8", "q5_0": "int5", "q4_0": "int4", "8": "int8", "4": "int4"}
+
 
 @dataclass(frozen=True)
 class Destination:
@@ -56,16 +59,27 @@ class Destination:
         return unknown_architecture(source.checkpoint, *advice)
 
     def check_flags(self, sharded: bool, quantize: str | None, streamed: bool) -> None:
-        if quantize and quantize.lower() != "int8":
-            raise PortamentoError(f"--quantize {quantize} is not offered", "Use --quantize int8.")
         for flag, given, ability in (
             ("--shard-size", sharded, "shards"),
-            ("--quantize", quantize, "quantises"),
+            ("--quantize", quantize, "schemes"),
             ("--chunk-size", streamed, "streams"),
         ):
             if given and not self.can(ability):
                 able = [name for name, other in destinations().items() if other.can(ability)]
                 raise PortamentoError(f"--to {self.name} doesn't take {flag}", f"These do: {', '.join(able)}.")
+
+
+def scheme_of(quantize: str | None, target: Target) -> str:
+    """What --quantize asks of this target. Empty if it wasn't given."""
+    if not quantize:
+        return ""
+    spelled = quantize.strip().lower()
+    scheme = _SCHEME_NAMES.get(spelled, spelled)
+    if scheme in target.schemes:
+        return scheme
+    offered = " or ".join(f"--quantize {one}" for one in target.schemes)
+    advice = f"Use {offered}." if offered else "For this model, leave it out."
+    raise PortamentoError(f"--quantize {quantize} is not offered for --to {target.name}", advice)
 
 
 def _exporters() -> Iterator[tuple[str | None, Target]]:
@@ -76,9 +90,15 @@ def _exporters() -> Iterator[tuple[str | None, Target]]:
 def destinations() -> dict[str, Destination]:
     """Containers, then libraries, then runtimes."""
     found: dict[str, dict[str | None, Target]] = {}
-    for family, target in sorted(_exporters(), key=lambda one: one[1].graph):
+    for family, target in sorted(_exporters(), key=lambda one: one[1].runtime):
         found.setdefault(target.name, {})[family] = target
     return {name: Destination(name, exporters) for name, exporters in found.items()}
+
+
+def is_one_file(to: str) -> bool:
+    """Whether this value of --to writes a file, and not a folder, when it isn't sharded."""
+    found = destinations().get(to.strip().lower())
+    return found is not None and found.can("one_file")
 
 
 def destination_of(to: str, source: Source, load_options: LoadOptions) -> Destination:

@@ -25,14 +25,14 @@ from portamento.verification.timing import valid_part
 def require_room(planned: Planned, output: Path, verify: bool) -> None:
     bundle, reference = planned.bundle, planned.reference
     nbytes = sum(tensor.nbytes for file in bundle.weights for tensor in file.tensors.values())
-    if bundle.write:  # a graph's weights take at least a byte each
-        nbytes += sum(tensor.size for tensor in bundle.plan.tensors.values())
+    if bundle.write:  # a runtime's weights take at least half a byte each
+        nbytes += sum(tensor.size for tensor in bundle.plan.tensors.values()) // 2
     require_disk(output, nbytes, "the port", "Free some space, or write it to another disk.")
     if verify and reference and not bundle.unchecked and not bundle.check:
         require_memory_for(FAMILIES[reference.family].artifact(reference))
 
 
-def write_bundle(bundle: Bundle, place: Path, result: Conversion, read_back: bool) -> None:
+def write_bundle(bundle: Bundle, place: Path, result: Conversion, read_back: bool, one_file: bool) -> None:
     """Level 1 is the plan, which accounts for every tensor, and this reading back."""
     for file in bundle.weights:
         (place / file.name).parent.mkdir(parents=True, exist_ok=True)
@@ -42,8 +42,8 @@ def write_bundle(bundle: Bundle, place: Path, result: Conversion, read_back: boo
             evidence = f"{some(wrong)} did not read back as written."
             result.fail("weights", Divergence(wrong[0], "damaged in writing", "Check the disk.", (evidence,)))
             return
-    if bundle.write:
-        place.mkdir()
+    if bundle.write and not one_file:
+        place.mkdir(exist_ok=True)
     for name in (*bundle.texts, *bundle.copies):
         (place / name).parent.mkdir(parents=True, exist_ok=True)
     for name, text in bundle.texts.items():
@@ -52,7 +52,7 @@ def write_bundle(bundle: Bundle, place: Path, result: Conversion, read_back: boo
         with progress.task(f"Copying {name}"):
             shutil.copyfile(path, place / name)
     if bundle.write:
-        with progress.task("Building the graphs"):
+        with progress.task(f"Writing for {result.target}"):
             result.notes += bundle.write(place)
     elif read_back:
         result.levels.weights = "passed"

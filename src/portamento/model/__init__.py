@@ -2,6 +2,7 @@
 
 from portamento.model.artifact import Account, Artifact, Canonical, Expected, Rounding, Setting
 from portamento.model.case import VARIATIONS, Case, Variation
+from portamento.model.decoder import Decoder, Prompt
 from portamento.model.findings import Cost, Divergence, Outcome, Transcript
 from portamento.model.loaded import Lengths, LoadedModel, Part, Streaming
 from portamento.model.model import Assumption, FrontEnd, LoadOptions, Model, Stated
@@ -20,6 +21,7 @@ __all__ = [
     "Canonical",
     "Case",
     "Cost",
+    "Decoder",
     "Divergence",
     "Expected",
     "FrontEnd",
@@ -31,6 +33,7 @@ __all__ = [
     "Outcome",
     "Overrides",
     "Part",
+    "Prompt",
     "Rounding",
     "Runner",
     "Setting",

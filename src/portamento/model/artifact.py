@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from portamento.model.case import Case
+from portamento.model.decoder import Decoder
 from portamento.model.findings import NOT_RUN, Divergence, Outcome
 from portamento.model.loaded import LoadedModel
 from portamento.model.model import Assumption
@@ -109,6 +110,14 @@ class Artifact(ABC):
 
     def settings(self) -> Mapping[str, Setting]:
         return {}
+
+    def defects(self) -> Sequence[Divergence]:
+        """What in its own files will make its runtime crash or go wrong, whatever it is compared with."""
+        return ()
+
+    def decoder(self, threads: int = 0) -> Decoder | None:
+        """For a model that writes token by token: the runtime that its users run. Raises MissingExtra without that."""
+        return None
 
     def check_own_runtime(self, cases: Sequence[Case], task: Task, budget: float | None) -> Outcome:
         """Where `load` gives a stand-in for a runtime: hold the runtime itself to that."""

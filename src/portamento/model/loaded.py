@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from portamento.model.case import Case
+from portamento.model.decoder import Decoder
 from portamento.model.model import Assumption, FrontEnd
 from portamento.model.runner import Arrays, Runner
 from portamento.model.task import Task
@@ -88,5 +89,7 @@ class LoadedModel:
     normalises: float | None = None
     """The epsilon with which the network itself normalises its audio, if it does."""
     parts: Mapping[str, Part] = field(default_factory=dict)
+    decoder: Decoder | None = None
+    """For a model that writes its text token by token: the same network, driven as in use."""
     up_to_head: Runner | None = None
     """The runner without whatever its file goes on to do with the model's scores."""

@@ -15,5 +15,5 @@ def _plan(container: str, job: Job) -> Bundle:
 
 
 CONTAINERS: tuple[Target, ...] = tuple(
-    Target(name, partial(_plan, name), shards=name == "safetensors") for name in writing.CONTAINERS
+    Target(name, partial(_plan, name), shards=name == "safetensors", one_file=True) for name in writing.CONTAINERS
 )

@@ -26,8 +26,9 @@ class Job:
     options: Mapping[str, Any]
     shard_bytes: int | None = None
     dtype: str = ""
-    """For a graph, which does its own casting."""
-    quantize: bool = False
+    """For a runtime's files, whose target does its own casting."""
+    quantize: str = ""
+    """One of the target's `schemes`, or empty."""
     budget: float | None = None
     chunk_size: int | None = None
     left_chunks: int | None = None
@@ -66,7 +67,7 @@ class Bundle:
     check: tuple[str, Model] | None = None
     """A folder inside the output and its reference, if it is not the whole output that can be run."""
     write: Callable[[Path], list[str]] | None = None
-    """Builds graphs in the output folder, and returns its notes."""
+    """Builds a runtime's files in the output folder, or as the output file, and returns its notes."""
     choice: Choice | None = None
     caveat: Caveat | None = None
     unchecked: str = ""
@@ -82,8 +83,12 @@ class Target:
     options: Mapping[str, Any] = field(default_factory=dict)
     """The keys of --option, and their types."""
     shards: bool = False
-    graph: bool = False
+    runtime: bool = False
+    """It writes a runtime's files and not a library's, so it gets the tensors uncast and sees to their precision."""
     streams: bool = False
-    quantises: bool = False
+    schemes: tuple[str, ...] = ()
+    """The values of --quantize that it takes."""
+    one_file: bool = False
+    """Its output is a file, and not a folder."""
     sealed: bool = False
     """Its output is a package, whose contents are its runtime's to choose."""

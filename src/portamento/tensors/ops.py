@@ -99,9 +99,9 @@ def unfold_weight_norm(weight: Tensor, axis: int) -> list[Tensor]:
     return [Computed(kept, dtype, lambda: _norm(weight.read(), kept).astype(dtype)), weight]
 
 
-def even_blocks(tensor: Tensor) -> Iterator[Array]:
+def even_blocks(tensor: Tensor, length: int = _STEP) -> Iterator[Array]:
     """Blocks of one fixed length, so that tensors from different files can be walked in step."""
-    pending = np.empty(min(_STEP, tensor.size), tensor.dtype)
+    pending = np.empty(min(length, tensor.size), tensor.dtype)
     filled = 0
     for block in tensor.blocks():
         while block.size:
@@ -113,6 +113,13 @@ def even_blocks(tensor: Tensor) -> Iterator[Array]:
                 filled = 0
     if filled:
         yield pending[:filled]
+
+
+def row_blocks(tensor: Tensor, elements: int = _STEP) -> Iterator[Array]:
+    """(rows, the other axes flattened) blocks of about so many elements. Each is valid until the next is taken."""
+    row = max(math.prod(tensor.shape[1:]), 1)
+    for block in even_blocks(tensor, max(elements // row, 1) * row):
+        yield block.reshape(-1, row)
 
 
 def mean(tensors: Sequence[Tensor]) -> Tensor:

@@ -46,7 +46,7 @@ def account_for_files(
     for source in sources:
         members = [source.path / name for name in _OF_A_PROGRAM if source.path.is_dir()]
         fates |= {_absolute(path): _WEIGHTS for path in (source.path, *source.files, *members)}
-    takes_cards = model is not None and not target.sealed
+    takes_cards = model is not None and not target.sealed and not target.one_file
     parts = []
     for folder, (number, source) in folders.items():
         own = source.named_by_folder or _has_its_config(folder, fates if model else None, load_options)

@@ -53,7 +53,7 @@ def _ios(job: Job) -> int:
     offered = {str(ios): ios for ios in OPSETS.values() if ios > 15 or not job.quantize}  # int8 came with iOS 16
     if (ios := offered.get(given.removeprefix("ios").strip().removesuffix(".0"))) is None:
         raise PortamentoError(
-            f"--option deployment_target can't be {given}{' with int8 weights' * job.quantize}",
+            f"--option deployment_target can't be {given}{' with int8 weights' if job.quantize else ''}",
             f"Choose one of: {', '.join(f'ios{name}' for name in offered)}.",
         )
     return ios

@@ -103,6 +103,6 @@ EXPORTERS: tuple[Target, ...] = (
     Target("transformers", _plan_transformers, write.OPTIONS, shards=True),
     Target("torchaudio", _plan_torchaudio),
     Target("flax", _plan_flax, write.OPTIONS),
-    Target("onnx", _plan_onnx, ONNX_OPTIONS, graph=True, streams=True, quantises=True),
-    Target("coreml", _plan_coreml, _COREML_OPTIONS, graph=True, quantises=True, sealed=True),
+    Target("onnx", _plan_onnx, ONNX_OPTIONS, runtime=True, streams=True, schemes=("int8",)),
+    Target("coreml", _plan_coreml, _COREML_OPTIONS, runtime=True, schemes=("int8",), sealed=True),
 )

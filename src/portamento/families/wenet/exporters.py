@@ -51,14 +51,14 @@ def _plan_graphs(target: str, job: Job) -> Bundle:
     return plan(target, job)
 
 
-def _graphs(name: str, options: dict[str, object], quantises: bool) -> Target:
-    return Target(name, partial(_plan_graphs, name), options, graph=True, streams=True, quantises=quantises)
+def _graphs(name: str, options: dict[str, object], schemes: tuple[str, ...]) -> Target:
+    return Target(name, partial(_plan_graphs, name), options, runtime=True, streams=True, schemes=schemes)
 
 
 EXPORTERS: tuple[Target, ...] = (
     Target("wenet", _plan_wenet),
     Target("paddle", _plan_paddle),
-    _graphs("onnx", ONNX_OPTIONS, quantises=True),
-    _graphs("sherpa-onnx", {"streaming": bool} | CPU_OPTION, quantises=True),
-    _graphs("bpu", {"layer_norm": Literal["plain", "conv"]}, quantises=False),
+    _graphs("onnx", ONNX_OPTIONS, schemes=("int8",)),
+    _graphs("sherpa-onnx", {"streaming": bool} | CPU_OPTION, schemes=("int8",)),
+    _graphs("bpu", {"layer_norm": Literal["plain", "conv"]}, schemes=()),
 )

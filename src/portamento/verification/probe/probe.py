@@ -23,6 +23,7 @@ from portamento.speech.features import network_inputs
 from portamento.tensors import Array
 from portamento.verification.probe.arrays import from_inputs
 from portamento.verification.probe.speech import at_lengths, brief_variations, from_clips
+from portamento.verification.probe.tokens import from_decoder
 from portamento.verification.probe.trying import accepts
 from portamento.verification.probe.unprompted import Speech, fixed_lengths, unprompted
 from portamento.verification.runs import Replay
@@ -104,6 +105,8 @@ class Probe:
             return self._streams(streaming, inputs)
         if self.inputs is not None:
             return from_inputs(inputs, reference.runner, self.vary, both)
+        if decoder := next((model.decoder for model in models if model.decoder), None):
+            return from_decoder(self.clips(FrontEnd(decoder.sample_rate)), decoder, self.vary)
         heard = next((model for model in models if model.front_end), None)
         if heard is None or heard.front_end is None:
             return self._without_a_front_end(models, both)

@@ -1,0 +1,57 @@
+"""Whisper's features: a log-mel spectrogram of one fixed window."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from portamento.tensors import Array
+
+_HIGHEST_HZ = 8000.0
+_RANGE_DECADES = 8.0  # what is quieter than the window's peak by more than this is raised to that level
+
+# Slaney's mel scale is linear up to a knee, and logarithmic above it.
+_KNEE_HZ = 1000.0
+_KNEE_MELS = 15.0
+_MELS_PER_LOG = 27 / np.log(6.4)
+
+
+@dataclass(frozen=True)
+class LogMel:
+    mels: int = 80
+    sample_rate: int = 16_000
+    fft_samples: int = 400
+    hop_samples: int = 160
+    window_samples: int = 480_000
+
+    @property
+    def frames(self) -> int:
+        return self.window_samples // self.hop_samples
+
+
+@cache
+def mel_filters(settings: LogMel) -> Array:
+    """(mels, frequency bins) triangles of equal area."""
+    highest_mels = _KNEE_MELS + np.log(_HIGHEST_HZ / _KNEE_HZ) * _MELS_PER_LOG
+    mels = np.linspace(0, highest_mels, settings.mels + 2)
+    edges_hz = np.where(
+        mels < _KNEE_MELS, mels * _KNEE_HZ / _KNEE_MELS, _KNEE_HZ * np.exp((mels - _KNEE_MELS) / _MELS_PER_LOG)
+    )
+    bins_hz = np.linspace(0, settings.sample_rate // 2, settings.fft_samples // 2 + 1)
+    low, middle, high = edges_hz[:-2, None], edges_hz[1:-1, None], edges_hz[2:, None]
+    triangles = np.minimum((bins_hz - low) / (middle - low), (high - bins_hz) / (high - middle)).clip(0)
+    return np.asarray(triangles * 2 / (high - low), np.float32)
+
+
+def log_mel(samples: Array, settings: LogMel) -> Array:
+    """(mels, frames). The samples are cut to the window, or padded to it with silence."""
+    size, hop = settings.fft_samples, settings.hop_samples
+    samples = samples[: settings.window_samples]
+    padded = np.pad(np.pad(samples, (0, settings.window_samples - samples.size)), size // 2, "reflect")
+    heard = min((samples.size + size // 2) // hop + 1, settings.frames)  # the later frames hold only padding
+    frames = np.lib.stride_tricks.sliding_window_view(padded, size)[::hop][:heard]
+    spectrum = np.fft.rfft(frames * np.hanning(size + 1)[:-1])
+    power = np.zeros((settings.mels, settings.frames), np.float32)
+    power[:, :heard] = mel_filters(settings) @ (spectrum.real**2 + spectrum.imag**2).T
+    decades = np.log10(np.maximum(power, 1e-10))
+    return np.asarray((np.maximum(decades, decades.max() - _RANGE_DECADES) + 4) / 4, np.float32)
