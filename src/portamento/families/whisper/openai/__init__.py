@@ -1,0 +1,1 @@
+"""Whisper as openai-whisper saves it."""
