@@ -29,7 +29,7 @@ FUNCTIONS = {  # positional arguments in order, then those given by name
 
 READ_FLAGS = "--take --config --vocab --set"
 PROBE_FLAGS = f"--audio --text --manifest --inputs --gradients --device --vary {READ_FLAGS}"
-DECODE_FLAGS = f"--search --chunk-size --left-chunks {READ_FLAGS}"
+DECODE_FLAGS = f"--language --search --chunk-size --left-chunks {READ_FLAGS}"
 COMMANDS = {
     "inspect": f"--tensors --weights {READ_FLAGS}",
     "convert": "--to --recipe --average --option --dtype --shard-size --quantize --chunk-size --left-chunks "

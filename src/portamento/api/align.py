@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portamento import progress
-from portamento.errors import some
-from portamento.model import Assumption, LoadOptions
+from portamento.errors import MissingExtra, PortamentoError, some
+from portamento.model import Artifact, Assumption, LoadOptions
 from portamento.sources.artifacts import open_artifact
 from portamento.sources.named import refuse_class
 from portamento.sources.source import Place
@@ -24,10 +24,23 @@ class Alignment:
     notes: list[str]
 
 
+def _writes_token_by_token(artifact: Artifact) -> bool:
+    try:
+        return artifact.decoder() is not None
+    except MissingExtra:  # only such a model has a runtime to miss
+        return True
+
+
 def align(source: Place, audio: Place, text: str, load_options: LoadOptions) -> Alignment:
     refuse_class(source, "align")
     seconds = duration(Path(audio))
-    model = open_artifact(source, load_options).load()
+    artifact = open_artifact(source, load_options)
+    if _writes_token_by_token(artifact):
+        raise PortamentoError(
+            f"align needs a score for every frame, and {source} has none: it writes its text token by token",
+            "Get the words with `portamento transcribe`, and time them with a CTC model such as wav2vec2 or MMS.",
+        )
+    model = artifact.load()
     listener = Listener(model)
     assert model.vocabulary is not None
     spelled, stretches = spell(text, model.vocabulary), []

@@ -1,12 +1,14 @@
 """`evaluate`."""
 
+import gc
 import os
+import re
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,17 +23,20 @@ from portamento.measure.scores import Evaluation, score
 from portamento.model import LoadOptions
 from portamento.report.text import assumed
 from portamento.sources.artifacts import open_artifact
+from portamento.sources.hearing import Decoding, Transcriber, open_dictation, open_transcriber
 from portamento.sources.named import refuse_class
 from portamento.sources.source import Place
 from portamento.speech.audio import BadAudio, duration
-from portamento.speech.listen import Listener, Search
+from portamento.speech.dictation import Dictation
+from portamento.speech.listen import Search
 from portamento.speech.manifests import Utterance, files_of, read_manifest
 from portamento.tensors.parallel import cores
 
 _MOST_WORKERS = 4  # by default, since each holds a model
+_DIGITS = "It writes numbers as digits where the transcripts spell them, and those count as errors."
 
 _turn = threading.Lock()
-_loaded: dict[str, Listener] = {}
+_loaded: dict[str, Transcriber] = {}
 
 
 @dataclass(frozen=True)
@@ -39,40 +44,80 @@ class _Setup:
     """What a worker needs to load a model. It must see the same paths."""
 
     identity: str
+    name: str
     source: Path
     load_options: LoadOptions
-    search: Search
-    chunks: tuple[int | None, int | None]
+    decoding: Decoding
     threads: int
 
+    def __hash__(self) -> int:
+        return hash(self.identity)
 
-def _listener(setup: _Setup) -> Listener:
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """The last model goes before the next one comes."""
+    _loaded.clear()
+    gc.collect()
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+        yield
+
+
+def _check(setup: _Setup) -> tuple[Path, ...]:
+    """Refuse what can't be done, before any clip is run. Gives the files of a model that writes token by token."""
+    with _turn, _loading():
+        artifact = open_artifact(setup.source, setup.load_options, infer=False)
+        return artifact.files if open_dictation(artifact, setup.name, setup.decoding, setup.threads) else ()
+
+
+def _transcriber(setup: _Setup) -> Transcriber:
     if setup.identity not in _loaded:
-        _loaded.clear()
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
-            model = open_artifact(setup.source, setup.load_options).load(None, setup.threads)
-        if setup.threads and model.runner.framework == "torch":
-            sys.modules["torch"].set_num_threads(setup.threads)
-        _loaded[setup.identity] = Listener(model, setup.search, *setup.chunks)
+        with _loading():
+            artifact = open_artifact(setup.source, setup.load_options)
+            transcriber = open_transcriber(artifact, setup.name, setup.decoding, setup.threads)
+            if setup.threads and (torch := sys.modules.get("torch")):
+                torch.set_num_threads(setup.threads)
+            if isinstance(transcriber.listener, Dictation):
+                transcriber.listener.warm_up()
+        _loaded[setup.identity] = transcriber
     return _loaded[setup.identity]
 
 
 def _hear(setup: _Setup, utterance: Utterance) -> Heard:
     with _turn:  # a Dask worker has several threads, and a runner takes one run at a time
-        listener = _listener(setup)
+        transcriber = _transcriber(setup)
         try:
             span = utterance.span
             began = time.perf_counter()
-            text = listener.transcribe(utterance.audio, span)
+            text = transcriber.listener.transcribe(utterance.audio, span)
             seconds = time.perf_counter() - began
             audio_seconds = (span[1] or duration(utterance.audio)) - span[0]
-            return Heard(text, audio_seconds, seconds, assumed=assumed(listener.model.assumptions))
         except BadAudio as error:
             return Heard(error=" ".join((f"{error.problem}.", *error.advice)))
+        notes = assumed(transcriber.assumptions)
+        if (
+            isinstance(transcriber.listener, Dictation)
+            and re.search(r"\d", text)
+            and not re.search(r"\d", utterance.text)
+        ):
+            notes = [*notes, _DIGITS]
+        return Heard(text, audio_seconds, seconds, assumed=notes)
 
 
 def journal_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "portamento", "evaluate")
+
+
+def _files(path: Path, load_options: LoadOptions) -> tuple[set[Path], list[Path]]:
+    """The model's weights, and all the files that may change what it writes."""
+    checkpoint = open_checkpoint(path)
+    beside = sorted(
+        file for file in checkpoint.path.parent.iterdir() if file.suffix in (".json", ".yaml", ".txt", ".onnx")
+    )
+    weights = {checkpoint.path, *checkpoint.files}
+    weights |= {file for file in beside if file.suffix == ".onnx" and checkpoint.path.name == "encoder.onnx"}
+    given = [file for file in (load_options.config, load_options.vocab) if file]
+    return weights, [*sorted(weights), *beside, *given]
 
 
 def evaluate(
@@ -83,49 +128,44 @@ def evaluate(
     chunks: tuple[int | None, int | None] = (None, None),
     workers: int | None = None,
     scheduler: str | None = None,
+    language: str | None = None,
 ) -> Evaluation:
     for source in sources:
         refuse_class(source, "evaluate")
     utterances = read_manifest(Path(manifest))
-    inputs, setups, models = files_of(utterances), [], []
+    inputs = files_of(utterances)
     workers = min(workers or min(cores(), _MOST_WORKERS), len(utterances))
+    threads = 0 if workers == 1 and not scheduler else 1
+    decoding = Decoding(search, *chunks, language)
     load_options = replace(
         load_options,
         config=load_options.config and load_options.config.absolute(),
         vocab=load_options.vocab and load_options.vocab.absolute(),
     )
+    setups, weights = [], []
     for number, source in enumerate(sources):
         path = locate(source).absolute()
-        checkpoint = open_checkpoint(path)
-        beside = sorted(
-            file for file in checkpoint.path.parent.iterdir() if file.suffix in (".json", ".yaml", ".txt", ".onnx")
-        )
-        weights = {checkpoint.path, *checkpoint.files}
-        weights |= {file for file in beside if file.suffix == ".onnx" and checkpoint.path.name == "encoder.onnx"}
-        given = [file for file in (load_options.config, load_options.vocab) if file]
-        files = [*sorted(weights), *beside, *given]
+        options = load_options.for_port() if number else load_options
+        stored, files = _files(path, options)
         inputs += files
-        identity = digest(
-            list(map(stamp, files)),
-            load_options,
-            search,
-            chunks,
-            extras.versions()["portamento"],
-        )
-        threads = 0 if workers == 1 and not scheduler else 1
-        setups.append(
-            _Setup(identity, path, load_options.for_port() if number else load_options, search, chunks, threads)
-        )
-        models.append((str(source), sum(file.stat().st_size for file in weights if file.is_file())))
+        weights.append(stored)
+        identity = digest(list(map(stamp, files)), options, decoding, extras.versions()["portamento"])
+        setups.append(_Setup(identity, str(source), path, options, decoding, threads))
     journals = [journal_folder() / f"{setup.identity}-{number}.jsonl" for number, setup in enumerate(setups)]
     for journal in journals:
         check_output(journal, inputs, force=True)
     try:
         with keeping(journals), executor(workers, scheduler) as pool:
+            own_files = dict(pool(_check, setups))
             runs = [
-                run_corpus(partial(_hear, setup), utterances, pool, journal, f"Evaluating {name}")
-                for setup, journal, (name, _) in zip(setups, journals, models, strict=True)
+                run_corpus(partial(_hear, setup), utterances, pool, journal, f"Evaluating {setup.name}")
+                for setup, journal in zip(setups, journals, strict=True)
             ]
     finally:
         _loaded.clear()
+    models = [(setup.name, _size(own_files[setup] or stored)) for setup, stored in zip(setups, weights, strict=True)]
     return score(models, utterances, [heard for heard, _ in runs], sum(resumed for _, resumed in runs))
+
+
+def _size(files: Collection[Path]) -> int:
+    return sum(file.stat().st_size for file in set(files) if file.is_file())

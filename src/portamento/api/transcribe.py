@@ -7,9 +7,10 @@ from pathlib import Path
 from portamento import progress
 from portamento.model import Assumption, LoadOptions
 from portamento.sources.artifacts import open_artifact
+from portamento.sources.hearing import Decoding, open_transcriber
 from portamento.sources.named import refuse_class
 from portamento.sources.source import Place
-from portamento.speech.listen import Listener, Search
+from portamento.speech.listen import Search
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,14 @@ def transcribe(
     search: Search = "greedy",
     chunk_size: int | None = None,
     left_chunks: int | None = None,
+    language: str | None = None,
 ) -> Transcription:
     refuse_class(source, "transcribe")
-    model = open_artifact(source, load_options).load()
-    listener, results = Listener(model, search, chunk_size, left_chunks), []
+    decoding = Decoding(search, chunk_size, left_chunks, language)
+    transcriber = open_transcriber(open_artifact(source, load_options), str(source), decoding)
+    results = []
     with progress.task("Transcribing", len(audio)) as advance:
         for path in audio:
-            results.append(Said(str(path), listener.transcribe(Path(path))))
+            results.append(Said(str(path), transcriber.listener.transcribe(Path(path))))
             advance(1)
-    return Transcription(results, list(model.assumptions))
+    return Transcription(results, list(transcriber.assumptions))

@@ -56,6 +56,9 @@ Report = Annotated[Path | None, _flag("--report", "FILE.html", "Also write the v
 Pairs = Annotated[Path | None, _flag("--pairs", "FILE", "Layers to compare: YAML of reference: port.", _CHECK)]
 ChunkSize = Annotated[int | None, Option("--chunk-size", metavar="N", help="Stream, N output frames at a time.")]
 LeftChunks = Annotated[int | None, Option("--left-chunks", metavar="N", help="Chunks of context; -1 for all.")]
+Language = Annotated[
+    str | None, Option("--language", metavar="CODE", help="What is spoken, such as zh, for a model that takes one.")
+]
 Search = Annotated[
     Literal["greedy", "beam", "rescore"], Option("--search", help="How to decode.", case_sensitive=False)
 ]

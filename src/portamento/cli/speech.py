@@ -19,6 +19,7 @@ _MANIFEST = "JSON lines, CSV, TSV, wav.scp, lhotse cuts, or a LibriSpeech or Hug
 def transcribe(
     model: Source,
     audio: Annotated[list[str], Argument(help=_AUDIO, show_default=False)],
+    language: flags.Language = None,
     search: flags.Search = "greedy",
     chunk_size: flags.ChunkSize = None,
     left_chunks: flags.LeftChunks = None,
@@ -34,9 +35,8 @@ def transcribe(
         from portamento.report.text import assumed, plain, section
         from portamento.sources.source import load_options_of
 
-        heard = transcribe(
-            model, audio, load_options_of(**reading(take, config, vocab, settings)), search, chunk_size, left_chunks
-        )
+        given = load_options_of(**reading(take, config, vocab, settings))
+        heard = transcribe(model, audio, given, search, chunk_size, left_chunks, language)
         section(terminal(), "Assumed", assumed(heard.assumptions))
     if as_json:
         print_json(heard)
@@ -88,6 +88,7 @@ def evaluate(
     manifest: Annotated[Path, Option(metavar="FILE", help=_MANIFEST)],
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     workers: Annotated[int | None, Option(metavar="N", min=1, help="Local processes; by default up to 4.")] = None,
+    language: flags.Language = None,
     search: flags.Search = "greedy",
     chunk_size: flags.ChunkSize = None,
     left_chunks: flags.LeftChunks = None,
@@ -104,7 +105,7 @@ def evaluate(
         from portamento.sources.source import load_options_of
 
         given = load_options_of(**reading(take, config, vocab, settings))
-        found = evaluate(models, manifest, given, search, (chunk_size, left_chunks), workers, scheduler)
+        found = evaluate(models, manifest, given, search, (chunk_size, left_chunks), workers, scheduler, language)
     if as_json:
         print_json(found)
     else:

@@ -17,8 +17,11 @@ from portamento.verification.probe import Probe
 from portamento.verification.trace import TraceArtifact, is_trace
 
 
-def open_artifact(given: Any, load_options: LoadOptions, probe: Probe | None = None) -> Artifact:
-    """The probe's speech settles what a checkpoint leaves open, and its constants are a live model's arguments."""
+def open_artifact(given: Any, load_options: LoadOptions, probe: Probe | None = None, infer: bool = True) -> Artifact:
+    """The probe's speech settles what a checkpoint leaves open, and its constants are a live model's arguments.
+
+    Without `infer`, what is open stays so, and the model is not run.
+    """
     probe = probe or Probe()
     if not isinstance(given, (str, os.PathLike)):
         return LiveArtifact(given, probe.constants)
@@ -37,7 +40,8 @@ def open_artifact(given: Any, load_options: LoadOptions, probe: Probe | None = N
         return LiteRtArtifact.of(whole, probe.inputs)
     source = take_from(whole, load_options)
     if family := source.family(load_options):
-        return family.artifact(with_inferred_config(source.read(family, load_options), probe))
+        model = source.read(family, load_options)
+        return family.artifact(with_inferred_config(model, probe) if infer else model)
     if isinstance(whole, CoreMLCheckpoint):
         from portamento.backends.coreml.artifact import ProgramArtifact
 

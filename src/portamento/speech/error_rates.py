@@ -34,6 +34,11 @@ def words(text: str) -> list[str]:
     return [word for word in _UNSPACED.sub(r" \1 ", kept).split() if word.strip("'")]
 
 
+def is_unspaced(character: str) -> bool:
+    """Whether it is of a script that has no spaces between words."""
+    return bool(_UNSPACED.match(character))
+
+
 def errors(wanted: Sequence[str], found: Sequence[str]) -> int:
     import jiwer
 
