@@ -1,16 +1,17 @@
 """Build an ONNX graph from plain arithmetic, with every node named after the layer that it belongs to."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from portamento.tensors import Array
+from portamento.backends.onnx.saving import save_model
+from portamento.tensors import Array, Held, Tensors
 from portamento.tensors.dtypes import FLOAT32, DType
+from portamento.tensors.tensor import Tensor
 
 MARK = "portamento"
 """The metadata key of a graph that we built. Its value is JSON: what is needed to drive the graph."""
@@ -63,12 +64,17 @@ class Graph:
     def __init__(self, opset: int = 20) -> None:
         self.opset, self.dtype = opset, FLOAT32
         self.constants: dict[str, Array] = {}
+        self.weights: Tensors = {}
+        """Constants that are not read until the graph is saved, and then one at a time."""
+        self.data_suffix = ".data"
+        """After the graph's own file name, for the file of weights that are too large to go inside."""
         self.metadata: dict[str, Any] = {}
         self._nodes: list[Any] = []
         self._inputs: list[Any] = []
         self._outputs: list[Any] = []
         self._scopes: list[str] = []
         self._small: dict[tuple[Any, ...], Value] = {}
+        self._domains: set[str] = set()
         self._count = 0
 
     @contextmanager
@@ -82,6 +88,10 @@ class Graph:
         self.constants[name] = np.asarray(
             values, dtype or (self.dtype if values.dtype.kind == "f" else None), order="C"
         )
+        return Value(self, name)
+
+    def weight(self, name: str, tensor: Tensor) -> Value:
+        self.weights[name] = tensor
         return Value(self, name)
 
     def _value(self, given: Any) -> Value:
@@ -98,6 +108,8 @@ class Graph:
 
     def several(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[Value]:
         self._count += 1
+        if "domain" in attributes:
+            self._domains.add(attributes["domain"])
         # Named as torch's exporter names nodes, so that tools which know that form can group them too.
         steps = [path.removeprefix(f"{outer}.") for outer, path in zip(["", *self._scopes], self._scopes, strict=False)]
         name = "/".join(["", *steps, f"{kind}_{self._count}"])
@@ -113,13 +125,19 @@ class Graph:
         return self.several(kind, 1, *inputs, **attributes)[0]
 
     def branch(self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
+        return self.branches(condition, lambda: [then()], lambda: [otherwise()])[0]
+
+    def branches(
+        self, condition: Value, then: Callable[[], list[Value]], otherwise: Callable[[], list[Value]]
+    ) -> list[Value]:
         outer, bodies = self._nodes, []
+        kind = helper.np_dtype_to_tensor_dtype(self.dtype)
         for build in (then, otherwise):
             self._nodes = []
-            result = helper.make_tensor_value_info(build().name, helper.np_dtype_to_tensor_dtype(self.dtype), None)
-            bodies.append(helper.make_graph(self._nodes, "branch", [], [result]))
+            results = [helper.make_tensor_value_info(value.name, kind, None) for value in build()]
+            bodies.append(helper.make_graph(self._nodes, "branch", [], results))
         self._nodes = outer
-        return self.op("If", condition, then_branch=bodies[0], else_branch=bodies[1])
+        return self.several("If", len(results), condition, then_branch=bodies[0], else_branch=bodies[1])
 
     def input(self, name: str, shape: Dimensions, dtype: Any = FLOAT32) -> Value:
         self._inputs.append(
@@ -139,36 +157,23 @@ class Graph:
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
         )
 
+    def _tensors(self) -> Tensors:
+        return {name: Held(values) for name, values in self.constants.items()} | self.weights
+
+    @property
+    def needs_data_file(self) -> bool:
+        return sum(tensor.nbytes for tensor in self._tensors().values()) > EMBEDDED_BYTES
+
     def save(self, path: Path) -> None:
-        save_model(self.proto(), self.constants, path)
+        data = path.with_name(path.name + self.data_suffix) if self.needs_data_file else None
+        save_model(self.proto(), self._tensors(), path, data)
 
     def proto(self) -> Any:
         """The model, without its constants."""
         graph = helper.make_graph(self._nodes, "graph", self._inputs, self._outputs)
         opsets = [helper.make_opsetid("", self.opset)]
-        model = helper.make_model(graph, opset_imports=opsets, producer_name="portamento")
+        others = [helper.make_opsetid(domain, 1) for domain in sorted(self._domains)]
+        model = helper.make_model(graph, opset_imports=opsets + others, producer_name="portamento")
         model.ir_version = helper.find_min_ir_version_for(opsets)
         helper.set_model_props(model, {key: str(value) for key, value in self.metadata.items()})
         return model
-
-
-def save_model(model: Any, constants: Mapping[str, Array], path: Path) -> None:
-    """Past protobuf's limit, the weights go into one file beside the graph."""
-    large = sum(values.nbytes for values in constants.values()) > EMBEDDED_BYTES
-    data = path.with_name(f"{path.name}.data")
-    for name, values in constants.items():
-        if not large or values.nbytes < 1024:
-            model.graph.initializer.append(numpy_helper.from_array(values, name))
-            continue
-        with data.open("ab") as file:
-            file.write(bytes(-file.tell() % 4096))  # so that it can be mapped
-            place = {"location": data.name, "offset": file.tell(), "length": values.nbytes}
-            values.tofile(file)
-        model.graph.initializer.add(
-            name=name,
-            dims=values.shape,
-            data_type=helper.np_dtype_to_tensor_dtype(values.dtype),
-            data_location=onnx.TensorProto.EXTERNAL,
-            external_data=[{"key": key, "value": str(value)} for key, value in place.items()],
-        )
-    path.write_bytes(model.SerializeToString())

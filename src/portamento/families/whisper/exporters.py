@@ -1,8 +1,11 @@
 """Every library and runtime that Whisper is written for. None imports a framework until it has to."""
 
+from portamento.families.whisper.onnx_export.targets import ONNX, SHERPA_ONNX
 from portamento.families.whisper.transformers.write import TRANSFORMERS
 from portamento.targets.target import Target
 
 EXPORTERS: list[Target] = [
     TRANSFORMERS,
+    ONNX,
+    SHERPA_ONNX,
 ]

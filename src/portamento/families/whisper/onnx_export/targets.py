@@ -1,0 +1,23 @@
+"""`--to onnx` and `--to sherpa-onnx`. The builders are imported when they are asked for."""
+
+from portamento.backends.onnx import require_onnx
+from portamento.targets.graphs import CPU_OPTION
+from portamento.targets.target import Bundle, Job, Target
+
+
+def _plan_onnx(job: Job) -> Bundle:
+    require_onnx("--to onnx")
+    from portamento.families.whisper.onnx_export.planning import plan_optimum
+
+    return plan_optimum(job)
+
+
+def _plan_sherpa(job: Job) -> Bundle:
+    require_onnx("--to sherpa-onnx")
+    from portamento.families.whisper.onnx_export.planning import plan_sherpa
+
+    return plan_sherpa(job)
+
+
+ONNX = Target("onnx", _plan_onnx, {"word_times": bool} | CPU_OPTION, runtime=True)
+SHERPA_ONNX = Target("sherpa-onnx", _plan_sherpa, CPU_OPTION, runtime=True)

@@ -1,0 +1,40 @@
+"""The layers that hold Whisper's large weights. Nothing is read until the graph is saved."""
+
+from portamento.backends.onnx.builder import Graph, Value
+from portamento.tensors import Tensor, Tensors, ops
+
+
+class FloatWeights:
+    def __init__(self, graph: Graph, tensors: Tensors) -> None:
+        self.graph = graph
+        self._tensors = tensors
+
+    def plain(self, name: str) -> Value:
+        """A tensor as the source has it."""
+        return self.graph.weight(name, ops.cast(self._tensors[name], self.graph.dtype, name))
+
+    def _rows(self, path: str) -> Tensor:
+        """(outputs, inputs). A conv's inputs are a window's taps, each with all its channels."""
+        weight = self._tensors[f"{path}.weight"]
+        if len(weight.shape) == 3:
+            return ops.reshape(ops.transpose(weight, (0, 2, 1)), (weight.shape[0], -1))
+        return weight
+
+    def _product(self, path: str, x: Value) -> Value:
+        rows = ops.cast(self._rows(path), self.graph.dtype, f"{path}.weight")
+        return x @ self.graph.weight(f"{path}.matrix", ops.transpose(rows, (1, 0)))
+
+    def linear(self, path: str, x: Value) -> Value:
+        with self.graph.layer(path):
+            y = self._product(path, x)
+            return y + self.plain(f"{path}.bias") if f"{path}.bias" in self._tensors else y
+
+    def embedded(self, table: str, tokens: Value) -> Value:
+        """From (batch, tokens) to (batch, tokens, width)."""
+        return self.plain(f"{table}.weight").apply("Gather", tokens)
+
+    def logits(self, table: str, x: Value) -> Value:
+        """Gemm reads the table as it is stored, so a tied model needs it only once."""
+        vocabulary, width = self._tensors[f"{table}.weight"].shape
+        shape = self.graph.op("Concat", x.apply("Shape", end=2), [vocabulary], axis=0)
+        return x.reshape(-1, width).apply("Gemm", self.plain(f"{table}.weight"), transB=1).apply("Reshape", shape)
