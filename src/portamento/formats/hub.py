@@ -56,6 +56,18 @@ def locate(source: str | os.PathLike[str]) -> Path:
     )
 
 
+def locate_file(repository: str, name: str) -> Path:
+    """One small file of a repository, without its weights. With no connection, it is the cache's."""
+    import huggingface_hub as hub
+
+    try:
+        return Path(hub.hf_hub_download(repository, name))
+    except Exception as error:  # the HTTP client, and so its errors, change with the Hub library's version
+        raise PortamentoError(
+            f"the Hugging Face Hub didn't give {repository}/{name} ({first_line(error)})", "Check the connection."
+        ) from error
+
+
 def _fetch(address: _Address) -> Path:
     import huggingface_hub as hub
     from huggingface_hub import errors

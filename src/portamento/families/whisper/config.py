@@ -60,6 +60,10 @@ class Config:
     generation: Generation = Generation()
     carried: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
     """What only the source's layout has a use for, to be written back to it."""
+    tokenizer_by_size: bool = False
+    """Its runtime takes one of OpenAI's tokenizers whatever the vocabulary's size, so that one is the model's."""
+    obstacles: tuple[tuple[str, ...], ...] = ()
+    """Why it can't be written for another layout than its own: each is a cause, and what to do about it."""
 
     def shapes(self) -> dict[str, Shape]:
         """By canonical name, in the order in which they are used."""
