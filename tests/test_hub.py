@@ -219,8 +219,9 @@ def test_files_of_two_commits_are_not_taken_for_one_model(fetch, root):
         ("encoder.onnx ctc.onnx config_ctc.yaml calibration/chunk/0000.bin", "encoder.int8.onnx"),
         ("mine.safetensors", "mine.ckpt mine.onnx scheduler.pt"),
         ("mine.bin", "training_args.bin"),
+        ("model.bin config.json vocabulary.txt tokenizer.json preprocessor_config.json", ".gitattributes"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_one_copy_of_the_weights_is_taken_with_all_that_goes_with_it(taken, skipped):
     selection = select(dict.fromkeys([*taken.split(), *skipped.split()], 1), "", "o/n", "")
@@ -235,7 +236,6 @@ def test_a_large_file_is_taken_only_if_it_is_known():
 @pytest.mark.parametrize(
     ("files", "said"),
     [
-        ("model.bin config.json vocabulary.txt", "CTranslate2"),
         ("ggml-tiny.bin ggml-base.bin", "ggml"),
         ("saved_model.pb variables/variables.index", "SavedModel"),
         ("1.pt 2.pt train.yaml", "o/n/1.pt@v1"),

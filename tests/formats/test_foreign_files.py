@@ -13,11 +13,10 @@ from support import ROOT, cli, refusal
 
 STORED = ROOT / "tests/stored/1"
 SAVED_MODEL = b"\x08\x01\x12\x9a\x05\n\xe2\x04\x12\xd8\x04\n\x12\n\x10AssignVariableOp"
-STARTS = {  # the first six are as h5py, TensorFlow's protos, ctranslate2, gguf and flatbuffers write them
+STARTS = {  # the first five are as h5py, TensorFlow's protos, gguf and flatbuffers write them
     "HDF5": b"\x89HDF\r\n\x1a\n\x00\x00\x00\x00\x00\x08\x08\x00",
     "SavedModel": SAVED_MODEL,
     "frozen TensorFlow graph": b"\n1\n\x15serving_default_input\x12\x0bPlaceholder*\x0b",
-    "CTranslate2": b"\x06\x00\x00\x00\x0c\x00WhisperSpec\x00\x03\x00\x00\x00",
     "GGUF": b"GGUF\x03\x00\x00\x00\x01\x00\x00\x00\x00\x00\x00\x00",
     "ggml": (0x67676D6C).to_bytes(4, "little") + (51865).to_bytes(4, "little"),
     "OpenVINO": b'<?xml version="1.0"?>\n<net name="Model0" version="11">',

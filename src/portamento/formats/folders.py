@@ -42,6 +42,7 @@ _COMPANIONS = (
     *("config.json", "*_config.json", "config.yaml", "train.yaml", "preprocess.yaml", "torchaudio.json"),
     *("vocab.json", "tokenizer.json", "added_tokens.json", "special_tokens_map.json", "normalizer.json"),
     *("vocab.txt", "merges.txt", "units.txt", "tokens.txt", "words.txt", "lang_char.txt", "dict.*.txt"),
+    *("*vocabulary.json", "*vocabulary.txt"),
     *("*.model", "*.spm", "*.tiktoken", "*.jinja", "alphabet.json", "*cmvn*", "mean_std.json"),
     *("ctc.onnx", "decoder.onnx", "model-streaming.onnx", "*.onnx.data", "*.onnx_data"),
     *("Manifest.json", "metadata.json", "coremldata.bin", "portamento.json", "README.md"),
@@ -96,6 +97,11 @@ def is_coreml(folder: Path) -> bool:
     return any((folder / name).exists() for name in COMPILED_MARKS) or (folder / PACKAGE_DATA).is_dir()
 
 
+def _is_ctranslate2(folder: Path) -> bool:
+    """Many other things are called model.bin, so it takes the vocabulary too."""
+    return any(folder.glob("*vocabulary.*")) and (folder / "model.bin").is_file()
+
+
 def refuse_training_shards(path: Path) -> None:
     names = [child.name for child in path.iterdir()] if path.is_dir() else [path.name]
     if "zero_to_fp32.py" in names or any(
@@ -135,6 +141,8 @@ def _refuse_foreign(files: Iterable[Path]) -> None:
 
 def checkpoint_in(folder: Path) -> Path:
     usual = next((folder / name for name in USUAL_NAMES if (folder / name).is_file()), None)
+    if usual is None and _is_ctranslate2(folder):
+        usual = folder / "model.bin"
     if usual is None:
         refuse_training_shards(folder)
     found = (
@@ -150,7 +158,7 @@ def checkpoint_in(folder: Path) -> Path:
             "Give the file that you mean. If they are shards, their index file is missing.",
         )
     inner = sorted({str(path.parent) for name in USUAL_NAMES for path in folder.glob(f"*/{name}")})
-    inner += sorted(str(path) for path in folder.iterdir() if is_coreml(path))
+    inner += sorted(str(path) for path in folder.iterdir() if is_coreml(path) or _is_ctranslate2(path))
     if not inner:
         _refuse_foreign(islice(folder.glob("*/*"), _MOST_LOOKED_AT))
     raise PortamentoError(

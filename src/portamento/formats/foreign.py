@@ -37,9 +37,6 @@ _FROM_KERAS = "Load it in Keras, then save its weights as npz, or export it: mod
 KERAS_ARCHIVE = Foreign("a Keras model (a zip archive of HDF5 weights)", _FROM_KERAS, names=("*.keras",))
 OPENVINO = Foreign("an OpenVINO model", _ORIGINAL, rb"(<\?xml[^>]*>)?\s*<net\s", ("openvino_*.xml", "openvino_*.bin"))
 NCNN = Foreign("an ncnn model", _ORIGINAL, rb"7767517\s", ("*.ncnn.param", "*.ncnn.bin"))
-CTRANSLATE2 = Foreign(
-    "a CTranslate2 model, as faster-whisper uses", _ORIGINAL, rb"[\x02-\x20]\0\0\0.\0[A-Z]\w*(Spec|Base|Big|AAN)\0"
-)
 NEMO = Foreign(
     "a NeMo archive",
     "Unpack it with tar -xf, and give the model_weights.ckpt inside.",
@@ -79,7 +76,6 @@ FOREIGN = (
         rb".{4}ORTM",
         ("*.ort",),
     ),
-    CTRANSLATE2,
     Foreign("a GGUF model, as llama.cpp and ggml use", _ORIGINAL, rb"GGUF", ("*.gguf",)),
     Foreign("a ggml model, as whisper.cpp uses", _ORIGINAL, rb"(lm|fm|tj|al|ns)gg", ("*.ggml", "*ggml*.bin")),
     Foreign("an ExecuTorch program", _ORIGINAL, rb".{4}ET\d\d", ("*.pte",)),

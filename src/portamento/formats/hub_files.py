@@ -38,7 +38,6 @@ _TOGETHER = (
     ("model.onnx", "model-streaming.onnx"),
 )
 _ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
-_CTRANSLATE2_TABLES = {"vocabulary.txt", "vocabulary.json", "shared_vocabulary.txt", "shared_vocabulary.json"}
 _WHOLE_FOLDERS = (LANGUAGE_MODEL, "calibration")
 
 _MOST_BYTES = 100 * 10**6  # of a file that we know nothing about
@@ -115,8 +114,6 @@ def select(sizes: Sizes, named: str, label: str, revision: str) -> Selection:
     top = [path for path in sizes if "/" not in path]
     if kind := foreign.called(named):
         raise kind.refusal(f"{label}/{named}")
-    if _checkpoints(top) == ["model.bin"] and _CTRANSLATE2_TABLES.intersection(top):
-        raise foreign.CTRANSLATE2.refusal(label)
     usual = [name for name in USUAL_NAMES if name in top]
     found = [named] if named else usual[:1] or _checkpoints(top)
     if len(found) == 1:

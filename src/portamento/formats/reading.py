@@ -11,6 +11,7 @@ from portamento.errors import DamagedFile, PortamentoError, first_line, some
 from portamento.formats import folders, hub, limits, msgpack, npz, paddle, safetensors, torch
 from portamento.formats.coreml.blobs import missing_weights
 from portamento.formats.coreml.program import CoreMLCheckpoint
+from portamento.formats.ctranslate2 import reader as ctranslate2
 from portamento.formats.sniff import sniff
 from portamento.formats.storage import members
 from portamento.formats.text import read_settings
@@ -135,6 +136,7 @@ _READERS: dict[str, Callable[[Path], Checkpoint]] = {
     "msgpack": msgpack.read,
     "onnx": _read_onnx,
     "tflite": _read_tflite,
+    "ctranslate2": ctranslate2.read,
     "mil": lambda path: _read_coreml(path, compiled=True),
     "mlmodel": lambda path: _read_coreml(path, compiled=False),
 }

@@ -12,6 +12,7 @@ _PREFERRED = {
     "model.safetensors.index.json": ("model.safetensors", "adapter_config.json", "generation_config.json"),
     "model.safetensors": ("adapter_config.json", "generation_config.json"),
     "diffusion_pytorch_model.safetensors.index.json": ("diffusion_pytorch_model.safetensors",),
+    "model.bin": USUAL_NAMES,
     "vocab.json": ("tokenizer.json",),
     "vocab.txt": ("tokenizer.json",),
     "config.yaml": ("train.yaml",),

@@ -47,6 +47,7 @@ _FORMATS = (
     (rb"PK(\x03\x04|\x05\x06)", "zip"),
     (rb"\x93NUMPY", "npy"),
     (rb"(?s).{4}TFL3", "tflite"),
+    (rb"(?s)[\x02-\x20]\0\0\0.\0[A-Z]\w*(Spec|Base|Big|AAN|Relative)\0", "ctranslate2"),
     (rb'(?s).{4}\0\0\0\0\{|.{8}\{\s*"', "safetensors"),
     (rb"(?s)\x80[\x02-\x05].{0,12}" + re.escape(LEGACY_MAGIC), "torch-legacy"),
     (rb"\x80[\x02-\x05]", "pdparams"),
@@ -59,7 +60,7 @@ _FORMATS = (
 )
 
 
-_SURE = ("zip", "npy", "tflite", "safetensors", "torch-legacy")
+_SURE = ("zip", "npy", "tflite", "ctranslate2", "safetensors", "torch-legacy")
 """Their marks are too long for raw values to start with one by chance."""
 
 
@@ -124,5 +125,5 @@ def sniff(path: Path) -> str:
             raise PortamentoError(f"{path} {problem}", advice)
     raise PortamentoError(
         f"{path} is not a checkpoint of any known format (it starts with {head[:16]!r})",
-        "Portamento reads torch, safetensors, npz, Paddle, Flax msgpack, ONNX, Core ML and LiteRT.",
+        "Portamento reads torch, safetensors, npz, Paddle, Flax msgpack, ONNX, Core ML, CTranslate2 and LiteRT.",
     )

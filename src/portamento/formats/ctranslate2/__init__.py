@@ -1,0 +1,1 @@
+"""CTranslate2's model.bin, and the vocabulary beside it."""
