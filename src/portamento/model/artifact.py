@@ -46,6 +46,8 @@ class Account:
     """Canonical names that this kind of port rightly has no place for. Every other one must be a source."""
     faults: Sequence[Divergence] = ()
     """What is wrong apart from values, such as a weight with no source, or another interface."""
+    known_causes: Sequence[Divergence] = ()
+    """If one of these canonical layers turns out to be wrong, this is why."""
 
 
 @dataclass(frozen=True)

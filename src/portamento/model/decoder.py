@@ -72,6 +72,10 @@ class Decoder(ABC):
         """Raw float32 logits of shape (written, vocabulary). Each row is what the model has before that token."""
 
     @abstractmethod
+    def choose(self, logits: Array, written: Sequence[int], prompt: Prompt) -> int:
+        """The token that its settings take from one row of logits, after those `written`."""
+
+    @abstractmethod
     def decode(self, encoded: Encoded, prompt: Prompt, most: int) -> list[int]:
         """Greedily, with its cache: up to `most` tokens after the opening. The last is `end` if it got there."""
 

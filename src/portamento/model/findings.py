@@ -52,12 +52,14 @@ class Cost:
 
     measure: Literal["labels", "signal"]
     fraction: float
-    """The share of frame labels changed, or the error's amplitude over the signal's."""
+    """The share of labels changed, or the error's amplitude over the signal's."""
     snr_db: float
     budget: float
     passed: bool
     output: str = ""
     """The output that it was measured on: of several, the one that is nearest to its budget."""
+    labels: str = "frame labels"
+    """What is counted, if the measure is `labels`."""
 
 
 @dataclass(frozen=True)

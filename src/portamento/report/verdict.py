@@ -65,7 +65,7 @@ def _cases(names: Sequence[str]) -> str:
 
 
 def describe_cost(cost: Cost) -> str:
-    what = "of frame labels changed, near-ties aside" if cost.measure == "labels" else "of the signal is error"
+    what = f"of {cost.labels} changed, near-ties aside" if cost.measure == "labels" else "of the signal is error"
     where = f" in {cost.output}" if cost.output else ""
     return f"{cost.fraction:.2%} {what}{where} (SNR {cost.snr_db:.1f} dB; budget {cost.budget:.2%})"
 

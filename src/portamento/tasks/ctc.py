@@ -1,6 +1,5 @@
 """A model that gives (batch, frames, labels): do both say the same words at the same times?"""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,16 +13,12 @@ from portamento.model.task import Answers, Judgement
 from portamento.speech import error_rates
 from portamento.speech.align import align_words, spell
 from portamento.speech.ctc import greedy_text, greedy_words, log_softmax
-from portamento.tasks import signal
+from portamento.tasks.labels import label_cost, lead
 from portamento.tensors import Array
 from portamento.tensors.size import numeric
 
 BUDGET = 0.05
 """Most changed labels only move a letter by a frame. About this many go with one point of word error rate."""
-NEAR_TIE = 0.1
-"""In log-probability: a label that the reference itself rates this close to its best is no real change."""
-
-_LEAST_DECIDED = 0.25  # of the frames
 
 
 def _vocabulary_fault(reference: Vocabulary, port: Vocabulary) -> Divergence | None:
@@ -48,18 +43,13 @@ def _vocabulary_fault(reference: Vocabulary, port: Vocabulary) -> Divergence | N
     return Divergence("vocabulary", cause, "Give the port the reference's labels, in their order.", tuple(wrong[:3]))
 
 
-def _lead(scores: Array, labels: Array) -> Array:
-    """How far each frame's best score is ahead of the score of `labels`. `scores` is (frames, labels)."""
-    return np.asarray(scores.max(axis=-1) - np.take_along_axis(scores, labels[:, None], axis=-1)[:, 0])
-
-
 def _transcript(
     name: str, reference: Array, port: Array, words: tuple[Vocabulary, Vocabulary], tie: float
 ) -> Transcript:
     """Frames whose two labels are within `tie`, the outputs' own tolerance, count as the reference has them."""
     wanted, found = reference.argmax(axis=-1), port.argmax(axis=-1)
     if reference.shape == port.shape:
-        found = np.where(_lead(numeric(reference), found) <= tie, wanted, found)
+        found = np.where(lead(numeric(reference), found) <= tie, wanted, found)
     equal = greedy_words(wanted, words[0]) == greedy_words(found, words[1])
     return Transcript(name, greedy_text(wanted, words[0]), greedy_text(found, words[1]), equal)
 
@@ -113,18 +103,4 @@ class Ctc(Task):
         return Judgement(PASSED if transcripts else NOT_RUN, transcripts)
 
     def cost(self, reference: Sequence[Array], port: Sequence[Array], budget: float | None) -> Cost:
-        labels = reference[0].shape[-1]
-        if labels < 2:
-            return signal.Signal().cost(reference, port, budget)
-        # (frames, labels). What all labels share says nothing, and would hide the error.
-        wanted, found = (np.concatenate([numeric(a).reshape(-1, labels) for a in side]) for side in (reference, port))
-        with np.errstate(invalid="ignore"):
-            wanted, found = (scores - scores.mean(axis=1, keepdims=True) for scores in (wanted, found))
-        as_signal = signal.Signal().cost([wanted], [found], budget)
-        # Where nearly every frame is a near-tie, as with untrained weights, labels can't show any damage.
-        best = np.partition(wanted, -2, axis=-1)
-        if not math.isfinite(as_signal.fraction) or np.mean(best[:, -1] - best[:, -2] > NEAR_TIE) <= _LEAST_DECIDED:
-            return as_signal
-        changed = float(np.mean(_lead(wanted, found.argmax(axis=-1)) > NEAR_TIE))
-        limit = BUDGET if budget is None else budget
-        return Cost("labels", changed, as_signal.snr_db, limit, changed <= limit)
+        return label_cost(reference, port, budget, BUDGET)

@@ -1,12 +1,16 @@
 """A model that gives (batch, tokens, vocabulary) for tokens that are forced on it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from portamento.model import Cost, Task, Vocabulary
 from portamento.model.findings import NOT_RUN
 from portamento.model.task import Answers, Judgement
-from portamento.tasks.ctc import Ctc
+from portamento.tasks.labels import label_cost
 from portamento.tensors import Array
+
+BUDGET = 0.1
+"""A sentence has few tokens, and one of them may change."""
 
 
 class Seq2Seq(Task):
@@ -19,4 +23,4 @@ class Seq2Seq(Task):
         return Judgement(NOT_RUN)
 
     def cost(self, reference: Sequence[Array], port: Sequence[Array], budget: float | None) -> Cost:
-        return Ctc().cost(reference, port, budget)
+        return replace(label_cost(reference, port, budget, BUDGET), labels="forced tokens")

@@ -6,29 +6,28 @@ from dataclasses import dataclass, field, replace
 
 from portamento import extras
 from portamento.errors import MissingExtra, PortamentoError, within_memory
-from portamento.model import Artifact, Assumption, Divergence, Outcome
+from portamento.model import Artifact, Assumption, Divergence, LoadedModel, Outcome
 from portamento.model.findings import NOT_RUN, PASSED, Status, failed
 from portamento.model.residency import taking_turns
-from portamento.model.task import Judgement
 from portamento.room import require_memory
-from portamento.verification import cost, remarks, streaming
+from portamento.verification import known_faults, remarks
 from portamento.verification.controls import check_controls
 from portamento.verification.coverage import coverage_of, require_a_signal
+from portamento.verification.decoding import check_decoding
 from portamento.verification.faults.search import Faults, find_faults
 from portamento.verification.gradients import Gradients, check_gradients
+from portamento.verification.in_use import check_in_use
 from portamento.verification.matching.links import Mapped
-from portamento.verification.networks import MAIN, REFERENCE, Attempt, Models, loaded_bytes, network
+from portamento.verification.networks import Attempt, Models, loaded_bytes
 from portamento.verification.overflow import check_overflow
 from portamento.verification.probe import NoInputs, Probe
 from portamento.verification.spool import Spool
 from portamento.verification.surroundings import Surroundings, check_surroundings
 from portamento.verification.task import check_task, main_row
-from portamento.verification.tolerance import LOOSEST_OUTPUT
 from portamento.verification.verdict import Implementation, Level, Levels, Verdict
 from portamento.verification.weights import Accounted, WeightsFound, check_account, check_by_value, link_weights
 from portamento.verification.weights.unreached import unreached_weights
 
-_SAME_ROUNDING_DB = 80  # two models that are this close have rounded alike, and neither costs anything
 _AROUND_THE_NETWORK = ("vocabulary", "decoding")
 
 
@@ -49,10 +48,11 @@ def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options)
     """Weights, settings, layers, the task, the cost, and the port's own runtime. A wrong port is a result."""
     require_memory_for(reference, port)
     accounted = check_account(reference, port)
+    defects = known_faults.defects_of(port, reference)
     try:
         models = Models(reference, port, probe, options.evaluate)
     except (MissingExtra, NoInputs) as error:
-        if not options.weights_suffice and not (accounted and accounted.outcome.fault):
+        if not options.weights_suffice and not defects and not (accounted and accounted.outcome.fault):
             raise
         verdict = _without_running(reference, port, accounted, error)
     else:
@@ -64,14 +64,21 @@ def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options)
             verdict.divergences[1:1] = _behind_the_front_end(models, accounted, options, verdict)
         else:
             with Spool() as spool:
-                verdict = _judge(models, models.compare(accounted, options.pairs, spool), surroundings, probe, options)
-        verdict.reference, verdict.port = (
-            Implementation(model.runner.description, model.runner.stand_in) for model in (models.reference, models.port)
-        )
+                attempt = models.compare(accounted, options.pairs, spool)
+                verdict = _judge(models, attempt, surroundings, probe, options, runs=not defects)
+        verdict.reference = _implementation(models.reference)
+        verdict.port = verdict.port or _implementation(models.port)
+    for defect in defects:
+        verdict.fail("task", defect)
+    known_faults.name_causes(verdict, accounted.known_causes if accounted else ())
     verdict.notes = list(dict.fromkeys([*reference.notes, *port.notes, *verdict.notes]))
     verdict.conclude(options.require)
     verdict.assumptions = _assumptions(reference, port, bool(verdict) and verdict.levels.outputs == "passed")
     return verdict
+
+
+def _implementation(model: LoadedModel) -> Implementation:
+    return Implementation(model.runner.description, model.runner.stand_in)
 
 
 def _behind_the_front_end(
@@ -107,7 +114,10 @@ def _without_running(reference: Artifact, port: Artifact, accounted: Accounted |
     return _verdict(accounted.outcome if accounted else NOT_RUN, [*outputs, note], task)
 
 
-def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: Probe, options: Options) -> Verdict:
+def _judge(
+    models: Models, attempt: Attempt, surroundings: Surroundings, probe: Probe, options: Options, runs: bool
+) -> Verdict:
+    """Unless the port `runs`, its own runtime is not started: it may crash."""
     main, wrong = attempt.main, attempt.wrong
     require_a_signal(main)
     faults = find_faults(wrong) if wrong else Faults([], main)
@@ -118,23 +128,21 @@ def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: 
     mapped = link_weights(main) if probe.gradients or not attempt.accounted else Mapped()
     weights = _weights(attempt, mapped)
     gradients = check_gradients(main, mapped) if probe.gradients and not wrong else Gradients()
-    row = main_row(main)
-    task = check_task(main, row, models.reference, models.port) if row else Judgement(NOT_RUN)
     controls = check_controls(main) if "state" in probe.vary and not wrong else NOT_RUN
     overflow = NOT_RUN if wrong else _overflow(models, attempt)
-    costed = cost.Costed(NOT_RUN) if wrong else _cost(models, attempt, options.budget, overflow)
-    if costed.cost and attempt.still_rounded and not all(said.equal for said in task.transcripts):
-        # Rounding that is still in changes words, which is what the cost measures. The labels must still agree.
-        task = models.reference.task.judge("", [], models.reference.vocabulary, models.port.vocabulary)
-    own_runtime = NOT_RUN if wrong else _own_runtime(models, attempt, options.budget)
+    decoded = check_decoding(models, attempt, probe, options.budget) if runs and not wrong else None
+    in_use = decoded or check_in_use(models, attempt, options.budget, overflow)
 
-    told = Outcome(notes=remarks.on(models, attempt, probe, costed.cost is not None))
-    beside_layers = (surroundings.input, gradients.outcome, controls, overflow, own_runtime)
+    told = Outcome(notes=remarks.on(models, attempt, probe, in_use.cost is not None))
+    beside_layers = (surroundings.input, gradients.outcome, controls, overflow, in_use.own_runtime)
+    settings = _only_if_failed(surroundings.decoding)
+    if decoded and settings.fault:
+        in_use = replace(in_use, words=NOT_RUN)  # another setting is why it writes another text
     verdict = _verdict(
-        weights.outcome,
-        [told, layers, *map(_only_if_failed, beside_layers)],
-        [task.outcome, _only_if_failed(surroundings.decoding), costed.outcome],
+        weights.outcome, [told, layers, *map(_only_if_failed, beside_layers)], [in_use.words, settings, in_use.costed]
     )
+    if in_use.runtime:
+        verdict.port = Implementation(f"{in_use.runtime}, with its layers in {models.port.runner.description}", False)
     comparisons = list(attempt.networks.values())
     if not attempt.unbounded or wrong:
         verdict.layers = [row for comparison in comparisons for row in comparison.layers()]
@@ -143,11 +151,9 @@ def _judge(models: Models, attempt: Attempt, surroundings: Surroundings, probe: 
     verdict.gradients = list(gradients.rows)
     verdict.cases = [name for comparison in comparisons for name in comparison.port_runs]
     verdict.padding = next((comparison.padding for comparison in comparisons if comparison.padding), None)
-    aligned = {said.audio: said.aligned_within for said in task.transcripts}
-    as_it_is = [replace(said, aligned_within=aligned.get(said.audio)) for said in costed.transcripts]
-    verdict.transcripts = as_it_is if as_it_is and task.transcripts else list(task.transcripts or as_it_is)
-    verdict.cost = costed.cost
-    verdict.coverage = coverage_of(comparisons, probe.vary, weights.unreached)
+    verdict.transcripts = list(in_use.transcripts)
+    verdict.cost = in_use.cost
+    verdict.coverage = coverage_of(comparisons, probe, weights.unreached)
     if faults.found:
         past_them = _past_the_layers(models, faults) if wrong is main else []
         around = [outcome.fault for outcome in (surroundings.decoding, *past_them) if outcome.fault]
@@ -181,31 +187,6 @@ def _overflow(models: Models, attempt: Attempt) -> Outcome:
     if rounding is None or rounding.in_float16 is None or attempt.port.obstacle:
         return NOT_RUN
     return check_overflow(attempt.main, models.port.runner, rounding.in_float16, rounding.scheme != "float16")
-
-
-def _cost(models: Models, attempt: Attempt, budget: float | None, overflow: Outcome) -> cost.Costed:
-    reference, port = attempt.reference, attempt.port
-    if not (port.rounding or attempt.still_rounded) or (overflow.fault and "raises" in overflow.fault.evidence[0]):
-        return cost.Costed(NOT_RUN)
-    baseline = models.load(REFERENCE, reference.original)
-    results = {
-        part: cost.run_as_they_are(comparison, network(baseline, part), network(models.port, part))
-        for part, comparison in attempt.networks.items()
-    }
-    costed = cost.check_cost(attempt.main, results.pop(MAIN), models.reference, budget)
-    alike = reference.rounding and port.rounding and reference.rounding.scheme == port.rounding.scheme
-    if alike and not attempt.still_rounded and costed.cost and costed.cost.snr_db > _SAME_ROUNDING_DB:
-        return cost.Costed(NOT_RUN)
-    notes = [
-        note for part, found in results.items() for note in cost.describe_others(cost.costs_of_a_part(found), part)
-    ]
-    return replace(costed, outcome=replace(costed.outcome, notes=(*costed.outcome.notes, *notes)))
-
-
-def _own_runtime(models: Models, attempt: Attempt, budget: float | None) -> Outcome:
-    cases = streaming.single_steps(attempt.main.port, [run.case for run in attempt.main.port_runs.values()])
-    port = attempt.port
-    return port.original.check_own_runtime(cases, models.port.task, budget if port.rounding else LOOSEST_OUTPUT)
 
 
 def _only_if_failed(outcome: Outcome) -> Outcome:

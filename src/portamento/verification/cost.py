@@ -92,10 +92,14 @@ def check_cost(comparison: Comparison, results: Results, reference: LoadedModel,
     transcripts = _transcripts(reference, main, results)
     if worst.passed:
         return Costed(Outcome("passed", notes=notes), worst, transcripts)
-    what = "of frame labels changed" if worst.measure == "labels" else "of the signal's amplitude is error"
-    evidence = f"{worst.fraction:.2%} {what}, and the budget is {worst.budget:.2%}."
+    return Costed(failed(over_budget(worst, worst.output), *notes), worst, transcripts)
+
+
+def over_budget(cost: Cost, layer: str) -> Divergence:
+    what = f"of {cost.labels} changed" if cost.measure == "labels" else "of the signal's amplitude is error"
+    evidence = f"{cost.fraction:.2%} {what}, and the budget is {cost.budget:.2%}."
     fix = "Keep more precision, or accept the cost with a larger --budget."
-    return Costed(failed(Divergence(worst.output, "cost over budget", fix, (evidence,)), *notes), worst, transcripts)
+    return Divergence(layer, "cost over budget", fix, (evidence,))
 
 
 def costs_of_a_part(results: Results) -> list[Cost]:

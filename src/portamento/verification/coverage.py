@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from portamento.errors import PortamentoError
 from portamento.model import VARIATIONS, Variation
 from portamento.verification.layers import Comparison
+from portamento.verification.probe import Probe
 from portamento.verification.recording import NO_LAYERS, is_output
 from portamento.verification.runs import Replay, Run
 from portamento.verification.streaming import stream_coverage
@@ -25,15 +26,16 @@ _NONE_FOR_A_STREAM = {
 }
 
 
-def coverage_of(comparisons: Sequence[Comparison], vary: Collection[Variation], unreached: Sequence[str]) -> Coverage:
+def coverage_of(comparisons: Sequence[Comparison], probe: Probe, unreached: Sequence[str]) -> Coverage:
     """The first comparison is that of the model's main network."""
     main = comparisons[0]
+    vary = probe.vary
     cases = [run.case for comparison in comparisons for run in comparison.port_runs.values()]
     tried = {case.variation for case in cases if case.variation in vary or not case.excerpt}
     skipped = [one for comparison in comparisons for one in comparison.skipped]
     for variation in VARIATIONS:
         if variation not in tried and all(one.variation != variation for one in skipped):
-            skipped.append(Skipped(variation, "", _why_not(variation, main, vary)))
+            skipped.append(Skipped(variation, "", probe.left_out.get(variation) or _why_not(variation, main, vary)))
     lengths = [run.case.length for run in main.port_runs.values() if run.case.length]
     return Coverage(
         shortest_input=min(lengths, default=None),

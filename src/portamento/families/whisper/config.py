@@ -6,6 +6,7 @@ from typing import Any
 
 from portamento.families.whisper.ids import SpecialIds
 from portamento.families.whisper.tokenizer import Tokenizer
+from portamento.model import Prompt
 from portamento.speech.log_mel import LogMel
 from portamento.tensors import Shape
 
@@ -64,6 +65,14 @@ class Config:
     """Its runtime takes one of OpenAI's tokenizers whatever the vocabulary's size, so that one is the model's."""
     obstacles: tuple[tuple[str, ...], ...] = ()
     """Why it can't be written for another layout than its own: each is a cause, and what to do about it."""
+
+    @property
+    def hears_speech(self) -> bool:
+        """Whether its features fit its encoder, and its special tokens its decoder."""
+        if self.ids is None or self.features.frames != 2 * self.encoder.positions:
+            return False
+        ids = [self.ids.end, *self.ids.opening(Prompt(next(iter(self.ids.languages), None)))]
+        return max(*ids, *self.ids.languages.values()) < self.vocabulary and len(ids) < self.decoder.positions
 
     def shapes(self) -> dict[str, Shape]:
         """By canonical name, in the order in which they are used."""

@@ -46,7 +46,7 @@ class WhisperFamily(Family):
         return WhisperArtifact(self, LAYOUTS[model.layout], model)
 
     def settings(self, model: Model) -> Mapping[str, Setting]:
-        return settings_of(model.config) | dict(LAYOUTS[model.layout].settings(model))
+        return settings_of(model.config, model.layout == "transformers") | dict(LAYOUTS[model.layout].settings(model))
 
     def exporters(self) -> Sequence[Target]:
         from portamento.families.whisper.exporters import EXPORTERS

@@ -14,6 +14,8 @@ class Layout(ABC):
     """Which is also its value of --to."""
     library: str
     """As its users call it: `whisper.cpp`."""
+    computes_positions = False
+    """Its runtime reads no table of the encoder's positions, and makes sinusoids instead."""
 
     @abstractmethod
     def recognises(self, checkpoint: Checkpoint) -> bool:

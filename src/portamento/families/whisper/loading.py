@@ -12,7 +12,7 @@ def as_loaded(
     runner: Runner, config: Config, decoder: Decoder | None, assumptions: tuple[Assumption, ...] = ()
 ) -> LoadedModel:
     """The runner takes FEATURES and TOKENS, and gives LOGITS. Without a decoder it can only be run on noise."""
-    if decoder:
+    if decoder and config.hears_speech:
         front_end = FrontEnd(config.features.sample_rate)
         return LoadedModel(runner, SEQ2SEQ, front_end, assumptions=assumptions, decoder=decoder)
     shape = (1, config.features.mels, 2 * config.encoder.positions)

@@ -73,13 +73,14 @@ class Runtime(Decoder):
         step = self.steps(encoded)
         return np.stack([step(opening), *(step([token]) for token in written[:-1])])
 
+    def choose(self, logits: Array, written: Sequence[int], prompt: Prompt) -> int:
+        return int(allowed_scores(logits, written, prompt.timestamps, self.ids, self.config.generation).argmax())
+
     def decode(self, encoded: Encoded, prompt: Prompt, most: int) -> list[int]:
         step, opening = self.steps(encoded), self.opening(prompt)
         written: list[int] = []
         while len(written) < min(most, self.most_tokens - len(opening)) and written[-1:] != [self.end]:
-            scores = step(written[-1:] or opening)
-            scores = allowed_scores(scores, written, prompt.timestamps, self.ids, self.config.generation)
-            written.append(int(scores.argmax()))
+            written.append(self.choose(step(written[-1:] or opening), written, prompt))
         return written
 
     def text(self, tokens: Sequence[int]) -> str:

@@ -1,10 +1,72 @@
 """What surrounds Whisper's network, in the same terms for every layout."""
 
+import re
 from dataclasses import asdict
+from typing import Any
 
+from portamento.families.companions import compact, digest
 from portamento.families.whisper.config import Config
+from portamento.families.whisper.ids import SpecialIds
+from portamento.families.whisper.standard import is_standard
+from portamento.families.whisper.tokenizer import Tokenizer
 from portamento.model import Setting
 
+_OPENAI = "OpenAI's"
+_TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
 
-def settings_of(config: Config) -> dict[str, Setting]:
-    return {name: Setting("input", value) for name, value in asdict(config.features).items()}
+
+def settings_of(config: Config, in_transformers_files: bool = False) -> dict[str, Setting]:
+    """transformers' files can fix a language, and may lack a tokenizer. Other runtimes then bring OpenAI's."""
+    settings = {name: Setting("input", value) for name, value in asdict(config.features).items()}
+    if config.ids is None:
+        return settings
+    vocabulary = _tokens(config.tokenizer, config.ids, config.vocabulary)
+    presumed = in_transformers_files and config.tokenizer is None
+    special = {name: token for name, token in asdict(config.ids).items() if name != "languages"}
+    decoding = _generation(config, config.ids)
+    if in_transformers_files and config.ids.languages:
+        decoding |= {"fixed language": config.generation.language, "translates": config.generation.translate}
+    return (
+        settings
+        | {
+            "special ids": Setting("vocabulary", special),
+            "languages": Setting("vocabulary", dict(config.ids.languages)),
+        }
+        | {name: Setting("vocabulary", value, presumed) for name, value in vocabulary.items()}
+        | {name: Setting("decoding", value) for name, value in decoding.items()}
+    )
+
+
+def added_words(tokenizer: Tokenizer | None, ids: SpecialIds, vocabulary: int) -> dict[int, str]:
+    """The tokens of a fine-tune's own that the model can write."""
+    languages = set(ids.languages.values())
+    return {
+        token: text
+        for token, text in sorted(tokenizer.added.items() if tokenizer else ())
+        if ids.first_timestamp <= token < vocabulary and token not in languages and not _TIMESTAMP.fullmatch(text)
+    }
+
+
+def _tokens(tokenizer: Tokenizer | None, ids: SpecialIds, vocabulary: int) -> dict[str, Any]:
+    pieces = _OPENAI
+    if tokenizer is not None and not is_standard(tokenizer):
+        pieces = digest([piece.hex() for piece in tokenizer.pieces])
+    return {"the tokenizer's text": pieces, "added tokens": compact(added_words(tokenizer, ids, vocabulary))}
+
+
+def _generation(config: Config, ids: SpecialIds) -> dict[str, Any]:
+    """Only what the files state. Each runtime has its own way to keep special tokens out of a text."""
+    generation, decoder = config.generation, config.decoder
+    lists = {"suppressed tokens": generation.suppressed, "tokens suppressed at first": generation.suppressed_first}
+    stated: dict[str, Any] = {
+        name: sorted({token for token in tokens if 0 <= token <= ids.end})
+        for name, tokens in lists.items()
+        if tokens is not None
+    }
+    every_head = {(layer, head) for layer in range(decoder.layers) for head in range(decoder.heads)}
+    upper_half = {(layer, head) for layer, head in every_head if layer >= decoder.layers // 2}
+    # Converters write the upper half where they know of no heads, and a distilled model may name its parent's.
+    heads = set(generation.alignment_heads or ())
+    if heads and heads <= every_head and heads != upper_half:
+        stated["alignment heads"] = sorted(heads)
+    return stated

@@ -23,7 +23,7 @@ from portamento.speech.features import network_inputs
 from portamento.tensors import Array
 from portamento.verification.probe.arrays import from_inputs
 from portamento.verification.probe.speech import at_lengths, brief_variations, from_clips
-from portamento.verification.probe.tokens import from_decoder
+from portamento.verification.probe.tokens import from_decoder, too_slow
 from portamento.verification.probe.trying import accepts
 from portamento.verification.probe.unprompted import Speech, fixed_lengths, unprompted
 from portamento.verification.runs import Replay
@@ -56,6 +56,8 @@ class Probe:
     assumptions: list[Assumption] = field(default_factory=list)
     """What had to be guessed to make the cases. Like `notes`, it is known once they are made."""
     notes: list[str] = field(default_factory=list)
+    left_out: dict[Variation, str] = field(default_factory=dict)
+    """Variations of which no case was made on purpose, and why."""
 
     @property
     def rate(self) -> int:
@@ -106,7 +108,9 @@ class Probe:
         if self.inputs is not None:
             return from_inputs(inputs, reference.runner, self.vary, both)
         if decoder := next((model.decoder for model in models if model.decoder), None):
-            return from_decoder(self.clips(FrontEnd(decoder.sample_rate)), decoder, self.vary)
+            self.left_out = too_slow(reference.runner, self.vary)
+            vary = [variation for variation in self.vary if variation not in self.left_out]
+            return from_decoder(self.clips(FrontEnd(decoder.sample_rate)), decoder, vary, whole)
         heard = next((model for model in models if model.front_end), None)
         if heard is None or heard.front_end is None:
             return self._without_a_front_end(models, both)

@@ -21,11 +21,16 @@ class Piece:
 def pieces(clip: Clip, sample_rate: int, most_kept: int) -> Iterator[Piece]:
     """The clip, or windows that cover it. Layers can be kept on `most_kept` samples."""
     small = most_kept >= _SMALL_MODEL_SECONDS * sample_rate
-    window, size = (_SMALL_MODEL_SECONDS if small else _LARGE_MODEL_SECONDS) * sample_rate, clip.samples.size
+    return windows(clip, sample_rate, (_SMALL_MODEL_SECONDS if small else _LARGE_MODEL_SECONDS) * sample_rate)
+
+
+def windows(clip: Clip, sample_rate: int, window: int) -> Iterator[Piece]:
+    """The clip, or pieces of `window` samples that cover it."""
+    size = clip.samples.size
     if size <= window:
         yield Piece(clip)
         return
-    latest = size - ALWAYS_WHOLE_SECONDS * sample_rate  # what is left over may be too short to run
+    latest = size - min(ALWAYS_WHOLE_SECONDS * sample_rate, window)  # what is left over may be too short to run
     for start in (min(start, latest) for start in range(0, size, window)):
         samples = clip.samples[start : start + window]
         name = f"{clip.name}, {start / sample_rate:.0f} to {(start + samples.size) / sample_rate:.0f} s"

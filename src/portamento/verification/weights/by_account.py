@@ -1,9 +1,10 @@
 """For two models of one family: each of the port's weights is held to what the source says it must be."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from portamento.errors import some
-from portamento.model import Artifact, Divergence, Expected, Outcome
+from portamento.model import Account, Artifact, Canonical, Divergence, Expected, Outcome
 from portamento.model.findings import PASSED, failed
 from portamento.tensors import Rounded, Tensors
 from portamento.tensors.distance import distance
@@ -25,6 +26,7 @@ class Accounted:
     """What each of the port's weights should hold, by its own name."""
     differing: dict[str, float] = field(default_factory=dict)
     """If nothing is wrong but values: the canonical layers that have others, and by what share of their size."""
+    known_causes: Sequence[Divergence] = ()
 
     def after(self, comparison: Comparison) -> Outcome:
         """Weights that differ are no fault if the layers show that their differences cancel."""
@@ -57,6 +59,10 @@ def check_account(reference: Artifact, port: Artifact) -> Accounted | None:
     account = source and port.account(source)
     if not source or not account:
         return None
+    return replace(_held(source, account), known_causes=account.known_causes)
+
+
+def _held(source: Canonical, account: Account) -> Accounted:
     expected = {f"{place}": one for place, one in enumerate(account.expected)}
     stored = {place: one.stored for place, one in expected.items()}
     shares = for_each(stored, lambda place, _: _difference(expected[place]), "Comparing weights")
