@@ -79,7 +79,7 @@ def describe_coverage(coverage: Coverage) -> list[str]:
     if coverage.windowed:
         lines.append(f"run in windows: {some(coverage.windowed)}")
     if coverage.outputs_only:
-        lines.append(f"only outputs on {some(coverage.outputs_only, 2)}; layers on the shorter inputs")
+        lines.append(f"only outputs on {some(coverage.outputs_only, 2)}; layers on the others")
     by_reason = defaultdict(list)
     for one in coverage.skipped:
         by_reason[one.reason].append(one.case or one.variation)

@@ -81,7 +81,7 @@ def _variations(decoder: Decoder, speech: Array, opening: list[int], written: li
     earlier = (feed((backwards, other)),)
     return [
         Case(
-            "a full window, and the longest text",
+            "a full window with the longest text",
             feed((full_window, longest)),
             variation="length",
             length=full_window.size,
