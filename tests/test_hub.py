@@ -236,7 +236,8 @@ def test_a_large_file_is_taken_only_if_it_is_known():
 @pytest.mark.parametrize(
     ("files", "said"),
     [
-        ("ggml-tiny.bin ggml-base.bin", "ggml"),
+        ("ggml-tiny.bin ggml-base.bin", "o/n/ggml-base.bin@v1"),
+        ("ggml-silero-v5.bin", "voice activity"),
         ("saved_model.pb variables/variables.index", "SavedModel"),
         ("1.pt 2.pt train.yaml", "o/n/1.pt@v1"),
         ("README.md", "holds no checkpoint"),

@@ -18,7 +18,8 @@ STARTS = {  # the first five are as h5py, TensorFlow's protos, gguf and flatbuff
     "SavedModel": SAVED_MODEL,
     "frozen TensorFlow graph": b"\n1\n\x15serving_default_input\x12\x0bPlaceholder*\x0b",
     "GGUF": b"GGUF\x03\x00\x00\x00\x01\x00\x00\x00\x00\x00\x00\x00",
-    "ggml": (0x67676D6C).to_bytes(4, "little") + (51865).to_bytes(4, "little"),
+    "ggml": (0x67676D6C).to_bytes(4, "little") + (32000).to_bytes(4, "little"),
+    "voice activity": b"lmgg\x0a\0\0\0silero-16k",
     "OpenVINO": b'<?xml version="1.0"?>\n<net name="Model0" version="11">',
     "Kaldi": b"\0B<TransitionModel> <Topology> ",
 }

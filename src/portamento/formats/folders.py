@@ -130,6 +130,13 @@ def _is_side_table(path: Path) -> bool:
     return bool(TRAINING_STATE.fullmatch(path.name)) or path.name.endswith((".pkl", ".pickle", ".npy", "filters.npz"))
 
 
+def _without_conversions(found: list[Path]) -> list[Path]:
+    """A ggml file beside a checkpoint of another format was made from that. Beside a side table, it is the model."""
+    converted = [path for path in found if sniff(path) == "ggml"]
+    others = [path for path in found if path not in converted]
+    return converted if converted and all(map(_is_side_table, others)) else others
+
+
 def _refuse_foreign(files: Iterable[Path]) -> None:
     """Name the largest model among these, if any is of a format that we don't read."""
     kinds = {path: kind for path in files if path.is_file() and (kind := foreign_format(path))}
@@ -148,6 +155,8 @@ def checkpoint_in(folder: Path) -> Path:
     found = (
         [usual] if usual else sorted(folder.glob("*.index.json")) or sorted(filter(_is_checkpoint, folder.iterdir()))
     )
+    if len(found) > 1:
+        found = _without_conversions(found)
     if all(map(_is_side_table, found)):
         _refuse_foreign(sorted(folder.iterdir()))
     if len(found) == 1:

@@ -26,7 +26,7 @@ Sizes = Mapping[str, int]
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".npz", ".pdparams", ".onnx")
 """The most wanted first."""
 
-_READABLE = (".index.json", *WEIGHT_ENDINGS, ".pth.tar", ".pt.tar", ".mlmodel", ".tflite")
+_READABLE = (".index.json", *WEIGHT_ENDINGS, ".pth.tar", ".pt.tar", ".mlmodel", ".tflite", ".ggml")
 _MAYBE_WEIGHTS = (".bin", ".npz")  # also language models, mel banks and feature statistics
 _N_GRAMS = re.compile(r"\barpa\b|\dgram|(\b|_|ken)lm(\b|_)|language.model")
 _NO_PART = re.compile(
@@ -57,7 +57,7 @@ def _is_weights(path: str) -> bool:
     if foreign.called(name):
         return True
     if name.endswith(_MAYBE_WEIGHTS):
-        return bool(re.search("model|weight|param|adapter|checkpoint|coreml", name)) and not _N_GRAMS.search(name)
+        return bool(re.search("model|weight|param|adapter|checkpoint|coreml|ggml", name)) and not _N_GRAMS.search(name)
     return name.endswith(_READABLE) and not re.search("cmvn|stats", name)
 
 
@@ -74,8 +74,10 @@ def _checkpoints(top: list[str]) -> list[str]:
     readable = [name for name in top if name.endswith(_READABLE) and not foreign.called(name)]
     readable = [name for name in readable if not TRAINING_STATE.fullmatch(name)]
     indexes = [name for name in readable if name.endswith(".index.json")]
+    weights = list(filter(_is_weights, readable))
+    originals = [name for name in weights if "ggml" not in name]  # a ggml file beside another is its conversion
     best: dict[str, str] = {}
-    for name in sorted(indexes or list(filter(_is_weights, readable)) or readable, key=_rank):
+    for name in sorted(indexes or originals or weights or readable, key=_rank):
         stem = PurePosixPath(name.removesuffix(".index.json").removesuffix(".tar")).stem
         best.setdefault(stem, name)
     return sorted(best.values())

@@ -12,6 +12,7 @@ from portamento.formats import folders, hub, limits, msgpack, npz, paddle, safet
 from portamento.formats.coreml.blobs import missing_weights
 from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.formats.ctranslate2 import reader as ctranslate2
+from portamento.formats.ggml import reader as ggml
 from portamento.formats.sniff import sniff
 from portamento.formats.storage import members
 from portamento.formats.text import read_settings
@@ -137,6 +138,7 @@ _READERS: dict[str, Callable[[Path], Checkpoint]] = {
     "onnx": _read_onnx,
     "tflite": _read_tflite,
     "ctranslate2": ctranslate2.read,
+    "ggml": ggml.read,
     "mil": lambda path: _read_coreml(path, compiled=True),
     "mlmodel": lambda path: _read_coreml(path, compiled=False),
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from portamento.errors import PortamentoError
 from portamento.formats import foreign
+from portamento.formats.ggml import header as ggml
 from portamento.formats.reads import only_looking
 from portamento.formats.torch import LEGACY_MAGIC
 
@@ -48,6 +49,7 @@ _FORMATS = (
     (rb"\x93NUMPY", "npy"),
     (rb"(?s).{4}TFL3", "tflite"),
     (rb"(?s)[\x02-\x20]\0\0\0.\0[A-Z]\w*(Spec|Base|Big|AAN|Relative)\0", "ctranslate2"),
+    (ggml.MARK, "ggml"),
     (rb'(?s).{4}\0\0\0\0\{|.{8}\{\s*"', "safetensors"),
     (rb"(?s)\x80[\x02-\x05].{0,12}" + re.escape(LEGACY_MAGIC), "torch-legacy"),
     (rb"\x80[\x02-\x05]", "pdparams"),
@@ -60,7 +62,7 @@ _FORMATS = (
 )
 
 
-_SURE = ("zip", "npy", "tflite", "ctranslate2", "safetensors", "torch-legacy")
+_SURE = ("zip", "npy", "tflite", "ctranslate2", "ggml", "safetensors", "torch-legacy")
 """Their marks are too long for raw values to start with one by chance."""
 
 
@@ -125,5 +127,5 @@ def sniff(path: Path) -> str:
             raise PortamentoError(f"{path} {problem}", advice)
     raise PortamentoError(
         f"{path} is not a checkpoint of any known format (it starts with {head[:16]!r})",
-        "Portamento reads torch, safetensors, npz, Paddle, Flax msgpack, ONNX, Core ML, CTranslate2 and LiteRT.",
+        "Portamento reads torch, safetensors, npz, Paddle, Flax msgpack, ONNX, Core ML, CTranslate2, ggml and LiteRT.",
     )

@@ -2,10 +2,12 @@
 
 from portamento.families.whisper.onnx_export.targets import ONNX, SHERPA_ONNX
 from portamento.families.whisper.transformers.write import TRANSFORMERS
+from portamento.families.whisper.whisper_cpp.write import WHISPER_CPP
 from portamento.targets.target import Target
 
 EXPORTERS: list[Target] = [
     TRANSFORMERS,
+    WHISPER_CPP,
     ONNX,
     SHERPA_ONNX,
 ]

@@ -2,8 +2,10 @@
 
 from portamento.families.whisper.layout import Layout
 from portamento.families.whisper.transformers.layout import TransformersLayout
+from portamento.families.whisper.whisper_cpp.layout import WhisperCppLayout
 
 _LAYOUTS: list[Layout] = [
+    WhisperCppLayout(),  # before openai-whisper, whose names it has
     TransformersLayout(),
 ]
 

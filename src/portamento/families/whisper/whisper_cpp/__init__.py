@@ -1,0 +1,1 @@
+"""Whisper as whisper.cpp has it: one ggml file."""

@@ -1,0 +1,1 @@
+"""whisper.cpp's model file, which is ggml's first container and not GGUF."""
