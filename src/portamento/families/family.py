@@ -53,6 +53,17 @@ class Family(ABC):
         """Whether those who have it in float16 compute in float16 too."""
         return True
 
+    def runs_from_tensors(self, checkpoint: Checkpoint) -> bool:
+        """False if its runtime reads the files by itself, and so would never see a changed tensor."""
+        return True
+
+    def tied(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> list[list[str]] | None:
+        """Each group of names, stored or not, that is one weight under this config.json. None if that isn't known.
+
+        The token embedding comes first in its group.
+        """
+        return []
+
     def artifact(self, model: Model) -> Artifact:
         from portamento.families.checkpoint_artifact import CheckpointArtifact
 
