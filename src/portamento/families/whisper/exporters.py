@@ -1,5 +1,6 @@
 """Every library and runtime that Whisper is written for. None imports a framework until it has to."""
 
+from portamento.families.whisper.ctranslate2.write import CTRANSLATE2
 from portamento.families.whisper.onnx_export.targets import ONNX, SHERPA_ONNX
 from portamento.families.whisper.transformers.write import TRANSFORMERS
 from portamento.families.whisper.whisper_cpp.write import WHISPER_CPP
@@ -10,4 +11,5 @@ EXPORTERS: list[Target] = [
     WHISPER_CPP,
     ONNX,
     SHERPA_ONNX,
+    CTRANSLATE2,
 ]

@@ -1,0 +1,1 @@
+"""Whisper as CTranslate2 stores it, and as faster-whisper runs it."""
