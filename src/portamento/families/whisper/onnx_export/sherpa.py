@@ -15,6 +15,9 @@ from portamento.model import Prompt
 
 _BATCH, _TOKENS, _FRAMES = "n_audio", "n_tokens", "n_frames"
 
+Heads = Sequence[tuple[int, int]]
+"""The layer and the head of each cross-attention that times words."""
+
 
 def _stacked(parts: Sequence[Value]) -> Value:
     return parts[0].graph.op("Concat", *(part.apply("Unsqueeze", [0]) for part in parts), axis=0)
@@ -30,7 +33,7 @@ def encoder_graph(network: Network) -> Graph:
     return graph
 
 
-def decoder_graph(network: Network) -> Graph:
+def decoder_graph(network: Network, timing_heads: Heads) -> Graph:
     """Its own caches have a fixed length, of which the first `offset` positions are filled."""
     graph, config = network.graph, network.config
     layers, heads = config.decoder.layers, config.decoder.heads
@@ -41,6 +44,7 @@ def decoder_graph(network: Network) -> Graph:
     offset = graph.input("offset", [1], np.int64)
     filled = [cache.cut(2, 0, offset) for cache in caches]
     added: list[tuple[Value, Value]] = []
+    attentions: list[Value] = []
 
     def remember(number: int, keys: Value, values: Value) -> tuple[Value, Value]:
         added.append((keys, values))
@@ -52,7 +56,9 @@ def decoder_graph(network: Network) -> Graph:
 
     def listen(number: int, queries: Value) -> Value:
         keys, values = (network.by_head(part.apply("Gather", number), heads) for part in audio)
-        return attend(queries, keys, values)[0]
+        gathered, weights = attend(queries, keys, values)
+        attentions.append(weights)
+        return gathered
 
     logits = network.decoder(tokens, offset.apply("Squeeze"), remember, listen)
     graph.output("logits", logits, [_BATCH, _TOKENS, config.vocabulary])
@@ -60,6 +66,11 @@ def decoder_graph(network: Network) -> Graph:
     for letter, cache, past, new in zip("kv", caches, filled, zip(*added, strict=True), strict=True):
         updated = graph.op("Concat", past, _stacked(new), cache.cut(2, end), axis=2)
         graph.output(f"out_n_layer_self_{letter}_cache", updated, cache_shape)
+    if timing_heads:
+        chosen = graph.op(
+            "Concat", *(attentions[layer].apply("Gather", [head], axis=1) for layer, head in timing_heads), axis=1
+        )
+        graph.output("cross_attention_weights", chosen, [_BATCH, len(timing_heads), _TOKENS, _FRAMES])
     return graph
 
 
@@ -67,10 +78,10 @@ def _listed(items: Iterable[Any]) -> str:
     return ",".join(map(str, items))
 
 
-def metadata(config: Config, ids: SpecialIds, tokenizer: Tokenizer) -> dict[str, Any]:
+def metadata(config: Config, ids: SpecialIds, tokenizer: Tokenizer, timing_heads: Heads) -> dict[str, Any]:
     """The encoder's. sherpa-onnx takes every special id from here, and works none out from the vocabulary's size."""
     language = next(iter(ids.languages), None)  # sherpa-onnx overwrites it
-    return {
+    entries = {
         "model_type": "whisper",
         "version": 1,
         "n_mels": config.features.mels,
@@ -88,7 +99,7 @@ def metadata(config: Config, ids: SpecialIds, tokenizer: Tokenizer) -> dict[str,
         "sot_prev": ids.previous,
         "sot_sequence": _listed(ids.opening(Prompt(language, timestamps=True))),
         "eot": ids.end,
-        "blank_id": tokenizer.pieces.index(b" "),
+        "blank_id": tokenizer.pieces.index(b" ") if b" " in tokenizer.pieces else ids.end,
         "translate": ids.translate,
         "transcribe": ids.transcribe,
         "no_speech": ids.no_speech,
@@ -97,12 +108,16 @@ def metadata(config: Config, ids: SpecialIds, tokenizer: Tokenizer) -> dict[str,
         "all_language_tokens": _listed(ids.languages.values()),
         "all_language_codes": _listed(ids.languages),
     }
+    if timing_heads:
+        entries["n_alignment_heads"] = len(timing_heads)
+        entries["alignment_heads"] = _listed(f"{layer}:{head}" for layer, head in timing_heads)
+    return entries
 
 
 def tokens_table(tokenizer: Tokenizer, ids: SpecialIds) -> str:
     """sherpa-onnx prints every token that is listed, and passes over the rest. So the special ones are left out."""
     special = range(ids.end, ids.first_timestamp + TIMESTAMPS)
-    added = {token: text.encode() for token, text in sorted(tokenizer.added.items()) if token not in special}
-    spellings = dict(enumerate(tokenizer.pieces)) | added
+    added = [token for token, name in tokenizer.added.items() if token not in special or not name.startswith("<|")]
+    spellings = {token: tokenizer.bytes_of(token) for token in (*range(len(tokenizer.pieces)), *sorted(added))}
     # One of OpenAI's tokens is empty, and a line can't start with a space.
     return "".join(f"{b64encode(piece).decode() or '='} {token}\n" for token, piece in spellings.items())

@@ -1,7 +1,6 @@
 """`--to onnx` and `--to sherpa-onnx`. The builders are imported when they are asked for."""
 
 from portamento.backends.onnx import require_onnx
-from portamento.targets.graphs import CPU_OPTION
 from portamento.targets.target import Bundle, Job, Target
 
 
@@ -19,5 +18,5 @@ def _plan_sherpa(job: Job) -> Bundle:
     return plan_sherpa(job)
 
 
-ONNX = Target("onnx", _plan_onnx, {"word_times": bool} | CPU_OPTION, runtime=True)
-SHERPA_ONNX = Target("sherpa-onnx", _plan_sherpa, CPU_OPTION, runtime=True)
+ONNX = Target("onnx", _plan_onnx, {"word_times": bool}, runtime=True, schemes=("int8",))
+SHERPA_ONNX = Target("sherpa-onnx", _plan_sherpa, {"word_times": bool}, runtime=True, schemes=("int8",))
