@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from portamento.families.checkpoint_account import StoredLayout
+from portamento.families.checkpoint_account import StoredLayout, is_rounded
 from portamento.families.family import Family
-from portamento.families.weight_norms import find_weight_norms, is_narrow, unfolded
+from portamento.families.weight_norms import find_weight_norms, unfolded
 from portamento.model import Account, Artifact, Canonical, LoadedModel, Model, Overrides, Rounding, Setting
 from portamento.tensors import Rounded, Tensor, Tensors, ops
 from portamento.tensors.dtypes import FLOAT16, FLOAT32, is_float
@@ -51,7 +51,7 @@ class CheckpointArtifact(Artifact):
 
     def rounding(self) -> Rounding | None:
         """A rounded weight norm is listed as its folded weight, which every kind of reference has or can give."""
-        if not any(map(is_narrow, self.model.checkpoint.values())) or not (rounded := self._layout.rounded()):
+        if not any(map(is_rounded, self.model.checkpoint.values())) or not (rounded := self._layout.rounded()):
             return None
         elements: Counter[str] = Counter()
         for tensor in rounded.values():

@@ -28,6 +28,8 @@ USUAL_NAMES = (
     "model.pdparams",
     "model.onnx",
     "encoder.onnx",
+    "weights.safetensors",
+    "weights.npz",
 )
 UNITS_NAMES = ("units.txt", "lang_char.txt", "vocab.txt", "tokens.txt", "words.txt")
 """Where the labels of a WeNet or PaddleSpeech model usually are, the likeliest first."""

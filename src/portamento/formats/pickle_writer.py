@@ -5,7 +5,7 @@ import struct
 
 
 def plain(value: object) -> bytes:
-    """Text, a number, None, or a tuple of them."""
+    """Text, a number, None, or a tuple or a dict of them."""
     if isinstance(value, tuple):
         return row(*map(plain, value))
     if isinstance(value, str):

@@ -110,7 +110,12 @@ class Reviver:
     def _module(self, state: dict[str, Any]) -> dict[str, Any]:
         """A whole pickled `torch.nn.Module`, as its `state_dict()` would be."""
         hidden = self(state.get("_non_persistent_buffers_set", []))
-        parts = {name: item for part in _MODULE_PARTS for name, item in self(state[part]).items()}
+        parts: dict[str, Any] = {}
+        for part in (state[name] for name in _MODULE_PARTS):
+            entries = part.entries if isinstance(part, Record) else part
+            for name in hidden:  # before they are revived, since such a buffer may be sparse
+                entries.pop(name, None)
+            parts |= self(part)
         return {name: item for name, item in parts.items() if item is not None and name not in hidden}
 
     def _torch(self, name: str, args: tuple[Any, ...]) -> Any:

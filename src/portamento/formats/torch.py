@@ -154,13 +154,19 @@ def _pickled(tensor: Tensor, key: str) -> bytes:
     return emit.call("torch._utils", "_rebuild_tensor_v3", *args, emit.name("torch", tensor.dtype.name))
 
 
-def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """A state dict that `torch.load` takes with `weights_only=True` and with `mmap=True`."""
+def write(path: Path, tensors: Mapping[str, Tensor], under: str = "", beside: Mapping[str, Any] | None = None) -> None:
+    """A state dict that `torch.load` takes with `weights_only=True` and with `mmap=True`.
+
+    With `under`, it is that key's value in an outer dict, which also has the plain data of `beside`.
+    """
     entries = (
         emit.plain(name) + _pickled(tensor, str(key)) + pickle.SETITEM
         for key, (name, tensor) in enumerate(tensors.items())
     )
-    header = pickle.PROTO + b"\x02" + pickle.EMPTY_DICT + b"".join(entries) + pickle.STOP
+    pickled = pickle.EMPTY_DICT + b"".join(entries)
+    if under:
+        pickled = emit.plain(dict(beside or {})) + emit.plain(under) + pickled + pickle.SETITEM
+    header = pickle.PROTO + b"\x02" + pickled + pickle.STOP
     with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in (("data.pkl", header), ("byteorder", b"little"), ("version", b"3\n")):
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)

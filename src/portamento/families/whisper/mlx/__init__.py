@@ -1,0 +1,1 @@
+"""Whisper as mlx-whisper loads it."""
