@@ -12,7 +12,7 @@ from portamento.model import Assumption
 from portamento.report.files import check_report, check_report_beside, read_pairs, write_report
 from portamento.report.verdict import as_text, headline
 from portamento.sources.classes import showing_tracebacks
-from portamento.sources.named import Weights, open_model, refuse_idle_settings, with_classes
+from portamento.sources.named import Weights, meant_beside, open_model, refuse_idle_settings, with_classes
 from portamento.sources.probes import levels_of, probe_of
 from portamento.sources.source import Place, load_options_of
 from portamento.verification.compare import Options, compare
@@ -77,6 +77,8 @@ def verify(
     reference, port = with_classes([reference, port], weights, load_options, probe)
     reference = open_model(reference, load_options, probe)
     port = open_model(port, load_options.for_port(), probe)
+    if probe.inputs is None:
+        reference, port = meant_beside(reference, port), meant_beside(port, reference)
     refuse_idle_settings(load_options, reference, port)
     check_report(report, [*reference.files, *port.files])
     if fix is not None:

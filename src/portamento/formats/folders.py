@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path, PureWindowsPath
 
 from portamento.errors import PortamentoError, some
+from portamento.formats.graph_files import SUBFOLDER, graphs_among, graphs_in
 from portamento.formats.sniff import foreign_format, sniff
 
 USUAL_NAMES = (
@@ -47,6 +48,7 @@ _COMPANIONS = (
     *("*vocabulary.json", "*vocabulary.txt"),
     *("*.model", "*.spm", "*.tiktoken", "*.jinja", "alphabet.json", "*cmvn*", "mean_std.json"),
     *("ctc.onnx", "decoder.onnx", "model-streaming.onnx", "*.onnx.data", "*.onnx_data"),
+    *("*decoder*.onnx", "*-tokens.txt"),
     *("Manifest.json", "metadata.json", "coremldata.bin", "portamento.json", "README.md"),
 )
 _COMPANION = re.compile("|".join(map(fnmatch.translate, _COMPANIONS)))
@@ -63,6 +65,8 @@ def companions_of(models: Iterable[Path]) -> list[Path]:
     for folder in {path if path.is_dir() else path.parent for path in models}:
         found += [path for path in folder.glob("*") if is_companion(path.name)]
         found += folder.glob(f"{LANGUAGE_MODEL}/*")
+        if folder.name == SUBFOLDER:
+            found += [path for path in folder.parent.glob("*") if is_companion(path.name)]
     return found
 
 
@@ -148,12 +152,25 @@ def _refuse_foreign(files: Iterable[Path]) -> None:
         raise kinds[path].refusal(path)
 
 
+def _encoder_in(folder: Path) -> Path | None:
+    """Where the folder's only model is an encoder's graph with its decoder's."""
+    homes = [home for home in (folder, folder / SUBFOLDER) if graphs_among(graphs_in(home))]
+    if not homes:
+        return None
+    others = (path for path in folder.iterdir() if not _is_side_table(path) and ".onnx" not in path.name)
+    if any(path.name.endswith(".index.json") or _is_checkpoint(path) for path in others):
+        return None
+    return homes[0] / graphs_among(graphs_in(homes[0]))[0]
+
+
 def checkpoint_in(folder: Path) -> Path:
     usual = next((folder / name for name in USUAL_NAMES if (folder / name).is_file()), None)
     if usual is None and _is_ctranslate2(folder):
         usual = folder / "model.bin"
     if usual is None:
         refuse_training_shards(folder)
+        if encoder := _encoder_in(folder):
+            return encoder
     found = (
         [usual] if usual else sorted(folder.glob("*.index.json")) or sorted(filter(_is_checkpoint, folder.iterdir()))
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from portamento.errors import PortamentoError, first_line, some, suggest
 from portamento.formats import foreign
 from portamento.formats.folders import checkpoint_in, is_coreml
-from portamento.formats.hub_files import WEIGHT_ENDINGS, named_by, select
+from portamento.formats.hub_files import WEIGHT_ENDINGS, above_its_graphs, named_by, select
 
 _ID = re.compile(r"(?P<repository>(?a:\w[\w.-]*/\w[\w.-]*))(?P<inner>(/[^/@]+)*)/?(@(?P<revision>[^@\s]+))?")
 
@@ -107,7 +107,9 @@ def _fetch(address: _Address) -> Path:
 
 def _download(address: _Address, everything: dict[str, int]) -> Path:
     folder, named = address.inner, ""
-    if address.inner in everything:
+    if above := above_its_graphs(address.inner, everything):
+        folder, named = above
+    elif address.inner in everything:
         folder, _, named = address.inner.rpartition("/")
     prefix = f"{folder}/" if folder else ""
     sizes = {path.removeprefix(prefix): size for path, size in everything.items() if path.startswith(prefix)}

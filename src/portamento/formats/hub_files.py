@@ -18,6 +18,7 @@ from portamento.formats.folders import (
     USUAL_NAMES,
     is_companion,
 )
+from portamento.formats.graph_files import SUBFOLDER, graphs_among, graphs_with
 from portamento.formats.text import read_bytes, read_settings
 
 Sizes = Mapping[str, int]
@@ -106,6 +107,33 @@ def _inner_models(sizes: Sizes) -> list[str]:
     return sorted(packages | {path.rpartition("/")[0] for path in loose})
 
 
+def _graphs(sizes: Sizes, named: str) -> list[str]:
+    """An encoder's graph and its decoder's, in this folder or its subfolder. `named` may be either, or that."""
+    others = [path for path in sizes if "/" not in path and not path.endswith(".onnx")]
+    if not named and any(map(_is_weights, _checkpoints(others))):
+        return []
+    for home in ("", f"{SUBFOLDER}/"):
+        names = [path.removeprefix(home) for path in sizes if path.startswith(home)]
+        names = [name for name in names if "/" not in name]
+        if named in ("", home.removesuffix("/")):
+            found = graphs_among(names)
+        else:
+            found = graphs_with(named.removeprefix(home), names) if named.startswith(home) else []
+        if found and found[0] not in USUAL_NAMES:
+            return [home + name for name in found]
+    return []
+
+
+def above_its_graphs(inner: str, everything: Sizes) -> tuple[str, str] | None:
+    """For the subfolder of graphs or a file in it: the folder with their JSON files, and the path from there."""
+    found = re.fullmatch(rf"((?P<above>.*)/)?(?P<named>{SUBFOLDER}(/[^/]+)?)", inner)
+    if found is None:
+        return None
+    prefix = inner.removesuffix(found["named"])
+    sizes = {path.removeprefix(prefix): size for path, size in everything.items() if path.startswith(prefix)}
+    return (found["above"] or "", found["named"]) if _graphs(sizes, found["named"]) else None
+
+
 def select(sizes: Sizes, named: str, label: str, revision: str) -> Selection:
     """Among the files of one folder, by their paths inside it.
 
@@ -117,6 +145,8 @@ def select(sizes: Sizes, named: str, label: str, revision: str) -> Selection:
     if kind := foreign.called(named):
         raise kind.refusal(f"{label}/{named}")
     usual = [name for name in USUAL_NAMES if name in top]
+    if (named or not usual) and (graphs := _graphs(sizes, named)):
+        return Selection(named, graphs, list(_companions(sizes)))
     found = [named] if named else usual[:1] or _checkpoints(top)
     if len(found) == 1:
         together = next((group for group in _TOGETHER if found[0] in group), found)

@@ -13,6 +13,7 @@ from portamento.formats.coreml.blobs import missing_weights
 from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.formats.ctranslate2 import reader as ctranslate2
 from portamento.formats.ggml import reader as ggml
+from portamento.formats.graph_files import graphs_in, graphs_with, joined
 from portamento.formats.sniff import sniff
 from portamento.formats.storage import members
 from portamento.formats.text import read_settings
@@ -43,7 +44,17 @@ def open_checkpoint(source: str | os.PathLike[str], weightless: bool = False) ->
     checkpoint = _read_index(path) if kind == "index" else read_file(path, kind)
     if isinstance(checkpoint, CoreMLCheckpoint) and checkpoint.missing and not weightless:
         raise missing_weights(checkpoint.missing, checkpoint.path)
+    if named_by_folder and checkpoint.format == "onnx":
+        checkpoint = _with_its_decoder(checkpoint)
     return replace(checkpoint, named_by_folder=named_by_folder)
+
+
+def _with_its_decoder(encoder: Checkpoint) -> Checkpoint:
+    """All sorts of models have an encoder.onnx. It needs its decoder.onnx if its metadata describes that."""
+    names = graphs_with(encoder.path.name, graphs_in(encoder.path.parent))
+    if not names or (encoder.path.name in folders.USUAL_NAMES and "n_text_layer" not in encoder.metadata):
+        return encoder
+    return joined([encoder, *(read_file(encoder.path.with_name(name)) for name in names[1:])])
 
 
 def read_file(path: Path, kind: str | None = None) -> Checkpoint:

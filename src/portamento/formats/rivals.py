@@ -5,6 +5,7 @@ from pathlib import Path
 
 from portamento.errors import PortamentoError, some
 from portamento.formats.folders import COMPILED_MARKS, PACKAGE_DATA, UNITS_NAMES, USUAL_NAMES, files_under
+from portamento.formats.graph_files import SUBFOLDER, graphs_among, graphs_in
 from portamento.formats.text import read_settings
 
 _PREFERRED = {
@@ -51,6 +52,14 @@ def _overriding(own: Path, folder: Path) -> Iterator[str]:
         yield "processor_config.json"
 
 
+def _other_models(output: Path, graphs: Collection[str]) -> Iterator[str]:
+    """What the folder would stand for, sooner than for these graphs in its subfolder."""
+    yield from (name for name in USUAL_NAMES if (output / name).is_file())
+    yield from graphs_among(graphs_in(output))
+    chosen = graphs_among({*graphs, *graphs_in(output / SUBFOLDER)})
+    yield from (f"{SUBFOLDER}/{name}" for name in chosen if name not in graphs)
+
+
 def refuse_rivals(output: Path, new: Path, outgoing: Collection[str]) -> None:
     """`new` is about to be merged into `output`, from which the `outgoing` files go."""
     rivals: dict[str, str] = {}
@@ -59,6 +68,10 @@ def refuse_rivals(output: Path, new: Path, outgoing: Collection[str]) -> None:
         for rival in (inner / one for one in _overriding(new / name, output / inner)):
             if (output / rival).is_file() and rival.as_posix() not in outgoing:
                 rivals.setdefault(rival.as_posix(), name)
+    if graphs := graphs_among(graphs_in(new / SUBFOLDER)):
+        for kept in _other_models(output, graphs):
+            if kept not in outgoing:
+                rivals.setdefault(kept, f"{SUBFOLDER}/{graphs[0]}")
     if rivals:
         raise PortamentoError(
             f"{output} holds {some(rivals, 8)}, which would be loaded instead of the port's "

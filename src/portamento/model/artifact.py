@@ -1,7 +1,7 @@
 """Anything that can be verified: a checkpoint, a folder, a graph, a trace or a live object."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -120,6 +120,10 @@ class Artifact(ABC):
     def decoder(self, threads: int = 0) -> Decoder | None:
         """For a model that writes token by token: the runtime that its users run. Raises MissingExtra without that."""
         return None
+
+    def alone(self, inputs: Collection[str]) -> "Artifact":
+        """If a file that was named brought others along: that file by itself, unless the inputs are for the whole."""
+        return self
 
     def check_own_runtime(self, cases: Sequence[Case], task: Task, budget: float | None) -> Outcome:
         """Where `load` gives a stand-in for a runtime: hold the runtime itself to that."""

@@ -6,8 +6,10 @@ from typing import Any
 from portamento import extras
 from portamento.backends.live import LiveArtifact
 from portamento.backends.onnx import require_onnx
+from portamento.errors import PortamentoError, some
 from portamento.families import FAMILIES
 from portamento.formats.coreml.program import CoreMLCheckpoint
+from portamento.formats.graph_files import JoinedGraphs
 from portamento.formats.reading import open_checkpoint
 from portamento.formats.tflite.reader import TfliteCheckpoint
 from portamento.model import Artifact, LoadOptions, Model
@@ -32,7 +34,8 @@ def open_artifact(given: Any, load_options: LoadOptions, probe: Probe | None = N
             probe.constants.update(trace.arguments)
         return trace
     if whole.format == "onnx":
-        return open_graph(whole, load_options)
+        graph = open_graph(whole, load_options)
+        return graph if probe.inputs is None else graph.alone(probe.inputs)
     if isinstance(whole, TfliteCheckpoint):
         extras.require("ai_edge_litert", "running a .tflite file")
         from portamento.backends.litert.artifact import LiteRtArtifact
@@ -56,7 +59,14 @@ def open_graph(checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact:
     from portamento.backends.onnx.artifact import OnnxArtifact
 
     claimed = (family.open_graph(checkpoint, load_options) for family in FAMILIES.values())
-    return next(filter(None, claimed), None) or OnnxArtifact(checkpoint)
+    if artifact := next(filter(None, claimed), None):
+        return artifact
+    if isinstance(checkpoint, JoinedGraphs):
+        raise PortamentoError(
+            f"{checkpoint.path.parent} holds several checkpoints: {some(checkpoint.graphs)}",
+            "Give the file that you mean. If they are one model, the config.json that says which kind is missing.",
+        )
+    return OnnxArtifact(checkpoint)
 
 
 def with_inferred_config(model: Model, probe: Probe) -> Model:

@@ -129,6 +129,11 @@ def open_model(given: Any, load_options: LoadOptions, probe: Probe | None = None
     return artifact
 
 
+def meant_beside(artifact: Artifact, other: Artifact) -> Artifact:
+    """One file of several stands for its whole model only beside a model that is known to be whole."""
+    return artifact if other.has_family or other.settings() else artifact.alone(())
+
+
 def refuse_idle_settings(load_options: LoadOptions, *models: Artifact) -> None:
     if not any(model.has_family for model in models):
         typed_choices(load_options.settings, WAVEFORM_SETTINGS, "--set", "a model of no known family")

@@ -1,6 +1,6 @@
 """Anyone's ONNX file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from portamento.backends.onnx.graph import OnnxGraph, read_graph
@@ -12,8 +12,11 @@ from portamento.tensors import Checkpoint, Tensor, Tensors
 
 
 class OnnxArtifact(Artifact):
-    def __init__(self, checkpoint: Checkpoint, graph: OnnxGraph | None = None) -> None:
-        """`graph` stands in place of the file's own."""
+    def __init__(
+        self, checkpoint: Checkpoint, graph: OnnxGraph | None = None, naming: Callable[[str], str | None] | None = None
+    ) -> None:
+        """`graph` stands in place of the file's own, to which `naming` is given."""
+        self._naming = naming
         self.checkpoint = checkpoint
         self.files = (checkpoint.path, *checkpoint.files)
         self._graph = graph
@@ -23,6 +26,7 @@ class OnnxArtifact(Artifact):
     def graph(self) -> OnnxGraph:
         if self._graph is None:
             self._graph = read_graph(self.checkpoint)
+            self._graph.naming = self._naming
         return self._graph
 
     def runner(self, device: str | None = None, threads: int = 0, by_role: bool = False) -> OnnxRunner:

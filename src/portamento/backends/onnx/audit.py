@@ -3,7 +3,7 @@
 Nothing here, or in a family's account, comes from the builders: a mistake in one must not be made twice.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import dropwhile, pairwise
@@ -110,6 +110,10 @@ class Audit:
             Folded(stored.shape, FLOAT32, read, wanted.terms) if wanted.terms else Computed(stored.shape, FLOAT32, read)
         )
         self.expected.append(Expected(self._prefix + name, stored, lazy, wanted.sources))
+
+    def claim(self, names: Iterable[str]) -> None:
+        """Initialisers that are checked as part of a weight, such as its steps."""
+        self._claimed.update(names)
 
     def hold_bias(self, operand: Operand | None, wanted: Wanted | None) -> None:
         """No bias, on either side, is the same as a bias of zeros."""

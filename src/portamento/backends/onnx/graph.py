@@ -4,7 +4,7 @@ Functions are inlined, nodes are sorted, and no two values share a name. Every c
 outermost graph, whether the file held it there, in a subgraph or in a node, and is read only when it is needed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,10 +39,13 @@ class OnnxGraph:
     plans: dict[Any, Any] = field(default_factory=dict)
     """Ways to run it. They hold no weights, so graphs that differ only in those share them."""
     _names: set[str] = field(default_factory=set)
+    naming: Callable[[str], str | None] | None = None
+    """From the name that its nodes give a layer to the one that it goes by. None for what is no layer of the model."""
 
     def copy(self) -> "OnnxGraph":
         """To be edited."""
-        return OnnxGraph(self.model.clone(), dict(self.tensors), set(self.incidental), False, {}, set(self._names))
+        model, tensors, incidental = self.model.clone(), dict(self.tensors), set(self.incidental)
+        return OnnxGraph(model, tensors, incidental, False, {}, set(self._names), self.naming)
 
     def holding(self, tensors: Tensors) -> "OnnxGraph":
         return replace(self, tensors=self.tensors | tensors, as_stored=False)

@@ -17,7 +17,7 @@ _QUANTISED = re.compile(r"uantize|^QLinear|^Q[A-Z]|Integer|NBits|Bnb4|Q4$")
 
 
 def is_quantised(node: ir.Node) -> bool:
-    return bool(_QUANTISED.search(node.op_type)) or is_scaled_weight(node)
+    return bool(_QUANTISED.search(node.op_type)) or is_scaled_weight(node) or _table_lookups(node) is not None
 
 
 def is_scaled_weight(node: ir.Node) -> bool:
@@ -30,6 +30,21 @@ def is_scaled_weight(node: ir.Node) -> bool:
         return False
     is_float = ir.DataType(node.attributes["to"].as_int()).is_floating_point()
     return is_float and any(value is not None and value.is_initializer() for value in readers[0].inputs)
+
+
+def _table_lookups(node: ir.Node) -> tuple[ir.Node, ir.Node] | None:
+    """For a Cast of entries from an int8 table, each then multiplied by its own step: the Gather of each of those."""
+    entries = node.inputs[0].producer() if node.op_type == "Cast" and node.inputs[0] is not None else None
+    if entries is None or entries.op_type != "Gather" or entries.inputs[0] is None:
+        return None
+    readers = node.outputs[0].consumers()
+    if entries.inputs[0].dtype != ir.DataType.INT8 or [reader.op_type for reader in readers] != ["Mul"]:
+        return None
+    others = (value.producer() for value in readers[0].inputs if value is not None and value is not node.outputs[0])
+    steps = next(others, None)
+    if steps is None or steps.op_type != "Gather" or steps.inputs[1] is not entries.inputs[1]:
+        return None
+    return entries, steps
 
 
 def _grid(node: ir.Node, scale: int, zero: int, axis: int = 1) -> Grid:
@@ -201,6 +216,19 @@ def _scaled_weight(reals: Reals, node: ir.Node) -> None:
         (scaling,) = node.outputs[0].consumers()
         (scale,) = (value for value in scaling.inputs if value is not node.outputs[0])
         scaling.outputs[0].replace_all_uses_with(packed.scaled(reals, node, reals.fixed(scale)))
+    elif lookups := _table_lookups(node):
+        _scaled_entries(reals, node, *lookups)
+
+
+def _scaled_entries(reals: Reals, cast: ir.Node, entries: ir.Node, steps: ir.Node) -> None:
+    """A table with a column for each entry has the grid of a product's matrix, so a tied one stays one weight."""
+    table, scale = entries.inputs[0], steps.inputs[0]
+    assert table is not None and scale is not None
+    if len(table.shape or ()) != 2 or entries.attributes.get_int("axis", 0) not in (1, -1):
+        raise Obstacle("scales a table's entries along another axis than its columns")
+    (scaling,) = cast.outputs[0].consumers()
+    (found,) = reals.like(scaling, "Gather", [reals.real(table, Grid(scale, None, -1)), entries.inputs[1]], {"axis": 1})
+    reals.graph.supplant(scaling.outputs[0], found)
 
 
 LOWERINGS: dict[str, Callable[[Reals, ir.Node], None]] = {

@@ -37,7 +37,9 @@ def product_giving(wiring: Wiring, value: str) -> Product:
 def _int8_product(wiring: Wiring, value: str, bias: Operand | None) -> Product:
     """Each column's step multiplies the result, and each channel's smoothing, if any, the rows."""
     scaling = wiring.maker(value)
+    ranges = None
     if wiring.made_by(scaling.inputs[0], "Mul"):  # by each frame's own range
+        ranges = scaling.inputs[1]
         scaling = wiring.maker(scaling.inputs[0])
     node = wiring.maker(wiring.before(scaling.inputs[0], ["Cast"]), "MatMulInteger")
     scales = [wiring.constant(wiring.maker(scaling.inputs[1], "Mul"), 1).name]
@@ -47,6 +49,10 @@ def _int8_product(wiring: Wiring, value: str, bias: Operand | None) -> Product:
         smoothing = wiring.maker(wiring.before(rows, ["Reshape"]), "Mul")
         scales.append(wiring.constant(smoothing, 1).name)
         rows = smoothing.inputs[0]
+    elif wiring.made_by(rows, "Div") and wiring.made_by(wiring.maker(rows).inputs[1], "Max"):
+        rows, divisor = wiring.maker(rows).inputs
+        if divisor != ranges:
+            raise Miswired("it divides its rows by their ranges, and doesn't multiply its result by them")
     return Product(rows, wiring.constant(node, 1), False, bias, tuple(scales))
 
 

@@ -16,7 +16,7 @@ from onnx import helper
 from portamento.backends.onnx.attributes import set_attributes
 from portamento.backends.onnx.draws import RANDOM
 from portamento.backends.onnx.graph import OnnxGraph
-from portamento.backends.onnx.scopes import Guard, carrying, inner_nodes, reads, spans
+from portamento.backends.onnx.scopes import Guard, carrying, inner_nodes, reads, renamed, spans
 from portamento.backends.onnx.sessions import embedded, is_small, open_session, passes_as_array
 from portamento.backends.onnx.unfuse import unfused
 from portamento.tensors.dtypes import FLOAT32, is_float
@@ -44,6 +44,8 @@ class Plan:
         self.noisy_loops = [node.name or node.op_type for node in self.nodes if self._has_random_inside(node)]
         self.live, self.carried = carrying(self.nodes, {str(value.name) for value in main.inputs})
         self.spans = spans(self.nodes, self.live, self.guards)
+        if graph.naming:
+            self.spans = renamed(self.spans, graph.naming)
         self.makers = {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
         self.last_use = {name: index for index, names in enumerate(self.reads) for name in names}
         self.last_use |= dict.fromkeys(self.outputs, len(self.nodes))

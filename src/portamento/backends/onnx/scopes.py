@@ -3,8 +3,8 @@
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -169,3 +169,8 @@ def spans(nodes: Sequence[Any], live: Collection[int], guards: Sequence[Guard]) 
             name = path if number == 1 else f"{path}#{number}"
             found.append(Span(name, tuple(members), Layer(kind if leaf else "block", leaf)))
     return sorted(found, key=lambda span: span.nodes[-1])
+
+
+def renamed(found: Sequence[Span], naming: Callable[[str], str | None]) -> list[Span]:
+    """Only the modules that `naming` knows."""
+    return [replace(span, name=name) for span in found if span.scoped and (name := naming(span.name))]

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -72,9 +72,20 @@ def _declared(value: Any) -> Declared:
 
 
 def _node(proto: Any) -> Node:
-    plain = (onnx.AttributeProto.INT, onnx.AttributeProto.INTS, onnx.AttributeProto.FLOAT)
+    plain = (onnx.AttributeProto.INT, onnx.AttributeProto.INTS, onnx.AttributeProto.FLOAT, onnx.AttributeProto.STRING)
     attributes = {one.name: helper.get_attribute_value(one) for one in proto.attribute if one.type in plain}
     return Node(proto.op_type, proto.name, tuple(proto.input), tuple(proto.output), attributes)
+
+
+def _nodes(graph: Any) -> Iterator[Node]:
+    """An If comes after the nodes of its branches, and takes its condition and then the results of each."""
+    for proto in graph.node:
+        node = _node(proto)
+        branches = {one.name: one.g for one in proto.attribute} if node.operator == "If" else {}
+        for branch in (branches[name] for name in ("then_branch", "else_branch") if name in branches):
+            yield from _nodes(branch)
+            node = replace(node, inputs=(*node.inputs, *(value.name for value in branch.output)))
+        yield node
 
 
 class Wiring:
@@ -88,7 +99,7 @@ class Wiring:
             raise DamagedFile(checkpoint.path, f"is not a whole ONNX file ({first_line(error)})") from error
         self.inputs = {value.name: _declared(value) for value in graph.input if value.name not in checkpoint}
         self.outputs = {value.name: _declared(value) for value in graph.output}
-        self._all = [_node(proto) for proto in graph.node]
+        self._all = list(_nodes(graph))
         self._makers = {name: node for node in self._all for name in node.outputs}
         self._readers: dict[str, list[Node]] = defaultdict(list)
         self._layers: dict[str, list[Node]] = defaultdict(list)
@@ -153,11 +164,15 @@ class Wiring:
             raise Miswired(f"{value} doesn't come from {' or '.join(operators) or 'a node'}")
         return node
 
+    def is_made(self, value: str) -> bool:
+        """By a node, and so neither an input nor a constant."""
+        return value in self._makers
+
     def made_by(self, value: str, *operators: str) -> bool:
         return value in self._makers and self._makers[value].operator in operators
 
     def readers(self, value: str) -> list[Node]:
-        return self._readers.get(value, [])
+        return list(self._readers.get(value, ()))
 
     def before(self, value: str, operators: Collection[str]) -> str:
         """The value that became this one through nodes of these operators, by their first inputs."""

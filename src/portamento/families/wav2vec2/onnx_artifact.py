@@ -10,6 +10,7 @@ from portamento.backends.onnx.graph_set import GraphSet
 from portamento.families.companions import preprocessor_in
 from portamento.families.wav2vec2 import onnx_account, transformers_files
 from portamento.families.wav2vec2.settings import settings_beside
+from portamento.formats.graph_files import JoinedGraphs
 from portamento.model import (
     Account,
     Arrays,
@@ -114,6 +115,8 @@ class AudioGraph(GraphSet):
 
 
 def open_graph(checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact | None:
+    if isinstance(checkpoint, JoinedGraphs):
+        return None
     if export := open_export(checkpoint, FAMILY):
         if len(export.files) > 1 or not export.record.keys() >= _RECORDED:
             raise damaged_record(checkpoint)

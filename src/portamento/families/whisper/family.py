@@ -45,6 +45,11 @@ class WhisperFamily(Family):
 
         return WhisperArtifact(self, LAYOUTS[model.layout], model)
 
+    def open_graph(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact | None:
+        from portamento.families.whisper.onnx_check.opening import open_graph
+
+        return open_graph(checkpoint, load_options)
+
     def settings(self, model: Model) -> Mapping[str, Setting]:
         return settings_of(model.config, model.layout == "transformers") | dict(LAYOUTS[model.layout].settings(model))
 
