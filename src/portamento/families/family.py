@@ -25,6 +25,10 @@ class Family(ABC):
     def layout_of(self, checkpoint: Checkpoint) -> str | None:
         """The library whose names these are, or None if this isn't the family. Never raises on a damaged model."""
 
+    def defers(self, checkpoint: Checkpoint, load_options: LoadOptions) -> bool:
+        """Whether the class that its config names should run it, wherever such a class will do."""
+        return False
+
     @abstractmethod
     def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
         """Settle the config, and check every name and shape against it."""

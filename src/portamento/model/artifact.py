@@ -78,6 +78,8 @@ class Setting:
     value: Any
     presumed: bool = False
     """The files don't state it: it is what such a model needs. A port is never failed on a presumption of its own."""
+    kin: str = ""
+    """The library in whose terms alone it is stated. It is not missed in a model that has none of that kin."""
 
 
 class Artifact(ABC):

@@ -48,14 +48,15 @@ class Source:
     def family(self, load_options: LoadOptions, among: Collection[str] | None = None) -> Family | None:
         """The family to read it as: one of `among`, or else one that can be run."""
         family = recognise(self.checkpoint)
-        if family and (family.runs if among is None else family.name in among):
+        suits = family is not None and (family.runs if among is None else family.name in among)
+        if family and suits and not family.defers(self.checkpoint, load_options):
             return family
         # A config beside the file describes the whole file, not a part of it nor several files together.
         whole = not load_options.take or (load_options.gaps_only and not self.altered)
         described = load_options.config or (whole and not self.composed and LIBRARY.layout_of(self.checkpoint))
         if described and (among is None or LIBRARY.name in among):
             return LIBRARY
-        return family if among is None else None
+        return family if suits or among is None else None
 
     def read(self, family: Family, load_options: LoadOptions) -> Model:
         model = family.read(self.checkpoint, load_options)

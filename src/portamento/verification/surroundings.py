@@ -82,8 +82,8 @@ def _check_part(part: str, reference: Mapping[str, Setting], port: Mapping[str, 
             evidence += lines
             if wanted[name].presumed:
                 evidence.append(f"The reference's files don't state {name}: that is what such a model needs.")
-    for side, own, other in (("reference", wanted, found), ("port", found, wanted)):
-        if alone := [name for name, setting in own.items() if name not in other and not setting.presumed]:
+    for side, own, other in (("reference", wanted, port), ("port", found, reference)):
+        if alone := _unmatched(own, other):
             notes.append(f"Only the {side} has these {part} settings, so they were not compared: {some(alone, 6)}.")
     if evidence:
         if len(evidence) > _MOST_LINES:
@@ -91,6 +91,17 @@ def _check_part(part: str, reference: Mapping[str, Setting], port: Mapping[str, 
         return failed(replace(_FAULTS[part], evidence=tuple(evidence)), *notes)
     compared = any(not found[name].presumed for name in shared)
     return Outcome("passed" if compared else "not_run", notes=tuple(notes))
+
+
+def _unmatched(own: Mapping[str, Setting], other: Mapping[str, Setting]) -> list[str]:
+    """Where they are of one family, its own terms stand in for those of a library that only one of them has."""
+    kin = {"", *(setting.kin for setting in other.values())}
+    return [
+        name
+        for name, setting in own.items()
+        if not setting.presumed and (name not in other or other[name].part != setting.part)
+        if setting.kin in kin or not own.keys() & other.keys()
+    ]
 
 
 def _plain(value: Any) -> Any:

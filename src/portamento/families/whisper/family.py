@@ -19,6 +19,9 @@ class WhisperFamily(Family):
     def layout_of(self, checkpoint: Checkpoint) -> str | None:
         return next((name for name, layout in LAYOUTS.items() if layout.recognises(checkpoint)), None)
 
+    def defers(self, checkpoint: Checkpoint, load_options: LoadOptions) -> bool:
+        return LAYOUTS[self.layout_of(checkpoint) or "transformers"].defers(checkpoint, load_options)
+
     def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
         return LAYOUTS[self.layout_of(checkpoint) or "transformers"].read(checkpoint, load_options)
 

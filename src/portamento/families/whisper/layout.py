@@ -21,6 +21,10 @@ class Layout(ABC):
     def recognises(self, checkpoint: Checkpoint) -> bool:
         """Never raises, and is quick, since every checkpoint that is opened is shown to it."""
 
+    def defers(self, checkpoint: Checkpoint, load_options: LoadOptions) -> bool:
+        """As `Family.defers`."""
+        return False
+
     @abstractmethod
     def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
         """The config as this runtime will have it, with every name and shape checked against that."""

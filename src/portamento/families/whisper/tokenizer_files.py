@@ -13,7 +13,7 @@ from portamento.families.whisper.token_names import END, ids_in
 from portamento.families.whisper.tokenizer import Tokenizer, piece_of
 from portamento.formats.text import read_bytes, read_text
 
-__all__ = ["find_tokenizer", "ids_in", "read_merges", "read_tokenizer"]
+__all__ = ["NotBytePairs", "find_tokenizer", "ids_in", "read_merges", "read_tokenizer"]
 
 WHOLE, VOCABULARY, MERGES, SETTINGS = "tokenizer.json", "vocab.json", "merges.txt", "tokenizer_config.json"
 COMPANIONS = (WHOLE, VOCABULARY, MERGES, SETTINGS, "added_tokens.json", "special_tokens_map.json", "normalizer.json")
@@ -22,18 +22,24 @@ _MOST_TOKENS = 2**21
 _Id = Annotated[int, Field(ge=0, lt=_MOST_TOKENS)]
 
 
+class NotBytePairs(PortamentoError):
+    """A sound tokenizer, of a kind that Whisper's runtimes don't have."""
+
+
 class _AddedToken(BaseModel):
     id: _Id
     content: str
 
 
 class _Pieces(BaseModel):
-    vocab: dict[str, _Id]
+    vocab: dict[str, _Id] | list[Any]
+    type: str = "BPE"
 
 
 class _Whole(BaseModel):
     model: _Pieces
     added_tokens: list[_AddedToken] = []
+    decoder: dict[str, Any] | None = None
 
 
 class _Merges(BaseModel):
@@ -73,6 +79,12 @@ def read_tokenizer(path: Path) -> Tokenizer:
     if path.name == WHOLE or (path.name != VOCABULARY and b'"added_tokens"' in data):
         whole = _parsed(path, _Whole, data)
         vocabulary = whole.model.vocab
+        if (
+            whole.model.type != "BPE"
+            or isinstance(vocabulary, list)
+            or "ByteLevel" not in str(whole.decoder or "ByteLevel")
+        ):
+            raise NotBytePairs(f"{path} is not a byte-level BPE tokenizer", "Only transformers can run such a model.")
         own = {token.id: token.content for token in whole.added_tokens}
         named = set(own.values())
         added = {token: name for token, name in added.items() if name not in named} | own

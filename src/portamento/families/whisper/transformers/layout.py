@@ -1,74 +1,66 @@
-"""Recognise and read a Whisper model that has transformers' names."""
+"""A Whisper model that has transformers' names."""
 
-import json
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 from portamento import extras
-from portamento.families.companions import optional_settings
-from portamento.families.whisper.config import FAMILY, OUTPUT_LAYER, Config, Generation, Stack
-from portamento.families.whisper.ids import ids_by_size
+from portamento.families.library import family as library
 from portamento.families.whisper.layout import Layout
-from portamento.families.whisper.tokenizer import Tokenizer
-from portamento.model import Decoder, FrontEnd, LoadedModel, LoadOptions, Model
+from portamento.families.whisper.transformers.names import holds_more, prefix_of, to_canonical
+from portamento.families.whisper.transformers.reading import LAYOUT, class_in, config_beside, read_model, saved_of
+from portamento.formats.text import read_settings
+from portamento.model import Decoder, Divergence, LoadedModel, LoadOptions, Model, Setting
 from portamento.recipes.ledger import Plan
-from portamento.speech.log_mel import LogMel
 from portamento.tensors import Checkpoint
 
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {
-    chr(256 + n): b for n, b in enumerate(b for b in range(256) if b not in _PRINTABLE)
-}
+_CLASS, _WITHOUT_A_HEAD = "WhisperForConditionalGeneration", "WhisperModel"
 
 
 class TransformersLayout(Layout):
-    name = "transformers"
+    name = LAYOUT
     library = "transformers"
 
     def recognises(self, checkpoint: Checkpoint) -> bool:
-        marks = ("model.encoder.conv1.weight", "model.decoder.layers.0.encoder_attn.q_proj.weight")
-        return (
-            all(name in checkpoint for name in marks)
-            and checkpoint["model.decoder.embed_tokens.weight"].shape[0] > 51_000
-        )
+        """A class that has more than Whisper's tensors, or code of its own, is its library's to run."""
+        if prefix_of(checkpoint) is None:
+            return False
+        settings = config_beside(checkpoint)
+        if class_in(settings) in (_CLASS, _WITHOUT_A_HEAD):
+            return True
+        return not holds_more(checkpoint) and not (settings.get("model_type") == "whisper" and "auto_map" in settings)
+
+    def defers(self, checkpoint: Checkpoint, load_options: LoadOptions) -> bool:
+        """A WhisperModel returns no logits, so it is ours only where it has to write text."""
+        settings = config_beside(checkpoint)
+        if load_options.config and not (load_options.gaps_only and settings):
+            settings = read_settings(load_options.config)
+        if settings.get("model_type") != "whisper":
+            return False
+        return class_in(settings) == _WITHOUT_A_HEAD or (not class_in(settings) and prefix_of(checkpoint) == "")
 
     def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
-        folder = checkpoint.path.parent
-        stated, generation = (optional_settings(folder / f"{name}.json") for name in ("config", "generation_config"))
-        encoder, decoder = (
-            Stack(*(stated[key] for key in (f"{side}_layers", f"{side}_attention_heads", f"{side}_ffn_dim", positions)))
-            for side, positions in (("encoder", "max_source_positions"), ("decoder", "max_target_positions"))
-        )
-        ids = ids_by_size(stated["vocab_size"])
-        tokenizer = None
-        if (folder / "tokenizer.json").is_file():
-            found = json.loads((folder / "tokenizer.json").read_bytes())
-            pieces = sorted(found["model"]["vocab"], key=found["model"]["vocab"].get)[: ids.end]
-            added = {token["id"]: token["content"] for token in found["added_tokens"]}
-            tokenizer = Tokenizer(tuple(bytes(map(_BYTE_OF.__getitem__, piece)) for piece in pieces), added)
-        config = Config(
-            stated["d_model"],
-            stated["vocab_size"],
-            encoder,
-            decoder,
-            LogMel(stated["num_mel_bins"]),
-            stated.get("activation_function", "gelu"),
-            OUTPUT_LAYER not in checkpoint,
-            ids,
-            tokenizer,
-            Generation(
-                tuple(generation.get("suppress_tokens") or ()),
-                tuple(generation.get("begin_suppress_tokens") or ()),
-                tuple(map(tuple, generation.get("alignment_heads") or ())) or None,
-            ),
-            {"config.json": stated},
-        )
-        return Model(FAMILY, self.name, checkpoint, config, FrontEnd())
+        return read_model(checkpoint, load_options)
 
     def canonical(self, model: Model) -> Plan:
-        plan = Plan()
-        for name, tensor in model.checkpoint.items():
-            plan.put((name,), {name.removeprefix("model."): tensor})
-        return plan
+        return to_canonical(model.checkpoint, model.config.tied)
+
+    def settings(self, model: Model) -> Mapping[str, Setting]:
+        """Two folders are compared in all that transformers makes of their files."""
+        saved = saved_of(model.config)
+        assert saved is not None
+        settings = {}
+        if saved.settings is not None:
+            described = replace(model, config=library.Config(_CLASS, saved.settings, saved.folder))
+            found = library.LibraryFamily().settings(described)
+            settings = {name: replace(setting, kin=self.library) for name, setting in found.items()}
+        if not saved.states_features:
+            settings |= {name: Setting("input", value, True) for name, value in asdict(model.config.features).items()}
+        return settings
+
+    def defects(self, model: Model) -> list[Divergence]:
+        saved = saved_of(model.config)
+        return list(saved.defects) if saved else []
 
     def loaded(self, model: Model, device: str | None) -> LoadedModel:
         _require_the_library()
