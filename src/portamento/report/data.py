@@ -8,9 +8,10 @@ from typing import Any
 
 
 def as_data(value: Any) -> Any:
-    """Fields that start with an underscore are left out. NaN and infinity, which JSON lacks, become null."""
+    """Fields that start with an underscore, or are marked `hidden`, are left out. NaN and infinity become null."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if not field.name.startswith("_")]
+        shown = (field for field in dataclasses.fields(value) if not field.metadata.get("hidden"))
+        names = [field.name for field in shown if not field.name.startswith("_")]
         return {name: as_data(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
         return {str(key): as_data(item) for key, item in value.items()}

@@ -59,7 +59,7 @@ class Config:
     tokenizer: Tokenizer | None = None
     """None if the files hold none."""
     generation: Generation = Generation()
-    carried: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    carried: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False, metadata={"hidden": True})
     """What only the source's layout has a use for, to be written back to it."""
     tokenizer_by_size: bool = False
     """Its runtime takes one of OpenAI's tokenizers whatever the vocabulary's size, so that one is the model's."""

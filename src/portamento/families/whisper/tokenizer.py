@@ -9,6 +9,8 @@ _VISIBLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
 _LETTER_OF = {byte: 256 + n for n, byte in enumerate(byte for byte in range(256) if byte not in _VISIBLE)}
 _BYTE_OF = {letter: byte for byte, letter in _LETTER_OF.items()} | dict.fromkeys(_LETTER_OF, 0xFFFD)
 
+_HIDDEN = {"hidden": True}  # too long for a report
+
 
 def spelling_of(piece: bytes) -> str:
     """As vocab.json has it: `Ġthe` for b" the"."""
@@ -25,11 +27,11 @@ def piece_of(spelling: str) -> bytes:
 
 @dataclass(frozen=True)
 class Tokenizer:
-    pieces: tuple[bytes, ...] = field(repr=False)
+    pieces: tuple[bytes, ...] = field(repr=False, metadata=_HIDDEN)
     """The byte pairs, by id, which is their rank. They end before the end-of-text token."""
-    added: Mapping[int, str] = field(default_factory=dict, repr=False, hash=False)
+    added: Mapping[int, str] = field(default_factory=dict, repr=False, hash=False, metadata=_HIDDEN)
     """Every later token that the files name: the special ones, the timestamps, and any that a fine-tune added."""
-    late_pieces: frozenset[int] = field(default=frozenset(), repr=False, compare=False)
+    late_pieces: frozenset[int] = field(default=frozenset(), repr=False, compare=False, metadata=_HIDDEN)
     """Those of `added` that are byte pairs too, and are spelled as such."""
     files: tuple[Path, ...] = field(default=(), compare=False)
     """What it was read from, if those are a tokenizer's own files."""

@@ -10,7 +10,7 @@ from portamento.model.facts import typed
 from portamento.model.model import Use
 from portamento.speech.log_mel import LogMel
 
-_SIZES = {"feature_size": 80, "sampling_rate": 16_000, "n_fft": 400, "hop_length": 160, "chunk_length": 30}
+_SIZES = {"feature_size": 80, "sampling_rate": 16_000, "n_fft": 400, "hop_length": 160}
 _FIXED = {"feature_extractor_type": "WhisperFeatureExtractor", "padding_value": 0.0, "padding_side": "right"}
 """Any other value of these gives features that only transformers makes."""
 # The extractor works out the first three afresh, and normalises only if the call itself asks it to.
@@ -19,7 +19,7 @@ _LARGEST = 2**20
 
 
 def _use(key: str, value: Any) -> Use:
-    if key in _SIZES or key in _FIXED:
+    if key in (*_SIZES, *_FIXED, "chunk_length"):
         return "read"
     if key == "dither":
         return "surrounding" if value else "inert"
@@ -36,7 +36,8 @@ def read_features(folder: Path | None, mels: int, positions: int, remarks: Remar
     remarks.read(path, stated, _use)
     fix = "Give it the feature extractor that it was trained with."
     try:
-        size = {key: _size(path, key, stated.get(key, default)) for key, default in _SIZES.items()}
+        size = {key: _size(path, key, stated.get(key, default), int) for key, default in _SIZES.items()}
+        seconds = _size(path, "chunk_length", stated.get("chunk_length", 30), float)
     except PortamentoError as error:
         remarks.defect("input", "a damaged preprocessor", error.problem, fix)
         return fitting, False
@@ -48,21 +49,21 @@ def read_features(folder: Path | None, mels: int, positions: int, remarks: Remar
                 f"If the model does as well with {usual!r}, set that.",
             )
     rate = size["sampling_rate"]
-    features = LogMel(mels, rate, size["n_fft"], size["hop_length"], size["chunk_length"] * rate)
+    features = LogMel(mels, rate, size["n_fft"], size["hop_length"], round(seconds * rate))
     if size["feature_size"] != mels:
         problem = f"{path.name} has feature_size = {size['feature_size']}, and the weights take {mels} mel bins"
         remarks.defect("input", "another front end", problem, fix)
     elif features.frames != fitting.frames:
         remarks.obstacle(
-            f"{path.name} has chunk_length = {size['chunk_length']} and hop_length = {size['hop_length']}, which give "
+            f"{path.name} has chunk_length = {seconds:g} and hop_length = {size['hop_length']}, which give "
             f"{features.frames} frames, and the encoder takes {fitting.frames}",
             fix,
         )
     return features, True
 
 
-def _size(path: Path, key: str, value: Any) -> int:
-    size: int = typed(value, int, f"{key} in {path.name}")
+def _size(path: Path, key: str, value: Any, kind: type) -> Any:
+    size = typed(value, kind, f"{key} in {path.name}")
     if not 0 < size <= _LARGEST:
         raise PortamentoError(f"{key} in {path.name} can't be {size}")
     return size

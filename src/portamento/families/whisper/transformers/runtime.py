@@ -103,7 +103,9 @@ class InTransformers(Runtime):
         """Without dither, so that a transcript can be had again."""
         stated = (preprocessor_in(self._folder) if self._folder else None) or {}
         padding = {key: stated[key] for key in ("padding_value", "padding_side") if key in stated}
-        return transformers.WhisperFeatureExtractor.from_dict(preprocessor_settings(self.config) | padding)
+        extractor = transformers.WhisperFeatureExtractor.from_dict(preprocessor_settings(self.config) | padding)
+        extractor.n_samples = self.window_samples  # a window of part of a second would make it a float
+        return extractor
 
     @cached_property
     def _own_tokenizer(self) -> Any:

@@ -53,7 +53,8 @@ def _own_files(job: Job, model: Model, saved: Saved) -> Files:
     """A folder's go along as they are. What it lacks is added, where that is known."""
     config = model.config
     copies = companions_in(saved.folder) if saved.folder else {}
-    if not config.hears_speech or config.obstacles:
+    in_whole_seconds = config.features.window_samples % config.features.sample_rate == 0  # as the extractor needs
+    if not config.hears_speech or config.obstacles or not in_whole_seconds:
         return {}, copies, []
     texts: dict[str, str] = {}
     notes: list[str] = []
