@@ -55,6 +55,23 @@ def _build(kind: Any, library: str, settings: dict[str, Any]) -> Any:
             return kind(kind.config_class.from_dict(settings))
 
 
+def _built(model: Model, kind: Any) -> Any:
+    try:
+        return _build(kind, model.layout, model.config.settings)
+    except Exception as error:  # a config's values can make the library raise anything
+        raise PortamentoError(
+            f"the config doesn't build a {kind.__name__} ({first_line(error)})", "Check it."
+        ) from error
+
+
+def tied_names(model: Model, kind: Any) -> list[list[str]]:
+    """The names of each weight that has several, in the class's order."""
+    groups: dict[int, list[str]] = {}
+    for name, tensor in _built(model, kind).state_dict(keep_vars=True).items():
+        groups.setdefault(id(tensor), []).append(name)
+    return [names for names in groups.values() if len(names) > 1]
+
+
 def _respelled(name: str, known: Mapping[str, Any]) -> str:
     for pair in _OLD_SPELLINGS.items():
         for have, want in (pair, pair[::-1]):
@@ -126,12 +143,7 @@ def conform_to_class(model: Model, kind: Any) -> Plan:
             and value > max(len(checkpoint), 100)
         ):
             raise PortamentoError(f"the config has {path} = {value}, more than there are tensors", "Check the config.")
-    try:
-        network = _build(kind, model.layout, settings)
-    except Exception as error:  # a config's values can make the library raise anything
-        raise PortamentoError(
-            f"the config doesn't build a {kind.__name__} ({first_line(error)})", "Check it."
-        ) from error
+    network = _built(model, kind)
     wanted, spelled = _wanted(network, checkpoint)[0], network.state_dict()
     rebuilt, plan = dict(network.named_buffers()), Plan()
     ignorable = getattr(network, "_keys_to_ignore_on_load_unexpected", None) or ()

@@ -40,6 +40,12 @@ def library_of(settings: dict[str, Any]) -> str | None:
     )
 
 
+def class_in(settings: Mapping[str, Any]) -> str:
+    """Empty if the config names none."""
+    named = settings.get("_class_name") or settings.get("architectures") or ""
+    return str(named[0] if isinstance(named, list) else named)
+
+
 def may_be_installed(model: Model) -> bool:
     """Answered without importing the library, which would bring in torch and several hundred MiB."""
     try:
@@ -92,9 +98,7 @@ class LibraryFamily(Family):
         if settings.get("quantization_config"):
             raise PortamentoError(f"{path} is of a quantised model", "Give the model from before it was quantised.")
         typed_choices(load_options.settings, {}, "--set", "a model that is described by its config")
-        named = settings.get("_class_name") or settings.get("architectures") or ""
-        name = str(named[0] if isinstance(named, list) else named)
-        config = Config(name, settings, own.parent if path == own else None)
+        config = Config(class_in(settings), settings, own.parent if path == own else None)
         notes = narrowing_notes(settings, checkpoint) if library == "transformers" and path == own else []
         notes += check_for_adapter(checkpoint)
         # The class reads its own config, and a port has it whole but for where it was loaded from.
@@ -105,6 +109,16 @@ class LibraryFamily(Family):
 
     def canonical(self, model: Model) -> Plan:
         return unchanged(model.checkpoint.tensors)
+
+    def tied(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> list[list[str]] | None:
+        if library_of(dict(settings)) != "transformers":
+            return []
+        model = Model(self.name, "transformers", checkpoint, Config(class_in(settings), dict(settings), None), None)
+        if (kind := _installed_class(model)) is None:
+            return None
+        from portamento.families.library.classes import tied_names
+
+        return tied_names(model, kind)
 
     def comparable(self, model: Model) -> Tensors:
         return with_norms_folded(model.checkpoint)

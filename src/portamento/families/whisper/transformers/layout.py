@@ -6,9 +6,10 @@ from typing import Any
 
 from portamento import extras
 from portamento.families.library import family as library
+from portamento.families.library.family import class_in
 from portamento.families.whisper.layout import Layout
 from portamento.families.whisper.transformers.names import holds_more, prefix_of, to_canonical
-from portamento.families.whisper.transformers.reading import LAYOUT, class_in, config_beside, read_model, saved_of
+from portamento.families.whisper.transformers.reading import LAYOUT, config_beside, read_model, saved_of
 from portamento.formats.text import read_settings
 from portamento.model import Decoder, Divergence, LoadedModel, LoadOptions, Model, Setting
 from portamento.recipes.ledger import Plan

@@ -8,7 +8,7 @@ from typing import Any
 
 from portamento.errors import PortamentoError
 from portamento.families.companions import check_for_adapter, narrowing_notes, optional_settings
-from portamento.families.library.family import library_of
+from portamento.families.library.family import class_in, library_of
 from portamento.families.whisper.config import FAMILY, Config, Generation
 from portamento.families.whisper.standard import can_infer_tokenizer, tokenizer_assumption
 from portamento.families.whisper.tokenizer import Tokenizer
@@ -42,11 +42,6 @@ class Saved:
 def saved_of(config: Config) -> Saved | None:
     saved: Saved | None = config.carried.get(LAYOUT)
     return saved
-
-
-def class_in(settings: dict[str, Any]) -> str:
-    named = settings.get("architectures") or ""
-    return str(named[0] if isinstance(named, list) else named)
 
 
 def config_beside(checkpoint: Checkpoint) -> dict[str, Any]:
