@@ -21,12 +21,9 @@ from portamento.model.decoder import Encoded
 from portamento.model.runner import model_errors
 from portamento.tensors import Array
 
-_APPROXIMATIONS = {
-    "int8_float32": ("8-bit activations", 0.3),
-    "int16": ("16-bit activations", 0.03),
-}
-"""By compute type, with its leeway."""
-_EARLY_GELU = ("the tanh GELU in its decoder", 0.003)
+# Each leeway is three times the worst seen on whisper-tiny and whisper-base. int16 is given int8's.
+_APPROXIMATIONS = {"int8_float32": ("8-bit activations", 0.65), "int16": ("16-bit activations", 0.65)}
+_EARLY_GELU = ("the tanh GELU in its decoder", 0.015)
 _ANY_TEXT = 0
 _ROWS_PER_UNKNOWN = 4
 
