@@ -9,10 +9,12 @@ from typing import Any
 from portamento.conversion.record import read_record
 from portamento.errors import PortamentoError, some
 from portamento.families import recognise
+from portamento.formats.graph_files import JoinedGraphs
 from portamento.model import Assumption, LoadOptions
 from portamento.recipes.roles import Role, roles
 from portamento.recipes.select import Undecided
 from portamento.report.tree import Component, components
+from portamento.sources.artifacts import open_graph
 from portamento.sources.named import Weights, checkpoint_of, notes_of, with_classes
 from portamento.sources.source import CLASS, Place, load_options_of, take_from
 from portamento.tensors import Array, Checkpoint, Shape, Tensors
@@ -111,6 +113,9 @@ def _recognise(found: Inspection, whole: Checkpoint, load_options: LoadOptions) 
             model = source.read(family, load_options)
             found.config, found.assumptions = model.config, list(model.assumptions)
             found.notes += model.notes
+        elif isinstance(whole, JoinedGraphs) and (graphs := getattr(open_graph(whole, load_options), "model", None)):
+            found.family, found.layout = graphs.family, graphs.layout
+            found.config, found.assumptions = graphs.config, list(graphs.assumptions)
     except PortamentoError as error:
         if load_options.settings or load_options.config or load_options.vocab:
             raise

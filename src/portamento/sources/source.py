@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from portamento.errors import PortamentoError
+from portamento.errors import PortamentoError, some
 from portamento.families import FAMILIES, LIBRARY, recognise
 from portamento.families.family import Family
+from portamento.formats.graph_files import JoinedGraphs
 from portamento.formats.reads import note_read
 from portamento.model import LoadOptions, Model
 from portamento.recipes.conform import look_inside
@@ -76,6 +77,11 @@ def take_from(whole: Checkpoint, load_options: LoadOptions) -> Source:
 
 
 def unknown_architecture(checkpoint: Checkpoint, *advice: str) -> PortamentoError:
+    if isinstance(checkpoint, JoinedGraphs):
+        return PortamentoError(
+            f"{some(checkpoint.graphs)} are graphs, which can be run and verified, and not read back into a model",
+            "Give the model that they were exported from.",
+        )
     known = ", ".join(name for name in FAMILIES if name != LIBRARY.name)
     return PortamentoError(
         f"{checkpoint.path.name} is of an unknown architecture: its tensors fit none of the families ({known})",

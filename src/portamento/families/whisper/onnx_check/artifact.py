@@ -36,7 +36,7 @@ class WhisperGraphSet(GraphSet):
         self._named = named
         if consumer.unreadable:
             return
-        model = consumer.model
+        self.model = model = consumer.model
         self.assumptions = model.assumptions
         self.notes += model.notes
         for number, (name, file) in enumerate(export.files.items()):

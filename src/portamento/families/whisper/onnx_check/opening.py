@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from portamento.backends.onnx.wiring import Wiring
 from portamento.errors import PortamentoError, some
 from portamento.families.companions import optional_settings
 from portamento.families.whisper.config import FAMILY
-from portamento.families.whisper.layouts import LAYOUTS
 from portamento.families.whisper.onnx_check.artifact import WhisperGraphSet
 from portamento.families.whisper.onnx_check.consumer import Consumer
 from portamento.families.whisper.onnx_check.optimum import Optimum
@@ -65,8 +63,7 @@ def _optimum(encoder: Checkpoint, load_options: LoadOptions, ours: bool) -> Cons
     folder = _settings_folder(encoder.path)
     if not (folder / _CONFIG).is_file() and not load_options.config:
         raise PortamentoError(f"{_CONFIG} is missing from {folder}", "Copy the whole folder.")
-    model = LAYOUTS["transformers"].read(Checkpoint({}, "onnx", folder / _CONFIG), load_options)
-    return Optimum(replace(model, layout="onnx", checkpoint=encoder), folder, ours)
+    return Optimum(encoder, folder, load_options, ours)
 
 
 def _unused_note(files: Mapping[str, Checkpoint], beside: list[str]) -> list[str]:

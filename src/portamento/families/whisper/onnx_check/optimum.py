@@ -1,7 +1,7 @@
 """Graphs with Optimum's inputs and outputs, as it and transformers.js call them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +9,15 @@ import numpy as np
 from portamento.backends.onnx.interface import another_interface
 from portamento.backends.onnx.wiring import Wiring
 from portamento.families.companions import find_preprocessor
-from portamento.families.whisper.config import Config
+from portamento.families.whisper.config import FAMILY, Config
 from portamento.families.whisper.onnx_check.consumer import Consumer, GraphRuntime
 from portamento.families.whisper.onnx_check.session import Session
 from portamento.families.whisper.runtime import FEATURES, LOGITS, Step
 from portamento.families.whisper.settings import settings_of
-from portamento.model import Arrays, CannotRun, Divergence, Model, Setting
+from portamento.families.whisper.transformers.reading import config_in
+from portamento.model import Arrays, CannotRun, Divergence, FrontEnd, LoadOptions, Model, Setting
 from portamento.model.decoder import Encoded
-from portamento.tensors import Array
+from portamento.tensors import Array, Checkpoint
 
 AUDIO = "encoder_hidden_states"
 PAST, PRESENT = "past_key_values.", "present."
@@ -117,18 +118,26 @@ class OptimumRuntime(GraphRuntime):
 class Optimum(Consumer):
     name = "Optimum"
 
-    def __init__(self, model: Model, folder: Path, ours: bool) -> None:
+    def __init__(self, encoder: Checkpoint, folder: Path, load_options: LoadOptions, ours: bool) -> None:
         """`folder` has the JSON files."""
-        self.model = model
-        self.files = tuple(sorted(path for path in folder.glob("*.json") if path.name != "portamento.json"))
+        config, remarks = config_in(folder, load_options)
+        assumptions, notes = tuple(remarks.assumptions), tuple(remarks.notes)
+        self.model = Model(FAMILY, "onnx", encoder, config, FrontEnd(), assumptions=assumptions, notes=notes)
+        self.files = tuple(dict.fromkeys(remarks.files))
+        self._flaws = remarks.defects
         self._folder = folder
         self._ours = ours
 
     def settings(self) -> Mapping[str, Setting]:
-        return settings_of(self.model.config, in_transformers_files=True)
+        settings = settings_of(self.model.config, in_transformers_files=True)
+        stated = find_preprocessor(self._folder) is not None
+        return {
+            name: setting if stated or setting.part != "input" else replace(setting, presumed=True)
+            for name, setting in settings.items()
+        }
 
     def defects(self, wirings: Sequence[Wiring]) -> list[Divergence]:
-        return self._missing_files() + self._other_interface(wirings[0])
+        return (self._missing_files() or self._flaws) + self._other_interface(wirings[0])
 
     def _missing_files(self) -> list[Divergence]:
         """Anyone else's graphs may be meant for use with the source's files."""

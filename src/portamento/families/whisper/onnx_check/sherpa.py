@@ -1,6 +1,8 @@
 """Graphs for sherpa-onnx, which takes their inputs and outputs by position."""
 
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +45,19 @@ def _inputs(
     names: Collection[str], tokens: Array, caches: Sequence[Array], audio: Sequence[Array], seen: int
 ) -> Arrays:
     return dict(zip(names, [tokens, *caches, *audio[:2], np.array([seen])], strict=False))
+
+
+@contextmanager
+def _stderr_closed() -> Iterator[None]:
+    """sherpa-onnx has no log level, and warns of each text that reaches its limit."""
+    kept = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 class SherpaRuntime(GraphRuntime):
@@ -90,7 +105,7 @@ class SherpaRuntime(GraphRuntime):
             return super().transcribe(samples, language)
         recogniser = self._recogniser
         recogniser.config.model_config.whisper.language = self.language_of(language) or ""
-        with model_errors():
+        with model_errors(), _stderr_closed():
             recogniser.recognizer.set_config(recogniser.config)
             stream = recogniser.create_stream()
             stream.accept_waveform(self.sample_rate, samples[: self.window_samples])
