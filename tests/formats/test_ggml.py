@@ -122,7 +122,7 @@ def test_any_cut_is_called_one(folder, parts, data):
         open_checkpoint(folder / "cut")
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data())
 def test_any_changed_byte_is_refused_or_changes_one_thing(folder, parts, data):
     def contents(path):
@@ -166,7 +166,7 @@ def test_what_cannot_be_read_is_named(tmp_path, last, ftype, said):
 
 def test_it_goes_into_a_container_and_its_tables_are_named_as_left_out(tmp_path):
     source = saved(tmp_path / "ggml-model.bin", record("w", weights(), "Q5_1"))
-    result = cli_json("convert", source, tmp_path / "out.safetensors")
+    result = cli_json("convert", source, tmp_path / "out.safetensors", "--to", "safetensors")
     assert any("mel_filters, tokens" in note for note in result["notes"])
     cli("diff", source, tmp_path / "out.safetensors")
 

@@ -96,7 +96,7 @@ def test_a_third_partys_quantised_file_passes_in_whisper_cpp_itself(narrow_whisp
     """Its float32 vectors went through float16, and its matrices were rounded twice."""
     verdict = portamento.verify(narrow_whisper, converted(narrow_whisper, tmp_path / "m.bin", "Q8_0"), vary="none")
     assert verdict.passed and verdict.levels.task == "passed", verdict
-    assert verdict.port.description.startswith("whisper.cpp 1.")
+    assert verdict.port.name.startswith("whisper.cpp 1.")
 
 
 def test_a_file_alone_comes_back_to_transformers(narrow_whisper, tmp_path):

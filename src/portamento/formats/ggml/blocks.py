@@ -11,6 +11,7 @@ from portamento.tensors.dtypes import FLOAT32
 from portamento.tensors.tensor import Bounds
 
 _HALF_A_STEP = 0.5001
+_LARGEST_SCALE = 128  # of a k-quant's group, in units of its block's, which may themselves be rounded to zero
 
 
 def _float16_error(values: Array) -> Array:
@@ -114,12 +115,12 @@ def _with_minimum(blocks: Array, bits: int) -> Grid:
 
 def _k_grid(codes: Array, span: range, scales: Array, unit: Array, minimums: tuple[Array, Array] | None = None) -> Grid:
     """A block's groups have small integers as `scales`, of the block's `unit`. `minimums` is another such pair."""
-    unseen = len(span) * (np.abs(unit) + _float16_error(unit))
+    unseen = len(span) * (np.abs(unit) + _LARGEST_SCALE * _float16_error(unit))
     offsets = None
     if minimums:
         counts, minimum_unit = minimums
         offsets = -(counts * minimum_unit).reshape(-1, 1)
-        unseen = unseen + np.abs(minimum_unit) + 64 * _float16_error(minimum_unit)
+        unseen = unseen + np.abs(minimum_unit) + _LARGEST_SCALE * _float16_error(minimum_unit)
     return _Fitted(
         codes.reshape(scales.size, -1),
         (scales * unit).reshape(-1, 1),
