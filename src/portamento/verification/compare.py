@@ -50,30 +50,38 @@ def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options)
     accounted = check_account(reference, port)
     defects = known_faults.defects_of(port, reference)
     try:
-        models = Models(reference, port, probe, options.evaluate)
-    except (MissingExtra, NoInputs) as error:
-        if not options.weights_suffice and not defects and not (accounted and accounted.outcome.fault):
+        verdict = _by_running(reference, port, accounted, probe, options, runs=not defects)
+    except PortamentoError as error:
+        known_wrong = bool(accounted and accounted.outcome.fault)
+        unrunnable_here = isinstance(error, (MissingExtra, NoInputs)) and (options.weights_suffice or known_wrong)
+        if not unrunnable_here and not defects:
             raise
         verdict = _without_running(reference, port, accounted, error)
-    else:
-        front_ends = models.reference.front_end, models.port.front_end
-        surroundings = check_surroundings(reference.settings(), port.settings(), front_ends)
-        if surroundings.input.fault:
-            decoding = _only_if_failed(surroundings.decoding)
-            verdict = _verdict(accounted.outcome if accounted else NOT_RUN, [surroundings.input], [decoding])
-            verdict.divergences[1:1] = _behind_the_front_end(models, accounted, options, verdict)
-        else:
-            with Spool() as spool:
-                attempt = models.compare(accounted, options.pairs, spool)
-                verdict = _judge(models, attempt, surroundings, probe, options, runs=not defects)
-        verdict.reference = _implementation(models.reference)
-        verdict.port = verdict.port or _implementation(models.port)
     for defect in defects:
         verdict.fail("task", defect)
     known_faults.name_causes(verdict, accounted.known_causes if accounted else ())
     verdict.notes = list(dict.fromkeys([*reference.notes, *port.notes, *verdict.notes]))
     verdict.conclude(options.require)
     verdict.assumptions = _assumptions(reference, port, bool(verdict) and verdict.levels.outputs == "passed")
+    return verdict
+
+
+def _by_running(
+    reference: Artifact, port: Artifact, accounted: Accounted | None, probe: Probe, options: Options, runs: bool
+) -> Verdict:
+    models = Models(reference, port, probe, options.evaluate)
+    front_ends = models.reference.front_end, models.port.front_end
+    surroundings = check_surroundings(reference.settings(), port.settings(), front_ends)
+    if surroundings.input.fault:
+        decoding = _only_if_failed(surroundings.decoding)
+        verdict = _verdict(accounted.outcome if accounted else NOT_RUN, [surroundings.input], [decoding])
+        verdict.divergences[1:1] = _behind_the_front_end(models, accounted, options, verdict)
+    else:
+        with Spool() as spool:
+            attempt = models.compare(accounted, options.pairs, spool)
+            verdict = _judge(models, attempt, surroundings, probe, options, runs)
+    verdict.reference = _implementation(models.reference)
+    verdict.port = verdict.port or _implementation(models.port)
     return verdict
 
 

@@ -8,18 +8,18 @@ from portamento.families.whisper.config import EMBEDDING, OUTPUT_LAYER, Config
 from portamento.families.whisper.settings import added_words
 from portamento.model import Canonical, Divergence
 
-_THEY_CAN = "transformers, ctranslate2, onnx and sherpa-onnx can hold it."
-
 
 def known_causes(source: Canonical, port: Config, library: str, computes_positions: bool = False) -> list[Divergence]:
     """`library` is the port's runtime. It `computes_positions` if it reads no table of them for the encoder."""
     causes = list(_of_the_vocabulary(source.config, port, library))
     if port.tied and source.tensors[OUTPUT_LAYER] is not source.tensors[EMBEDDING]:
         evidence = f"The reference has an output layer of its own, and {library} will use the token embedding instead."
-        causes.append(Divergence("proj_out", "untied output layer dropped", _THEY_CAN, (evidence,)))
+        fix = "Convert it for a runtime that can hold both: transformers, ctranslate2, onnx or sherpa-onnx."
+        causes.append(Divergence("proj_out", "untied output layer dropped", fix, (evidence,)))
     if computes_positions:
         evidence = f"The reference's encoder positions were trained, and {library} will compute sinusoids instead."
-        causes.append(Divergence("encoder.embed_positions", "trained positions dropped", _THEY_CAN, (evidence,)))
+        fix = "Convert it with Portamento, which stores the table where that runtime loads it."
+        causes.append(Divergence("encoder.embed_positions", "trained positions dropped", fix, (evidence,)))
     return causes
 
 

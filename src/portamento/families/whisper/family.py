@@ -43,6 +43,16 @@ class WhisperFamily(Family):
     def computes_as_stored(self, model: Model) -> bool:
         return model.layout == "transformers"  # the others' own runtimes are run, and show what they compute in
 
+    def runs_from_tensors(self, checkpoint: Checkpoint) -> bool:
+        return self.layout_of(checkpoint) == "transformers"
+
+    def tied(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> list[list[str]] | None:
+        embedding = next((name for name in checkpoint if name.endswith(EMBEDDING)), None)
+        if embedding is None or not settings.get("tie_word_embeddings", True):
+            return []
+        outer = embedding.removesuffix(EMBEDDING).removesuffix("model.")
+        return [[embedding, outer + OUTPUT_LAYER]]
+
     def artifact(self, model: Model) -> Artifact:
         from portamento.families.whisper.artifact import WhisperArtifact
 

@@ -14,8 +14,6 @@ class Layout(ABC):
     """Which is also its value of --to."""
     library: str
     """As its users call it: `whisper.cpp`."""
-    computes_positions = False
-    """Its runtime reads no table of the encoder's positions, and makes sinusoids instead."""
 
     @abstractmethod
     def recognises(self, checkpoint: Checkpoint) -> bool:
@@ -57,6 +55,10 @@ class Layout(ABC):
     @abstractmethod
     def native(self, model: Model) -> Any:
         """What `load_model` gives: the runtime's own object."""
+
+    def computes_positions(self, model: Model) -> bool:
+        """Whether its runtime will make sinusoids for the encoder, since the files hold no table."""
+        return False
 
     def settings(self, model: Model) -> Mapping[str, Setting]:
         """Any that only this layout has, or that its runtime takes from elsewhere than the config does."""

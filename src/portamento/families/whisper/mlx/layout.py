@@ -52,7 +52,6 @@ def _mlx_shapes(config: Config) -> dict[str, tuple[int, ...]]:
 class MLXLayout(Layout):
     name = "mlx"
     library = "mlx-whisper"
-    computes_positions = True
 
     def recognises(self, checkpoint: Checkpoint) -> bool:
         return all(name in checkpoint for name in _MARKS)
@@ -133,6 +132,9 @@ class MLXLayout(Layout):
         from portamento.families.whisper.mlx.runtime import network_of
 
         return network_of(model)
+
+    def computes_positions(self, model: Model) -> bool:
+        return positions.TABLE not in folder_of(model).checkpoint
 
     def defects(self, model: Model) -> list[Divergence]:
         return [*folder.defects(model), *package.defects(model.config, self.library)]
