@@ -27,14 +27,14 @@ FUNCTIONS = {  # positional arguments in order, then those given by name
     "match": ("a b output inputs", "force weights take"),
 }
 
-READ_FLAGS = "--take --config --vocab --set"
+READ_FLAGS = "--adapter --take --config --vocab --set"
 PROBE_FLAGS = f"--audio --text --manifest --inputs --gradients --device --vary {READ_FLAGS}"
 DECODE_FLAGS = f"--language --search --chunk-size --left-chunks {READ_FLAGS}"
 COMMANDS = {
     "inspect": f"--tensors --weights {READ_FLAGS}",
     "convert": "--to --recipe --average --option --dtype --shard-size --quantize --chunk-size --left-chunks "
     f"--no-verify --force --budget --report --require --weights {PROBE_FLAGS}",
-    "diff": "--weights --take",
+    "diff": "--weights --adapter --take",
     "verify": f"--pairs --budget --report --require --state --fix --force --weights {PROBE_FLAGS}",
     "trace": f"-o --output --force --weights {PROBE_FLAGS}",
     "match": "-o --output --force --inputs --weights --take",

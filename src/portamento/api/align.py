@@ -6,6 +6,7 @@ from pathlib import Path
 from portamento import progress
 from portamento.errors import MissingExtra, PortamentoError, some
 from portamento.model import Artifact, Assumption, LoadOptions
+from portamento.sources.adapter_files import find_adapter
 from portamento.sources.artifacts import open_artifact
 from portamento.sources.named import refuse_class
 from portamento.sources.source import Place
@@ -31,10 +32,10 @@ def _writes_token_by_token(artifact: Artifact) -> bool:
         return True
 
 
-def align(source: Place, audio: Place, text: str, load_options: LoadOptions) -> Alignment:
+def align(source: Place, audio: Place, text: str, load_options: LoadOptions, adapter: Place | None = None) -> Alignment:
     refuse_class(source, "align")
     seconds = duration(Path(audio))
-    artifact = open_artifact(source, load_options)
+    artifact = open_artifact(source, load_options, adapter=find_adapter(adapter))
     if _writes_token_by_token(artifact):
         raise PortamentoError(
             f"align needs a score for every frame, and {source} has none: it writes its text token by token",
@@ -52,4 +53,6 @@ def align(source: Place, audio: Place, text: str, load_options: LoadOptions) -> 
             lambda: (one.read() for one in stretches), spelled, model.vocabulary.blank, listener.frame_seconds
         )
     notes = [f"The model's labels can't spell {some(spelled.skipped)}, which got no times."] * bool(spelled.skipped)
+    if adapter:
+        notes += artifact.notes
     return Alignment(str(audio), seconds, words, list(model.assumptions), notes)

@@ -14,9 +14,12 @@ from portamento.conversion.written import check_written, require_room, write_bun
 from portamento.errors import PortamentoError, some
 from portamento.formats.guard import claim, guarded
 from portamento.formats.staging import check_output, staged
+from portamento.formats.writing import CONTAINERS
 from portamento.recipes.recipe import load_recipe
 from portamento.report.data import as_data
 from portamento.report.files import check_report, check_report_beside, write_report
+from portamento.sources.adapter_files import find_adapter
+from portamento.sources.adapting import own_adapter, with_adapter
 from portamento.sources.named import Weights
 from portamento.sources.probes import levels_of, listed, probe_of
 from portamento.sources.source import Place, load_options_of
@@ -49,6 +52,7 @@ def convert(
     budget: float | None = None,
     report: Place | None = None,
     weights: Weights = None,
+    adapter: Place | None = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -67,6 +71,7 @@ def convert(
         quantize: `int8`, or where the target has them `int5` or `int4`, within `budget`.
         shard_size: Shard above this size, such as `2GB`.
         chunk_size: Export for streaming, with `left_chunks` of context.
+        adapter: A PEFT adapter, as a folder or a Hub id, which is merged into the source.
         verify: False writes without checking. The arguments after it are those of `portamento.verify`.
 
     Example:
@@ -83,12 +88,17 @@ def convert(
     if required and not verify:
         raise PortamentoError("--require and --no-verify were both given", "Give one.")
     rules = load_recipe(Path(recipe)) if recipe else None
-    opened = open_sources(listed(source), weights, load_options, to)
+    peft = find_adapter(adapter)
+    opened = open_sources(listed(source), weights, load_options, to, peft)
     one_file = is_one_file(to) and shard_size is None
     check_output(output, [file for one in opened for file in one.files], force, may_be_folder=not one_file)
     check_report(report)
 
     gathered = gather(opened, load_options, average)
+    # A container takes a PEFT state dict as it is, and a recipe was written for its names.
+    if peft is None and rules is None and to.strip().lower() not in CONTAINERS:
+        peft = own_adapter(gathered)
+    gathered = with_adapter(gathered, peft, load_options)
     destination, plan = destination_of(to, gathered, load_options), gathered.plan
     if rules:
         plan = plan.then(rules.apply(plan.tensors, Path(str(recipe)).name, strict=True))
@@ -112,7 +122,7 @@ def convert(
                 result.conclude(required)
             if result.passed is not False:
                 if stage.path.is_dir():
-                    write_record(stage.path, as_data(result), opened, rules)
+                    write_record(stage.path, as_data(result), opened, rules, peft)
                 stage.commit()
                 result.output = output
                 if stage.kept:

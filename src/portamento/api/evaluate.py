@@ -22,6 +22,7 @@ from portamento.measure.executors import executor
 from portamento.measure.scores import Evaluation, score
 from portamento.model import LoadOptions
 from portamento.report.text import assumed
+from portamento.sources.adapter_files import AdapterFiles, find_adapter
 from portamento.sources.artifacts import open_artifact
 from portamento.sources.hearing import Decoding, Transcriber, open_dictation, open_transcriber
 from portamento.sources.named import refuse_class
@@ -49,6 +50,7 @@ class _Setup:
     load_options: LoadOptions
     decoding: Decoding
     threads: int
+    adapter: AdapterFiles | None
 
     def __hash__(self) -> int:
         return hash(self.identity)
@@ -66,14 +68,16 @@ def _loading() -> Iterator[None]:
 def _check(setup: _Setup) -> tuple[Path, ...]:
     """Refuse what can't be done, before any clip is run. Gives the files of a model that writes token by token."""
     with _turn, _loading():
-        artifact = open_artifact(setup.source, setup.load_options, infer=False)
-        return artifact.files if open_dictation(artifact, setup.name, setup.decoding, setup.threads) else ()
+        artifact = open_artifact(setup.source, setup.load_options, infer=False, adapter=setup.adapter)
+        if open_dictation(artifact, setup.name, setup.decoding, setup.threads) is None:
+            return ()
+        return tuple(file.resolve() for file in artifact.files)  # a link may be this worker's own
 
 
 def _transcriber(setup: _Setup) -> Transcriber:
     if setup.identity not in _loaded:
         with _loading():
-            artifact = open_artifact(setup.source, setup.load_options)
+            artifact = open_artifact(setup.source, setup.load_options, adapter=setup.adapter)
             transcriber = open_transcriber(artifact, setup.name, setup.decoding, setup.threads)
             if setup.threads and (torch := sys.modules.get("torch")):
                 torch.set_num_threads(setup.threads)
@@ -94,7 +98,7 @@ def _hear(setup: _Setup, utterance: Utterance) -> Heard:
             audio_seconds = (span[1] or duration(utterance.audio)) - span[0]
         except BadAudio as error:
             return Heard(error=" ".join((f"{error.problem}.", *error.advice)))
-        notes = assumed(transcriber.assumptions)
+        notes = assumed(transcriber.assumptions) + list(transcriber.notes if setup.adapter else ())
         if (
             isinstance(transcriber.listener, Dictation)
             and re.search(r"\d", text)
@@ -108,15 +112,22 @@ def journal_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "portamento", "evaluate")
 
 
-def _files(path: Path, load_options: LoadOptions) -> tuple[set[Path], list[Path]]:
+def _small_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.suffix in (".json", ".yaml", ".txt", ".onnx"))
+
+
+def _files(path: Path, load_options: LoadOptions, adapter: AdapterFiles | None) -> tuple[set[Path], list[Path]]:
     """The model's weights, and all the files that may change what it writes."""
     checkpoint = open_checkpoint(path)
-    beside = sorted(
-        file for file in checkpoint.path.parent.iterdir() if file.suffix in (".json", ".yaml", ".txt", ".onnx")
-    )
+    beside = _small_files(checkpoint.path.parent)
     weights = {checkpoint.path, *checkpoint.files}
     weights |= {file for file in beside if file.suffix == ".onnx" and checkpoint.path.name == "encoder.onnx"}
     given = [file for file in (load_options.config, load_options.vocab) if file]
+    if adapter:
+        weights |= {adapter.weights} if adapter.weights else set()
+        given += [*filter(None, [adapter.weights]), adapter.config, *_small_files(adapter.folder)]
+    if path.is_dir() and path != checkpoint.path.parent:  # the weights are in a folder of their own
+        beside += _small_files(path)
     return weights, [*sorted(weights), *beside, *given]
 
 
@@ -129,6 +140,7 @@ def evaluate(
     workers: int | None = None,
     scheduler: str | None = None,
     language: str | None = None,
+    adapter: Place | None = None,
 ) -> Evaluation:
     for source in sources:
         refuse_class(source, "evaluate")
@@ -146,11 +158,12 @@ def evaluate(
     for number, source in enumerate(sources):
         path = locate(source).absolute()
         options = load_options.for_port() if number else load_options
-        stored, files = _files(path, options)
+        peft = None if number else find_adapter(adapter)
+        stored, files = _files(path, options, peft)
         inputs += files
         weights.append(stored)
         identity = digest(list(map(stamp, files)), options, decoding, extras.versions()["portamento"])
-        setups.append(_Setup(identity, str(source), path, options, decoding, threads))
+        setups.append(_Setup(identity, str(source), path, options, decoding, threads, peft))
     journals = [journal_folder() / f"{setup.identity}-{number}.jsonl" for number, setup in enumerate(setups)]
     for journal in journals:
         check_output(journal, inputs, force=True)

@@ -15,8 +15,10 @@ from portamento.recipes.roles import Role, roles
 from portamento.recipes.select import Undecided
 from portamento.report.tree import Component, components
 from portamento.sources.artifacts import open_graph
+from portamento.sources.adapter_files import find_adapter
+from portamento.sources.adapting import with_adapter
 from portamento.sources.named import Weights, checkpoint_of, notes_of, with_classes
-from portamento.sources.source import CLASS, Place, load_options_of, take_from
+from portamento.sources.source import CLASS, Place, Source, load_options_of, take_from
 from portamento.tensors import Array, Checkpoint, Shape, Tensors
 from portamento.tensors.distance import distances
 from portamento.verification.originals import plain_name
@@ -68,6 +70,7 @@ def open(
     source: Place,
     *,
     weights: Weights = None,
+    adapter: Place | None = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -75,13 +78,16 @@ def open(
 ) -> Inspection:
     """Describe a checkpoint of any format. No weight is read until it is asked for, and no pickle is run.
 
+    With `adapter`, it is the merged model that is described.
     A class, as `FILE.py:NAME` or `MODULE:NAME`, is built, given `weights`, and described by what it would save.
     """
     load_options = load_options_of(take, config, vocab, settings)
-    (given,) = with_classes([source], weights, load_options)
+    peft = find_adapter(adapter)
+    (given,) = with_classes([source], weights, load_options, adapter=peft)
     whole = checkpoint_of(given, weightless=True)
-    shown = take_from(whole, load_options).checkpoint if take else whole
-    role_of: Mapping[str, Role] = dict.fromkeys(shown, "model") if take or whole.format == CLASS else roles(whole)
+    chosen = with_adapter(take_from(whole, load_options), peft, load_options) if take or peft else None
+    shown = chosen.checkpoint if chosen else whole
+    role_of: Mapping[str, Role] = dict.fromkeys(shown, "model") if chosen or whole.format == CLASS else roles(whole)
     tensors = [Listed(name, tensor.shape, tensor.dtype.name, role_of[name]) for name, tensor in shown.items()]
     found = Inspection(shown, whole.path, whole.format, tensors, components(shown, role_of), whole.settings)
     if whole.format == CLASS:  # the files beside its code say nothing of it
@@ -94,25 +100,25 @@ def open(
     except PortamentoError as error:
         found.notes.append(f"{error.problem}.")
     if whole:
-        _recognise(found, whole, load_options)
+        _recognise(found, whole, load_options, chosen)
     return found
 
 
-def _recognise(found: Inspection, whole: Checkpoint, load_options: LoadOptions) -> None:
+def _recognise(found: Inspection, whole: Checkpoint, load_options: LoadOptions, chosen: Source | None) -> None:
     """A model that `convert` would refuse is still described, along with the reason."""
     try:
         try:
-            source = take_from(whole, load_options)
+            source = chosen or take_from(whole, load_options)
         except Undecided as choice:
             found.notes.append(f"{choice.problem}. {' '.join(choice.advice)}")
             source = take_from(whole, LoadOptions("model"))
-        found.notes += source.plan.notes
+        found.notes += (*source.plan.notes, *source.adapter_notes)
         if family := recognise(source.checkpoint):
             found.family = family.name_for(source.checkpoint)
             found.layout = family.layout_of(source.checkpoint)
             model = source.read(family, load_options)
             found.config, found.assumptions = model.config, list(model.assumptions)
-            found.notes += model.notes
+            found.notes += [note for note in model.notes if note not in source.adapter_notes]
         elif isinstance(whole, JoinedGraphs) and (graphs := getattr(open_graph(whole, load_options), "model", None)):
             found.family, found.layout = graphs.family, graphs.layout
             found.config, found.assumptions = graphs.config, list(graphs.assumptions)
@@ -170,9 +176,12 @@ def _metadata_notes(a: Mapping[str, str], b: Mapping[str, str]) -> list[str]:
     return [f"Metadata {how}: {some(sorted(found), 8)}." for how, found in keys.items() if found]
 
 
-def diff(a: Place, b: Place, *, weights: Weights = None, take: str | None = None) -> Difference:
-    """Compare two checkpoints' model weights by name, shape, dtype and value."""
-    given = with_classes([a, b], weights, LoadOptions(take))
+def diff(
+    a: Place, b: Place, *, weights: Weights = None, adapter: Place | None = None, take: str | None = None
+) -> Difference:
+    """Compare two checkpoints' model weights by name, shape, dtype and value. `adapter` is merged into `a`."""
+    peft = find_adapter(adapter)
+    given = with_classes([a, b], weights, LoadOptions(take), adapter=peft)
     wholes = checkpoint_of(given[0]), checkpoint_of(given[1])
     try:
         sources = [take_from(whole, LoadOptions(take, gaps_only=True)) for whole in wholes]
@@ -180,12 +189,18 @@ def diff(a: Place, b: Place, *, weights: Weights = None, take: str | None = None
             take_from(wholes[0], LoadOptions(take))  # says that neither has the prefix
         left, right = (source.checkpoint for source in sources)
     except Undecided:
+        if peft:
+            raise
         left, right = wholes
     notes = [
         f"{len(whole) - len(kept):,} tensors of {name} are not the model's, or not under --take, and were left out."
         for name, whole, kept in zip("AB", wholes, (left, right), strict=True)
         if len(kept) < len(whole)
     ]
+    if peft:
+        merged = with_adapter(sources[0], peft, LoadOptions(take, gaps_only=True))
+        left = merged.checkpoint
+        notes += merged.adapter_notes
     notes += notes_of(*given)
     notes += _metadata_notes(wholes[0].metadata, wholes[1].metadata)
     if "coreml" in (left.format, right.format):

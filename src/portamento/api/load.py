@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from portamento.sources.adapter_files import find_adapter
 from portamento.sources.classes import ClassArtifact
 from portamento.sources.named import Weights, open_model, with_classes
 from portamento.sources.source import Place, load_options_of
@@ -12,6 +13,7 @@ def load_model(
     source: Place,
     *,
     weights: Weights = None,
+    adapter: Place | None = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -21,9 +23,11 @@ def load_model(
 
     An ONNX file gives an onnxruntime session, and a Core ML program an object with coremltools' `predict`.
     A class, as `FILE.py:NAME` or `MODULE:NAME`, is built and given `weights`, and keeps its own precision.
+    `adapter` is the folder of a PEFT adapter, which is merged into the model.
     """
     load_options = load_options_of(take, config, vocab, settings)
-    (model,) = with_classes([source], weights, load_options)
+    peft = find_adapter(adapter)
+    (model,) = with_classes([source], weights, load_options, adapter=peft)
     if isinstance(model, ClassArtifact):
         model.code.stay()
-    return open_model(model, load_options).native()
+    return open_model(model, load_options, adapter=peft).native()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from portamento import progress
 from portamento.model import Assumption, LoadOptions
+from portamento.sources.adapter_files import find_adapter
 from portamento.sources.artifacts import open_artifact
 from portamento.sources.hearing import Decoding, open_transcriber
 from portamento.sources.named import refuse_class
@@ -23,6 +24,8 @@ class Said:
 class Transcription:
     results: list[Said]
     assumptions: list[Assumption]
+    notes: list[str]
+    """About the adapter, if one was given."""
 
 
 def transcribe(
@@ -33,13 +36,15 @@ def transcribe(
     chunk_size: int | None = None,
     left_chunks: int | None = None,
     language: str | None = None,
+    adapter: Place | None = None,
 ) -> Transcription:
     refuse_class(source, "transcribe")
     decoding = Decoding(search, chunk_size, left_chunks, language)
-    transcriber = open_transcriber(open_artifact(source, load_options), str(source), decoding)
+    artifact = open_artifact(source, load_options, adapter=find_adapter(adapter))
+    transcriber = open_transcriber(artifact, str(source), decoding)
     results = []
     with progress.task("Transcribing", len(audio)) as advance:
         for path in audio:
             results.append(Said(str(path), transcriber.listener.transcribe(Path(path))))
             advance(1)
-    return Transcription(results, list(transcriber.assumptions))
+    return Transcription(results, list(transcriber.assumptions), list(artifact.notes) if adapter else [])

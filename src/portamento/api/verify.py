@@ -11,6 +11,7 @@ from portamento.mending import Mending
 from portamento.model import Assumption
 from portamento.report.files import check_report, check_report_beside, read_pairs, write_report
 from portamento.report.verdict import as_text, headline
+from portamento.sources.adapter_files import find_adapter
 from portamento.sources.classes import showing_tracebacks
 from portamento.sources.named import Weights, meant_beside, open_model, refuse_idle_settings, with_classes
 from portamento.sources.probes import levels_of, probe_of
@@ -41,6 +42,7 @@ def verify(
     fix: Place | None = None,
     force: bool = False,
     weights: Weights = None,
+    adapter: Place | None = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -64,6 +66,7 @@ def verify(
         report: Where to write the verdict as an HTML page. It replaces only an earlier report.
         fix: Where to write the port with its weights and stored settings mended. `force` replaces what is there.
         weights: A checkpoint to load into the classes so named, or a pair of them: the reference's and the port's.
+        adapter: A PEFT adapter, as a folder or a Hub id, which is merged into the reference.
         take: The prefix of the model's tensors. `config`, `vocab` and `settings` state what its files don't.
 
     Example:
@@ -74,8 +77,9 @@ def verify(
     load_options = load_options_of(take, config, vocab, settings)
     probe = probe_of(audio, text, inputs, device, gradients, manifest, vary, state)
     options = Options(read_pairs(pairs), budget, levels_of(require))
-    reference, port = with_classes([reference, port], weights, load_options, probe)
-    reference = open_model(reference, load_options, probe)
+    peft = find_adapter(adapter)
+    reference, port = with_classes([reference, port], weights, load_options, probe, adapter=peft)
+    reference = open_model(reference, load_options, probe, peft)
     port = open_model(port, load_options.for_port(), probe)
     if probe.inputs is None:
         reference, port = meant_beside(reference, port), meant_beside(port, reference)
@@ -127,6 +131,7 @@ def trace(
     vary: str | Sequence[str] | None = None,
     force: bool = False,
     weights: Weights = None,
+    adapter: Place | None = None,
     take: str | None = None,
     config: Place | None = None,
     vocab: Place | None = None,
@@ -143,8 +148,9 @@ def trace(
     claim(output)
     probe = probe_of(audio, text, inputs, device, gradients, manifest, vary)
     load_options = load_options_of(take, config, vocab, settings)
-    (model,) = with_classes([model], weights, load_options, probe)
-    artifact = open_model(model, load_options, probe)
+    peft = find_adapter(adapter)
+    (model,) = with_classes([model], weights, load_options, probe, adapter=peft)
+    artifact = open_model(model, load_options, probe, peft)
     refuse_idle_settings(load_options, artifact)
     check_output(output, artifact.files, force)
     with Spool() as spool, staged(output) as stage, showing_tracebacks(artifact):

@@ -18,6 +18,7 @@ def inspect(
     source: Source,
     tensors: Annotated[bool, Option("--tensors", help="List every tensor and setting.")] = False,
     weights: flags.Weights = None,
+    adapter: flags.Adapter = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -29,7 +30,7 @@ def inspect(
         from portamento.report.checkpoints import print_inspection
         from portamento.report.data import as_data
 
-        found = portamento.open(source, weights=weights, **reading(take, config, vocab, settings))
+        found = portamento.open(source, weights=weights, adapter=adapter, **reading(take, config, vocab, settings))
     if as_json:
         print_json(found)
     else:
@@ -38,7 +39,12 @@ def inspect(
 
 @app.command(epilog="Example: portamento diff epoch_9.pt model.safetensors")
 def diff(
-    a: Source, b: Source, weights: flags.Weights = None, take: flags.Take = None, as_json: flags.Json = False
+    a: Source,
+    b: Source,
+    weights: flags.Weights = None,
+    adapter: flags.Adapter = None,
+    take: flags.Take = None,
+    as_json: flags.Json = False,
 ) -> None:
     """Compare two checkpoints' weights: names, shapes, and how far values moved."""
     with working(as_json):
@@ -46,7 +52,7 @@ def diff(
         from portamento.report.checkpoints import print_difference
         from portamento.report.data import as_data
 
-        found = diff(a, b, weights=weights, take=take)
+        found = diff(a, b, weights=weights, adapter=adapter, take=take)
     if as_json:
         print_json(found)
     else:

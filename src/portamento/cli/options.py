@@ -27,6 +27,9 @@ Force = Annotated[bool, Option("--force", help="Replace an older output. A folde
 Weights = Annotated[
     list[str] | None, _flag("--weights", "FILE", "A checkpoint to load into your class. Twice for two classes.", _READ)
 ]
+Adapter = Annotated[
+    str | None, _flag("--adapter", "FOLDER", "A PEFT adapter (LoRA, DoRA) to merge into the first model.", _READ)
+]
 Take = Annotated[str | None, _flag("--take", "PREFIX", "Use the tensors under this prefix; or model, or ema.", _READ)]
 Config = Annotated[Path | None, _flag("--config", "FILE", "The model's config, if it isn't beside it.", _READ)]
 Vocab = Annotated[Path | None, _flag("--vocab", "FILE", "Its labels: vocab.json, a dictionary or a list.", _READ)]

@@ -62,6 +62,7 @@ def convert(
     budget: flags.Budget = None,
     report: flags.Report = None,
     weights: flags.Weights = None,
+    adapter: flags.Adapter = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -97,6 +98,7 @@ def convert(
             budget=budget,
             report=report,
             weights=weights,
+            adapter=adapter,
             **reading(take, config, vocab, settings),
         )
     _conclude(result, as_json, f"Wrote {result.output}" if result.output else "Nothing was written.")
@@ -121,6 +123,7 @@ def verify(
     fix: flags.Fix = None,
     force: flags.Force = False,
     weights: flags.Weights = None,
+    adapter: flags.Adapter = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -147,6 +150,7 @@ def verify(
             fix=fix,
             force=force,
             weights=weights,
+            adapter=adapter,
             **reading(take, config, vocab, settings),
         )
     _conclude(result, as_json)
@@ -165,6 +169,7 @@ def trace(
     device: flags.Device = None,
     vary: flags.Vary = None,
     weights: flags.Weights = None,
+    adapter: flags.Adapter = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -187,6 +192,7 @@ def trace(
             vary=vary or None,
             force=force,
             weights=weights,
+            adapter=adapter,
             **reading(take, config, vocab, settings),
         )
     if as_json:

@@ -23,6 +23,7 @@ def transcribe(
     search: flags.Search = "greedy",
     chunk_size: flags.ChunkSize = None,
     left_chunks: flags.LeftChunks = None,
+    adapter: flags.Adapter = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -36,8 +37,9 @@ def transcribe(
         from portamento.sources.source import load_options_of
 
         given = load_options_of(**reading(take, config, vocab, settings))
-        heard = transcribe(model, audio, given, search, chunk_size, left_chunks, language)
+        heard = transcribe(model, audio, given, search, chunk_size, left_chunks, language, adapter)
         section(terminal(), "Assumed", assumed(heard.assumptions))
+        section(terminal(), "Notes", heard.notes)
     if as_json:
         print_json(heard)
         return
@@ -52,6 +54,7 @@ def align(
     text: Annotated[str | None, Option("--text", metavar="TEXT", help="What is said.")] = None,
     text_file: Annotated[Path | None, Option(metavar="FILE", help="The same, from a file.")] = None,
     form: Annotated[Literal["json", "ctm", "srt", "textgrid"], Option("--format", case_sensitive=False)] = "json",
+    adapter: flags.Adapter = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -73,6 +76,7 @@ def align(
             audio,
             read_text(text_file) if text_file else text or "",
             load_options_of(**reading(take, config, vocab, settings)),
+            adapter,
         )
         section(terminal(), "Assumed", assumed(found.assumptions))
         section(terminal(), "Notes", found.notes)
@@ -92,6 +96,7 @@ def evaluate(
     search: flags.Search = "greedy",
     chunk_size: flags.ChunkSize = None,
     left_chunks: flags.LeftChunks = None,
+    adapter: flags.Adapter = None,
     take: flags.Take = None,
     config: flags.Config = None,
     vocab: flags.Vocab = None,
@@ -105,7 +110,9 @@ def evaluate(
         from portamento.sources.source import load_options_of
 
         given = load_options_of(**reading(take, config, vocab, settings))
-        found = evaluate(models, manifest, given, search, (chunk_size, left_chunks), workers, scheduler, language)
+        found = evaluate(
+            models, manifest, given, search, (chunk_size, left_chunks), workers, scheduler, language, adapter
+        )
     if as_json:
         print_json(found)
     else:

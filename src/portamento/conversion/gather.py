@@ -11,6 +11,7 @@ from portamento.formats.checksums import Checked, fingerprint, summed
 from portamento.formats.writing import CONTAINERS
 from portamento.model import LoadOptions
 from portamento.recipes import combine
+from portamento.sources.adapter_files import AdapterFiles
 from portamento.sources.named import Weights, checkpoint_of, notes_of, with_classes
 from portamento.sources.source import Place, Source, take_from
 from portamento.sources.user_code import class_named
@@ -52,8 +53,17 @@ def _prefixed(given: Place) -> tuple[str, Place]:
     return (found[1].rstrip("."), found[2]) if found else ("", given)
 
 
-def open_sources(given: Sequence[Place], weights: Weights, load_options: LoadOptions, to: str) -> list[Opened]:
+def open_sources(
+    given: Sequence[Place], weights: Weights, load_options: LoadOptions, to: str, adapter: AdapterFiles | None = None
+) -> list[Opened]:
     split = [_prefixed(one) for one in given]
+    if adapter and (
+        any(prefix for prefix, _ in split) or (len(split) > 1 and any(class_named(one) for _, one in split))
+    ):
+        raise PortamentoError(
+            "--adapter is for one model, and several sources are being put together",
+            "Merge it into its own base first, with --to safetensors, and give that file here.",
+        )
     for _, source in split:
         if class_named(source) and to.strip().lower() not in CONTAINERS:
             raise PortamentoError(
@@ -61,7 +71,7 @@ def open_sources(given: Sequence[Place], weights: Weights, load_options: LoadOpt
                 f"Targets that suit it: {', '.join(CONTAINERS)}.",
                 f"For a graph, use its framework's exporter, and then: portamento verify {source} PORT",
             )
-    sources = with_classes([source for _, source in split], weights, load_options)
+    sources = with_classes([source for _, source in split], weights, load_options, adapter=adapter)
     opened = []
     for (prefix, _), source in zip(split, sources, strict=True):
         checkpoint = checkpoint_of(source)

@@ -141,10 +141,12 @@ def plan_conversion(
     if model:
         result.notes += model.notes
         result.assumptions = list(model.assumptions)
+    else:
+        result.notes += source.adapter_notes
     if bundle.caveat:
         result.notes.append(bundle.caveat.text)
     result.parts = account_for_parts(
-        source.checkpoints, model, target, bundle, plan.ledger, load_options, request.own_cards
+        source.checkpoints, model, target, bundle, plan.ledger, load_options, request.own_cards, source.adapted
     )
     result.notes += left_out_notes(result.parts)
     return Planned(bundle, model, reference, result)

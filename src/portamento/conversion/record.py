@@ -12,6 +12,7 @@ from portamento.errors import DamagedFile, PortamentoError
 from portamento.formats.folders import files_under
 from portamento.formats.text import json_text, read_settings
 from portamento.recipes.recipe import Recipe
+from portamento.sources.adapter_files import AdapterFiles
 from portamento.verification.verdict import Levels
 
 NAME, VERSION = "portamento.json", 1
@@ -46,7 +47,9 @@ def describe_file(path: Path) -> dict[str, Any]:
     return {"bytes": size, "digest": digest.hexdigest()[:16]}
 
 
-def write_record(folder: Path, data: dict[str, Any], opened: list[Opened], rules: Recipe | None) -> None:
+def write_record(
+    folder: Path, data: dict[str, Any], opened: list[Opened], rules: Recipe | None, adapter: AdapterFiles | None
+) -> None:
     """`data` is the conversion's result, as --json prints it."""
     record = {
         "version": VERSION,
@@ -59,6 +62,8 @@ def write_record(folder: Path, data: dict[str, Any], opened: list[Opened], rules
         "libraries": extras.versions(),
         "written": {name: describe_file(folder / name) for name in files_under(folder) if name != NAME},
     }
+    if adapter:
+        record["adapter"] = {file.name: describe_file(file) for file in (adapter.config, adapter.weights) if file}
     (folder / NAME).write_text(json_text(record), encoding="utf-8")
 
 

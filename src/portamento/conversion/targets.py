@@ -45,7 +45,7 @@ class Destination:
     def _unsuited(self, source: Source, load_options: LoadOptions) -> PortamentoError:
         advice = [_suitable(source, load_options)]
         if recognise(source.checkpoint) is None:
-            refuse_lora(source.checkpoint, source.whole.path.name)
+            refuse_lora(source.checkpoint, source.whole.path)
         if LIBRARY.name in self.exporters:
             advice.insert(0, f"To write it for a class of {self.name}, give that class's config with --config FILE.")
         if family := recognise(source.checkpoint):

@@ -59,7 +59,7 @@ def check_for_adapter(checkpoint: Checkpoint) -> list[str]:
     if checkpoint.named_by_folder:
         raise PortamentoError(
             f"{folder} holds an adapter ({ADAPTER_CONFIG}) beside its base model, which alone gives other results",
-            "Merge it with PEFT's merge_and_unload(), and give the merged model.",
+            f"To merge it, add: --adapter {folder}",
             f"For the base model alone, give its file: {checkpoint.path}",
         )
     return [f"The adapter beside {checkpoint.path.name} ({ADAPTER_CONFIG}) is not applied: this is the base model."]

@@ -27,7 +27,7 @@ def conform(
     blame: Callable[[str], str] = lambda name: "",
 ) -> None:
     """`spell` gives a name as the user's file has it, and `blame` the setting that a shape comes from."""
-    refuse_lora((spell(name) for name in found if name not in expected), path.name)
+    refuse_lora((spell(name) for name in found if name not in expected), path)
     for name, shape in expected.items():
         if name in found and found[name].shape != shape:
             raise PortamentoError(

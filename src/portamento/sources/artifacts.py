@@ -1,10 +1,12 @@
 """Anything that can be named as a model to run: a checkpoint, a folder, a graph, a trace or a live object."""
 
+import copy
 import os
 from typing import Any
 
 from portamento import extras
-from portamento.backends.live import LiveArtifact
+from portamento.backends.harness import Harness
+from portamento.backends.live import LiveArtifact, runner_for
 from portamento.backends.onnx import require_onnx
 from portamento.errors import PortamentoError, some
 from portamento.families import FAMILIES
@@ -13,21 +15,33 @@ from portamento.formats.graph_files import JoinedGraphs
 from portamento.formats.reading import open_checkpoint
 from portamento.formats.tflite.reader import TfliteCheckpoint
 from portamento.model import Artifact, LoadOptions, Model
+from portamento.recipes.adapters import refuse_lora
+from portamento.sources.adapter_files import AdapterFiles
+from portamento.sources.adapting import is_graph, no_place_for_adapter, own_adapter, with_adapter
+from portamento.sources.adapting_live import merge_into
 from portamento.sources.source import take_from, unknown_architecture
 from portamento.tensors import Checkpoint
 from portamento.verification.probe import Probe
 from portamento.verification.trace import TraceArtifact, is_trace
 
 
-def open_artifact(given: Any, load_options: LoadOptions, probe: Probe | None = None, infer: bool = True) -> Artifact:
+def open_artifact(
+    given: Any,
+    load_options: LoadOptions,
+    probe: Probe | None = None,
+    infer: bool = True,
+    adapter: AdapterFiles | None = None,
+) -> Artifact:
     """The probe's speech settles what a checkpoint leaves open, and its constants are a live model's arguments.
 
     Without `infer`, what is open stays so, and the model is not run.
     """
     probe = probe or Probe()
     if not isinstance(given, (str, os.PathLike)):
-        return LiveArtifact(given, probe.constants)
+        return _open_live(given, probe, adapter)
     whole = open_checkpoint(given)
+    if adapter and (is_trace(whole) or is_graph(whole)):
+        raise no_place_for_adapter(whole.path)
     if is_trace(whole):
         trace = TraceArtifact(whole)
         if probe.inputs is None:
@@ -42,6 +56,7 @@ def open_artifact(given: Any, load_options: LoadOptions, probe: Probe | None = N
 
         return LiteRtArtifact.of(whole, probe.inputs)
     source = take_from(whole, load_options)
+    source = with_adapter(source, adapter or own_adapter(source), load_options)
     if family := source.family(load_options):
         model = source.read(family, load_options)
         return family.artifact(with_inferred_config(model, probe) if infer else model)
@@ -49,9 +64,20 @@ def open_artifact(given: Any, load_options: LoadOptions, probe: Probe | None = N
         from portamento.backends.coreml.artifact import ProgramArtifact
 
         return ProgramArtifact(whole)
+    refuse_lora(source.checkpoint, whole.path)
     raise unknown_architecture(
         source.checkpoint, "So it can't be run. To compare the weights alone: portamento diff A B"
     )
+
+
+def _open_live(model: Any, probe: Probe, adapter: AdapterFiles | None) -> Artifact:
+    if adapter is None:
+        return LiveArtifact(model, probe.constants)
+    model = copy.deepcopy(model)  # the caller's own is never changed
+    notes = merge_into(runner_for(model, Harness()), adapter, f"this {type(model).__name__}")
+    artifact = LiveArtifact(model, probe.constants)
+    artifact.notes = tuple(notes)
+    return artifact
 
 
 def open_graph(checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact:

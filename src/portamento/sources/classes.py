@@ -24,6 +24,8 @@ from portamento.model import (
     LoadOptions,
     Rounding,
 )
+from portamento.sources.adapter_files import AdapterFiles
+from portamento.sources.adapting_live import merge_into
 from portamento.sources.fitting import fit
 from portamento.sources.source import CLASS
 from portamento.sources.tracebacks import is_installed, is_ours, their_traceback
@@ -141,6 +143,10 @@ class ClassArtifact(LiveArtifact):
         fill(self._runner, fitted.tensors)
         self.weights_file, self.notes = checkpoint, tuple(fitted.notes)
         self.files = (*self.files, checkpoint.path, *checkpoint.files)
+
+    def adapt(self, adapter: AdapterFiles) -> None:
+        self.notes = (*self.notes, *merge_into(self._runner, adapter, str(self.named)))
+        self.files = (*self.files, *filter(None, (adapter.config, adapter.weights)))
 
     def checkpoint(self, aliases: bool = True) -> Checkpoint:
         """Its tensors as its own library would save them. Without `aliases`, a tied weight has one name."""

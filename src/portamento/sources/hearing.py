@@ -22,14 +22,15 @@ class Decoding:
 class Transcriber:
     listener: Listener | Dictation
     assumptions: tuple[Assumption, ...]
+    notes: tuple[str, ...]
 
 
 def open_transcriber(artifact: Artifact, name: str, decoding: Decoding, threads: int = 0) -> Transcriber:
     if dictation := open_dictation(artifact, name, decoding, threads):
-        return Transcriber(dictation, artifact.assumptions)
+        return Transcriber(dictation, artifact.assumptions, artifact.notes)
     model = artifact.load(None, threads)
     listener = Listener(model, decoding.search, decoding.chunk_size, decoding.left_chunks)
-    return Transcriber(listener, tuple(model.assumptions))
+    return Transcriber(listener, tuple(model.assumptions), artifact.notes)
 
 
 def open_dictation(artifact: Artifact, name: str, decoding: Decoding, threads: int) -> Dictation | None:

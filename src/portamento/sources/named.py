@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,15 @@ from portamento.formats.hub_files import WEIGHT_ENDINGS
 from portamento.formats.reading import open_checkpoint
 from portamento.model import Artifact, LoadOptions
 from portamento.model.facts import typed_choices
+from portamento.recipes.peft.adapter import is_whole_state
+from portamento.sources.adapter_files import AdapterFiles
+from portamento.sources.adapting import with_adapter
 from portamento.sources.artifacts import open_artifact
 from portamento.sources.classes import ClassArtifact
 from portamento.sources.fitting import Misfit
 from portamento.sources.probes import WAVEFORM_SETTINGS, listed, state_waveform
 from portamento.sources.rates import stated_rate
-from portamento.sources.source import Place
+from portamento.sources.source import Place, take_from
 from portamento.sources.user_code import class_named
 from portamento.tensors import Checkpoint, Rounded, Tensor
 from portamento.tensors.dtypes import FLOAT32, DType, is_float
@@ -29,11 +33,17 @@ Weights = Place | Sequence[Place | None] | None
 
 
 def with_classes(
-    given: Sequence[Any], weights: Weights, load_options: LoadOptions, probe: Probe | None = None, share: bool = True
+    given: Sequence[Any],
+    weights: Weights,
+    load_options: LoadOptions,
+    probe: Probe | None = None,
+    share: bool = True,
+    adapter: AdapterFiles | None = None,
 ) -> list[Any]:
     """`given`, with a ClassArtifact in place of each class that it names.
 
-    With `share`, a single checkpoint is for every class, and otherwise for the first.
+    With `share`, a single checkpoint is for every class, and otherwise for the first. The adapter is for the first
+    of `given`, and is merged here if that is a class.
     """
     names = {place: named for place, one in enumerate(given) if (named := class_named(one))}
     files = listed(weights)
@@ -44,20 +54,32 @@ def with_classes(
     built: list[ClassArtifact] = []
     for number, (place, named) in enumerate(names.items()):
         models[place] = artifact = ClassArtifact(named, probe.constants if probe else {})
-        if len(files) > 1 and any(artifact.native() is other.native() for other in built):
+        if (len(files) > 1 or adapter) and any(artifact.native() is other.native() for other in built):
             raise PortamentoError(
                 f"{named} is one object on both sides, so it can't hold two sets of weights",
                 "Name its class, or a function that builds a new one.",
             )
         built.append(artifact)
         options = load_options.for_port() if number else load_options
+        pending = adapter if place == 0 else None
         if number < len(checkpoints) and (checkpoint := checkpoints[number]) is not None:
+            if pending and is_whole_state(checkpoint):
+                _fill_merged(checkpoint, artifact, options, pending)
+                continue
             artifact.fill(checkpoint, options)
         elif share and len(checkpoints) == 1 and checkpoints[0] is not None:
             _share(checkpoints[0], artifact, options)
+        if pending:
+            artifact.adapt(pending)
     if load_options.take and len(built) == len(given) and not files:
         raise PortamentoError("--take chooses among the tensors of --weights, which was not given", "Give both.")
     return models
+
+
+def _fill_merged(state: Checkpoint, artifact: ClassArtifact, load_options: LoadOptions, adapter: AdapterFiles) -> None:
+    source = with_adapter(take_from(state, load_options), adapter, load_options)
+    artifact.fill(replace(state, tensors=source.plan.tensors, groups=frozenset()), replace(load_options, take=None))
+    artifact.notes = (*artifact.notes, *source.adapter_notes)
 
 
 def _is_none(file: Place | None) -> bool:
@@ -118,9 +140,11 @@ def _fingerprints(tensors: Iterable[Tensor], dtypes: Collection[DType]) -> set[t
     return found
 
 
-def open_model(given: Any, load_options: LoadOptions, probe: Probe | None = None) -> Artifact:
+def open_model(
+    given: Any, load_options: LoadOptions, probe: Probe | None = None, adapter: AdapterFiles | None = None
+) -> Artifact:
     """For one of what `with_classes` returns."""
-    artifact = given if isinstance(given, ClassArtifact) else open_artifact(given, load_options, probe)
+    artifact = given if isinstance(given, ClassArtifact) else open_artifact(given, load_options, probe, adapter=adapter)
     if probe is not None:
         stored = given.weights_file if isinstance(given, ClassArtifact) else getattr(artifact, "checkpoint", None)
         if probe.inputs is None and (rate := stated_rate(artifact, stored)):

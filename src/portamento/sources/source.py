@@ -31,12 +31,26 @@ def load_options_of(
 
 
 @dataclass(frozen=True)
+class Adapted:
+    """What merging an adapter has made of a source's files."""
+
+    files: tuple[Path, ...]
+    """The adapter's config and tensors."""
+    origins: Mapping[Path, Path]
+    """If `whole` now lies in a folder of links: the user's file that each stands for."""
+    replaces_config: bool
+    """That folder has the config, brought up to date, even if --config named it."""
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Source:
     whole: Checkpoint
     plan: Plan
     """From everything in the file to the model's own tensors."""
     composed: bool = False
     """Several sources, under prefixes."""
+    adapted: Adapted | None = None
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -45,6 +59,10 @@ class Source:
     @property
     def altered(self) -> bool:
         return any(entry.action != "kept" for entry in self.plan.ledger)
+
+    @property
+    def adapter_notes(self) -> tuple[str, ...]:
+        return self.adapted.notes if self.adapted else ()
 
     def family(self, load_options: LoadOptions, among: Collection[str] | None = None) -> Family | None:
         """The family to read it as: one of `among`, or else one that can be run."""
@@ -60,7 +78,11 @@ class Source:
         return family if suits or among is None else None
 
     def read(self, family: Family, load_options: LoadOptions) -> Model:
+        if self.adapted and self.adapted.replaces_config:
+            load_options = replace(load_options, config=None)
         model = family.read(self.checkpoint, load_options)
+        if self.adapted:
+            return replace(model, as_saved=False, edited=True, notes=(*self.adapted.notes, *model.notes))
         return replace(model, as_saved=model.as_saved and not self.altered)
 
 

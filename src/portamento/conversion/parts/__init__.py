@@ -11,7 +11,7 @@ from portamento.conversion.parts.settings import INERT, account_for_settings
 from portamento.errors import some
 from portamento.model import LoadOptions, Model
 from portamento.recipes.ledger import Entry, SourcePart
-from portamento.sources.source import CLASS
+from portamento.sources.source import CLASS, Adapted
 from portamento.targets.target import Bundle, Target
 from portamento.tensors import Checkpoint
 
@@ -28,10 +28,11 @@ def account_for_parts(
     ledger: Sequence[Entry],
     load_options: LoadOptions,
     own_cards: Sequence[Path] = (),
+    adapted: Adapted | None = None,
 ) -> list[SourcePart]:
     """Adds to `bundle` what any port of its kind carries: the model card, the licence, and safetensors' metadata."""
     stored = [source for source in sources if source.format != CLASS]  # what lies beside code is not the model's
-    parts = account_for_files(stored, model, target, bundle, load_options, own_cards)
+    parts = account_for_files(stored, model, target, bundle, load_options, own_cards, adapted)
     parts += account_for_metadata(sources, model, bundle, ledger)
     parts += account_for_settings(model, bundle) if model else []
     # A file's name need not be Unicode, and JSON must be.

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from portamento.conversion.parts.kinds import Kind, is_file, is_folder, kind_of
 from portamento.formats import limits
 from portamento.model import LoadOptions, Model
 from portamento.recipes.ledger import Fate, SourcePart
+from portamento.sources.source import Adapted
 from portamento.targets.target import Bundle, Target
 from portamento.tensors import Checkpoint
 
@@ -22,6 +24,7 @@ _OF_A_PROGRAM = ("Manifest.json", "coremldata.bin", "metadata.json", "analytics"
 
 _WEIGHTS: Fate = ("changed", "the ledger has its tensors")
 _READ: Fate = ("changed", "written again in the target's own form")
+_MERGED: Fate = ("changed", "an adapter, which is merged")
 _COPIED: Fate = ("kept", "")
 _UNUSED: Fate = ("dropped", Kind.SETTINGS.value)
 
@@ -33,16 +36,21 @@ def account_for_files(
     bundle: Bundle,
     load_options: LoadOptions,
     own_cards: Sequence[Path],
+    adapted: Adapted | None,
 ) -> list[SourcePart]:
     """With several folders, each name starts with its source's number, as in the ledger."""
     folders: dict[Path, tuple[int, Checkpoint]] = {}
     for number, source in enumerate(sources, 1):
         folders.setdefault(_folder_of(source), (number, source))
+    origins = adapted.origins if adapted else {}
     fates: dict[Path, Fate] = {}
     if model:
+        files, named = (tuple(_origin(path, origins) for path in paths) for paths in (model.files, model.named_files))
+        model = replace(model, files=files, named_files=named)
         fates |= {_absolute(path): _UNUSED for path in model.named_files}
         fates |= {_absolute(path): _READ for path in model.files}
-    fates |= {_absolute(path): _COPIED for path in bundle.copies.values()}
+    fates |= {_absolute(_origin(path, origins)): _COPIED for path in bundle.copies.values()}
+    fates |= {_absolute(path): _MERGED for path in (adapted.files if adapted else ())}
     for source in sources:
         members = [source.path / name for name in _OF_A_PROGRAM if source.path.is_dir()]
         fates |= {_absolute(path): _WEIGHTS for path in (source.path, *source.files, *members)}
@@ -55,9 +63,19 @@ def account_for_files(
         prefix = f"{number}:" if len(folders) > 1 else ""
         listed = _listed(folder, fates) if own else _beside_a_bare_file(folder, source.path, fates)
         parts += [SourcePart("file", prefix + name, *fate) for name, fate in _shortened(listed)]
+    known = list(folders)
+    if adapted and (home := adapted.files[0].parent.resolve()) not in known:
+        known.append(home)
+        parts += [SourcePart("file", f"adapter:{name}", *fate) for name, fate in _shortened(_listed(home, fates))]
     if model:
-        parts += _outside(model, list(folders), fates, load_options)
+        parts += _outside(model, known, fates, load_options)
     return parts
+
+
+def _origin(path: Path, origins: Mapping[Path, Path]) -> Path:
+    """The user's own path for a file in a merged model's folder of links."""
+    link = next((one for one in (path, *path.parents) if one in origins), None)
+    return origins[link] / path.relative_to(link) if link else path
 
 
 def _outside(

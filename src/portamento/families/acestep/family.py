@@ -106,7 +106,7 @@ class AceStepFamily(Family):
 
     def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
         typed_choices(load_options.settings, {}, "--set", "ACE-Step, whose settings are given with --config")
-        refuse_lora(checkpoint, checkpoint.path.name, "an ACE-Step")
+        refuse_lora(checkpoint, checkpoint.path, "an ACE-Step")
         plan, configs, assumptions = split(checkpoint), {}, []
         for component in reversed(COMPONENTS):
             if not (tensors := tensors_of(plan, component.folder)):

@@ -63,7 +63,7 @@ _FILES = {"fairseq": fairseq_files, "torchaudio": torchaudio_files}
 def to_canonical(checkpoint: Checkpoint, naming: Naming) -> Plan:
     if naming.layout == "coreml":
         return coreml_files.to_canonical(checkpoint)
-    refuse_lora(checkpoint, checkpoint.path.name)
+    refuse_lora(checkpoint, checkpoint.path)
     inner = Plan()
     for name, tensor in checkpoint.items():
         for pattern, what in _REFUSED.items():
