@@ -11,7 +11,7 @@ import portamento
 from portamento.cli import app
 from portamento.conversion.targets import destinations
 
-READ = "take config vocab settings"
+READ = "adapter take config vocab settings"
 PROBE = f"audio text manifest gradients device vary {READ}"
 FUNCTIONS = {  # positional arguments in order, then those given by name
     "open": ("source", f"weights {READ}"),

@@ -57,7 +57,7 @@ def find_adapter(given: Place | None) -> AdapterFiles | None:
             f"{folder} has no {CONFIG}, and the adapter's scale (lora_alpha) is recorded nowhere else",
             f"Give one of the folders in it: {some(inner)}"
             if inner
-            else "Give the folder that PEFT's save_pretrained wrote, or write the file with LoraConfig.save_pretrained.",
+            else "Give the folder that PEFT's save_pretrained wrote, or write one with LoraConfig.save_pretrained.",
         )
     usual = (folder / name for name in _WEIGHTS if (folder / name).is_file())
     weights = next(usual, None) if path in (folder, config) else path

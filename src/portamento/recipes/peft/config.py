@@ -97,7 +97,7 @@ def read_config(path: Path) -> AdapterConfig:
 def refuse_moved_base(config: AdapterConfig, path: Path) -> None:
     if str(config.init_lora_weights).lower() not in _KEEP_THE_BASE:
         raise PortamentoError(
-            f"{path} has init_lora_weights {config.init_lora_weights}, which changed the base's weights before training",
+            f"{path} has init_lora_weights {config.init_lora_weights}, which changed the base before training",
             "Save it as a plain LoRA with PEFT's path_initial_model_for_weight_conversion, or merge it with PEFT.",
             "If the base that you gave is the changed one, set init_lora_weights to true.",
         )

@@ -122,7 +122,7 @@ def token_indices(adapter: Adapter, module: str, weight: Tensor) -> list[int]:
         raise PortamentoError(f"{module} has both trainable tokens and {some(factors)}", MERGE_WITH_PEFT)
     if factors[TOKENS].shape[:1] != (len(set(stated)),) or len(set(stated)) != len(stated):
         raise PortamentoError(
-            f"{module} has trainable tokens of shape {factors[TOKENS].shape}, and {len(stated)} trainable_token_indices",
+            f"{module} has tokens of shape {factors[TOKENS].shape}, and {len(stated)} trainable_token_indices",
             _SAVED_TOGETHER,
         )
     if factors[TOKENS].shape[1:] != weight.shape[1:] or not all(0 <= index < weight.shape[0] for index in stated):
