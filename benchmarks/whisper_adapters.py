@@ -23,7 +23,7 @@ def dora_adapter(base_folder, out_folder):
         r=8,
         lora_alpha=16,
         use_dora=True,
-        target_modules=["q_proj", "v_proj", "fc1", "conv2"],
+        target_modules=["q_proj", "v_proj", "fc1"],
         rank_pattern={"fc1": 4, r"decoder\.layers\.0\..*v_proj": 16},
         alpha_pattern={"encoder_attn.q_proj": 4},
     )

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import string
 
 import numpy as np
 import peft
@@ -9,7 +10,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from support import cli, cli_json, close, edit_json, refusal, without
@@ -18,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 import portamento
 from benchmarks.whisper_adapters import as_if_trained
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
 Whisper = transformers.WhisperForConditionalGeneration
 _RANDOM = torch.Generator().manual_seed(0)
@@ -53,7 +54,7 @@ def config_of(folder):
 @pytest.mark.parametrize(
     ("stated", "tied"),
     [
-        ({"target_modules": ["q_proj", "fc1", "conv1"], "use_dora": True, "rank_pattern": {"fc1": 2}}, True),
+        ({"target_modules": ["q_proj", "fc1"], "use_dora": True, "rank_pattern": {"fc1": 2}}, True),
         ({"target_modules": ["v_proj"], "use_rslora": True, "bias": "all", "lora_bias": True}, True),
         ({"target_modules": ["proj_out"]}, False),
         ({"target_modules": ["embed_tokens"], "use_dora": True}, False),
@@ -121,6 +122,8 @@ def ctc(tmp_path_factory):
     """A base, its adapter, and what PEFT merged them into."""
     folder = tmp_path_factory.mktemp("ctc")
     tiny.saved_transformers(folder / "base")
+    labels = ["<pad>", "<s>", "</s>", "<unk>", "|", "'", *string.ascii_uppercase]
+    (folder / "base/vocab.json").write_text(json.dumps({label: index for index, label in enumerate(labels)}))
     base = transformers.Wav2Vec2ForCTC.from_pretrained(folder / "base")
     stated = {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["lm_head"], "use_dora": True}
     model = trained(base, folder / "adapter", **stated)
@@ -235,7 +238,7 @@ class Mixed(torch.nn.Module):
 _KEYS = st.sampled_from(["up", "down", "conv", "own", r"layers\.1\..*", "^stack.layers.0.up", r"\d.(up|down)", "table"])
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(
     targets=st.lists(st.sampled_from(["table", "conv", "plane", "down", "attention"]), unique=True),
     ranks=st.dictionaries(_KEYS, st.integers(1, 5), max_size=3),

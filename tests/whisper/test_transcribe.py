@@ -82,7 +82,8 @@ def test_evaluate_compares_a_fine_tune_with_its_port(tuned_whisper, port, tmp_pa
     weights = (tuned_whisper / "model.safetensors", port.parent / "adapter/adapter_model.safetensors")
     assert source["bytes"] == pytest.approx(sum(path.stat().st_size for path in weights), abs=5_000)
 
-    ctc = tiny.saved_transformers(tmp_path / "ctc")
+    ctc = tmp_path / "ctc"
+    tiny.saved_transformers(ctc)
     message = refusal("evaluate", port, ctc, "--manifest", manifest, "--language", "en")
     assert "takes no --language" in message and "kept" not in message
 

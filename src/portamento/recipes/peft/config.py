@@ -89,8 +89,8 @@ def read_config(path: Path) -> AdapterConfig:
         return AdapterConfig.model_validate(stated)
     except ValidationError as error:
         fault = error.errors()[0]
-        key = fault["loc"][0]
-        problem = f"has no {key}" if fault["type"] == "missing" else f"has a bad {key} ({fault['msg'].lower()})"
+        name = str(fault["loc"][0])
+        problem = f"has no {name}" if fault["type"] == "missing" else f"has a bad {name} ({fault['msg'].lower()})"
         raise PortamentoError(f"{path} {problem}", "Give the config that PEFT saved with the adapter.") from error
 
 

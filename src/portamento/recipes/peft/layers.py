@@ -43,7 +43,7 @@ def low_rank(adapter: Adapter, module: str, choice: Choice, name: str, base: Map
             _SAVED_TOGETHER,
         )
     weight, fitting = base[name], (outputs, *down.shape[1:])
-    transposed = is_embedding or _is_transposed(adapter, name, fitting, base)
+    transposed = is_embedding or _is_transposed(adapter, module, name, fitting, base)
     if transposed:
         fitting = fitting[::-1]
     flat = (weight.shape[0], math.prod(weight.shape[1:])) if len(weight.shape) > 2 else None
@@ -76,33 +76,31 @@ def _scale(adapter: Adapter, choice: Choice) -> float:
     return choice.alpha / (math.sqrt(choice.rank) if adapter.config.use_rslora else choice.rank)
 
 
-def _is_transposed(adapter: Adapter, name: str, fitting: Shape, base: Mapping[str, Tensor]) -> bool:
+def _is_transposed(adapter: Adapter, module: str, name: str, fitting: Shape, base: Mapping[str, Tensor]) -> bool:
     """PEFT goes by each layer's class, and saves as fan_in_fan_out only what was true of the last one."""
-    if len(fitting) != 2:
+    in_torchs_attention = name.endswith(".in_proj_weight") or adapter.owners[module] != module
+    if len(fitting) != 2 or in_torchs_attention:
         return False
     if fitting[0] != fitting[1]:
         return base[name].shape == fitting[::-1]
-    stated, beside = adapter.config.fan_in_fan_out, _neighbours_are_transposed(name, base)
-    if beside is None:
+    stated = adapter.config.fan_in_fan_out
+    known = {other: found for other in base if (found := _bias_says_transposed(other, base)) is not None}
+    if set(known.values()) <= {False} and not stated:
+        return False
+    parent = name.rsplit(".", 2)[0] if name.count(".") > 1 else None
+    siblings = {found for other, found in known.items() if other.rsplit(".", 2)[0] == parent}
+    of_one_kind = len(set(map(kin, adapter.factors))) == 1
+    if siblings == {stated} or (of_one_kind and siblings != {not stated}):
         return stated
-    if stated and not beside and not any(_bias_says_transposed(other, base) for other in base):
-        raise PortamentoError(
-            f"{adapter.config_path} has fan_in_fan_out, but the layers around {name} are stored the usual way",
-            "If that is a linear layer, set fan_in_fan_out to false.",
-            MERGE_WITH_PEFT,
-        )
-    return beside
-
-
-def _neighbours_are_transposed(name: str, base: Mapping[str, Tensor]) -> bool | None:
-    """Going by the nearest layers that aren't square. None if they disagree, or there is none."""
-    parts = name.split(".")
-    for depth in range(len(parts) - 2, -1, -1):
-        prefix = "".join(f"{part}." for part in parts[:depth])
-        found = {_bias_says_transposed(other, base) for other in base if other.startswith(prefix)} - {None}
-        if found:
-            return found.pop() if len(found) == 1 else None
-    return None
+    if siblings == {not stated} and not of_one_kind and True in known.values():
+        return not stated
+    if not siblings and set(known.values()) == {stated}:
+        return stated
+    raise PortamentoError(
+        f"{name} is square, and neither fan_in_fan_out nor the layers beside it show whether it is stored transposed",
+        f"If the adapted layers are all linear, set fan_in_fan_out to false in {adapter.config_path}.",
+        MERGE_WITH_PEFT,
+    )
 
 
 def _bias_says_transposed(name: str, base: Mapping[str, Tensor]) -> bool | None:
