@@ -66,12 +66,13 @@ def _loading() -> Iterator[None]:
 
 
 def _check(setup: _Setup) -> tuple[Path, ...]:
-    """Refuse what can't be done, before any clip is run. Gives the files of a model that writes token by token."""
+    """Refuse what can't be done, before any clip is run. For a decoder, gives the files of its weights."""
     with _turn, _loading():
         artifact = open_artifact(setup.source, setup.load_options, infer=False, adapter=setup.adapter)
         if open_dictation(artifact, setup.name, setup.decoding, setup.threads) is None:
             return ()
-        return tuple(file.resolve() for file in artifact.files)  # a link may be this worker's own
+        weights = (file for file in artifact.files if file.suffix not in (".json", ".txt"))
+        return tuple(file.resolve() for file in weights)  # a link may be this worker's own
 
 
 def _transcriber(setup: _Setup) -> Transcriber:

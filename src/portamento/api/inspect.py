@@ -14,9 +14,9 @@ from portamento.model import Assumption, LoadOptions
 from portamento.recipes.roles import Role, roles
 from portamento.recipes.select import Undecided
 from portamento.report.tree import Component, components
-from portamento.sources.artifacts import open_graph
 from portamento.sources.adapter_files import find_adapter
 from portamento.sources.adapting import with_adapter
+from portamento.sources.artifacts import open_graph
 from portamento.sources.named import Weights, checkpoint_of, notes_of, with_classes
 from portamento.sources.source import CLASS, Place, Source, load_options_of, take_from
 from portamento.tensors import Array, Checkpoint, Shape, Tensors
