@@ -253,7 +253,9 @@ def test_any_mix_of_layers_and_patterns(tmp_path_factory, targets, ranks, alphas
     torch.manual_seed(width)
     base = Mixed(width)
     save_file(base.state_dict(), folder / "base.safetensors")
-    targets = ["up", *(name for name in targets if not (dora and name == "attention"))]
+    if dora or "down" in targets:  # PEFT refuses the first of these with attention, and we the second
+        targets = [name for name in targets if name != "attention"]
+    targets = ["up", *targets]
     stated = {
         "listed": {},
         "pattern": {"target_modules": rf"(.*\.)?({'|'.join(targets)})"},
@@ -345,6 +347,13 @@ def test_what_cannot_be_merged_is_refused(tmp_path, monkeypatch, spoil, cause):
     flags = ("--to", "safetensors", "--adapter", tmp_path / "adapter")
     assert cause in " ".join(refusal("convert", tmp_path / "base.safetensors", tmp_path / "out", *flags).split())
     assert not (tmp_path / "out").exists()
+
+
+def test_attention_after_a_transposed_layer_is_refused(tmp_path):
+    _base()(tmp_path)
+    trained(Mixed(), tmp_path / "adapter", target_modules=["down", "attention"])
+    with pytest.raises(portamento.PortamentoError, match="transposed"):
+        merged(tmp_path / "base.safetensors", tmp_path / "adapter", tmp_path / "out", "safetensors")
 
 
 def test_a_conv_in_groups_is_refused(tmp_path):

@@ -110,6 +110,17 @@ def _bias_says_transposed(name: str, base: Mapping[str, Tensor]) -> bool | None:
     return bias.size == shape[1]
 
 
+def refuse_attention_among_transposed(adapter: Adapter, updates: Mapping[str, LowRank]) -> None:
+    """PEFT lets the out_proj of torch's attention inherit fan_in_fan_out from whichever layer came before it."""
+    inner = [module for module in updates if adapter.owners[module] != module]
+    transposed = any(one.transposed and "lora_A" in adapter.factors[module] for module, one in updates.items())
+    if inner and (transposed or adapter.config.fan_in_fan_out):
+        raise PortamentoError(
+            f"the adapter has transposed layers, and its files don't say if {inner[0]} was taken for one",
+            MERGE_WITH_PEFT,
+        )
+
+
 def token_indices(adapter: Adapter, module: str, weight: Tensor) -> list[int]:
     """The rows that a module's trainable tokens replace."""
     factors, stated = adapter.factors[module], adapter.config.trainable_token_indices

@@ -176,9 +176,13 @@ def _merge_factors(draft: _Draft) -> list[str]:
     modules = [module for module, factors in adapter.factors.items() if TOKENS not in factors]
     names = {module: placing.weight_of(adapter, draft.placement.in_base(module), draft.tensors) for module in modules}
     chosen, notes = placing.check_targets(adapter, draft.placement, draft.tensors)
+    changes = {
+        module: layers.low_rank(adapter, module, chosen[adapter.owners[module]], name, draft.tensors)
+        for module, name in names.items()
+    }
+    layers.refuse_attention_among_transposed(adapter, changes)
     for module, name in names.items():
-        factors = adapter.factors[module]
-        change = layers.low_rank(adapter, module, chosen[adapter.owners[module]], name, draft.tensors)
+        factors, change = adapter.factors[module], changes[module]
         _require_float(name, draft.tensors[name], *factors.values())
         draft.set(name, update.merged(draft.tensors[name], change, name), layers.described(adapter, change), module)
         if shift := factors.get("lora_B.bias"):
