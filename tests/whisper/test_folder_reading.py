@@ -8,14 +8,13 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 from support import cli_json, edit_json, refusal
+from whisper_folders import EMBEDDING, TOKENIZER, change_weights, copied, read, resize, stated
 
 import portamento
 from portamento.families import FAMILIES
 from portamento.families.whisper.ids import ids_by_size
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.model import Prompt
-
-from whisper_folders import EMBEDDING, TOKENIZER, change_weights, copied, read, resize, stated
 
 GENERATION, AUDIO = "generation_config.json", "preprocessor_config.json"
 
@@ -132,8 +131,14 @@ def test_a_fault_in_a_small_file_stops_only_other_targets(folder, tmp_path, file
 
 @pytest.mark.parametrize(
     "changes",
-    [{"decoder_layers": 2}, {"vocab_size": 51_866}, {"max_target_positions": 225}, {"encoder_attention_heads": 5}]
-    + [{"tie_word_embeddings": False}, {"num_mel_bins": "many"}],
+    [
+        {"decoder_layers": 2},
+        {"vocab_size": 51_866},
+        {"max_target_positions": 225},
+        {"encoder_attention_heads": 5},
+        {"tie_word_embeddings": False},
+        {"num_mel_bins": "many"},
+    ],
     ids=str,
 )
 def test_a_config_that_disagrees_with_the_weights(trained, tmp_path, changes):

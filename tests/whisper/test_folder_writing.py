@@ -12,12 +12,11 @@ import torch
 import transformers
 from families.opening import opened, surroundings
 from support import edit_json
+from whisper_folders import TOKENIZER, copied, stated
 
 import portamento
 from benchmarks.weights import shaken
 from portamento.speech.audio import bundled_clip
-
-from whisper_folders import TOKENIZER, copied, stated
 
 # Runs in either version: the pipeline with word times, and our own runtime, with every warning an error.
 TRANSCRIBE = """
@@ -57,7 +56,9 @@ def test_a_model_that_survived_only_as_ggml_transcribes(from_ggml, version):
     older = [str(Path(sys.prefix, "transformers4"))] if version == "4" else []
     paths = os.pathsep.join([*older, str(Path(portamento.__file__).parents[1])])
     command = [sys.executable, "-c", TRANSCRIBE, from_ggml]
-    run = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths, "USE_FLAX": "0"}, capture_output=True, text=True)
+    run = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": paths, "USE_FLAX": "0"}, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stderr
     assert run.stderr.endswith("ours\n"), run.stderr
     used, chunks, text, stepped = json.loads(run.stdout)
@@ -104,7 +105,9 @@ def test_the_librarys_settings_are_compared_only_between_its_folders(narrow_whis
     assert "num_beams" in surroundings(narrow_whisper, port).decoding.fault.evidence[0]
     portamento.convert(port, tmp_path / "model.pt", "openai-whisper", verify=False)
     found = surroundings(port, tmp_path / "model.pt")
-    assert not [note for note in found.input.notes + found.decoding.notes if "preprocessor" in note or "_config" in note]
+    assert not [
+        note for note in found.input.notes + found.decoding.notes if "preprocessor" in note or "_config" in note
+    ]
 
 
 def small(kind, folder, **changes):
@@ -122,7 +125,7 @@ def test_other_classes_stay_with_the_library(tmp_path, kind):
 
 
 def test_a_whisper_model_without_its_head_goes_to_a_runtime(tmp_path):
-    source = small("WhisperModel", tmp_path / "source", max_target_positions=16)
+    source = small("WhisperModel", tmp_path / "source", max_source_positions=1500, max_target_positions=16)
     portamento.convert(source, tmp_path / "copy", "transformers", verify=False)
     assert stated(tmp_path / "copy/config.json")["architectures"] == ["WhisperModel"]
     portamento.convert(source, tmp_path / "model.pt", "openai-whisper", dtype="float32", verify=False)

@@ -59,7 +59,9 @@ def test_every_name_of_a_language():
 def test_without_a_package_it_comes_from_the_hub_and_is_checked(monkeypatch):
     installed, fetch = standard.standard_tokenizer(50_257), standard.standard_tokenizer.__wrapped__
     find = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if "whisper" in name else find(name, *rest))
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: None if "whisper" in name else find(name, *rest)
+    )
     assert fetch(50_257) == installed
     monkeypatch.setattr(standard, "locate_file", lambda *_: hub_folder(MODELS[51_864]) / "tokenizer.json")
     monkeypatch.setattr(standard, "read_tokenizer", lambda path: replace(installed, pieces=installed.pieces[::-1]))

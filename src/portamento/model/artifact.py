@@ -123,6 +123,10 @@ class Artifact(ABC):
         """For a model that writes token by token: the runtime that its users run. Raises MissingExtra without that."""
         return None
 
+    def beside(self, other: "Artifact") -> "Artifact":
+        """What it stands for, when it is compared with that one."""
+        return self
+
     def alone(self, inputs: Collection[str]) -> "Artifact":
         """If a file that was named brought others along: that file by itself, unless the inputs are for the whole."""
         return self

@@ -42,9 +42,16 @@ def _settings(value: Any, name: str = "") -> Iterator[str]:
         yield f"{name} = {text[:57] + '...' if len(text) > 60 else text}"
 
 
+def _abridged(part: dict[str, Any]) -> dict[str, Any]:
+    """A long table, such as of languages, is shown by its first keys."""
+    return {key: list(item) if isinstance(item, dict) and len(item) > 50 else item for key, item in part.items()}
+
+
 def _config(config: dict[str, Any]) -> list[str]:
     """A line for its own settings, and one for those of each part."""
-    parts = {f"{key}: ": value for key, value in config.items() if isinstance(value, dict) and key != "carried"}
+    parts = {
+        f"{key}: ": _abridged(value) for key, value in config.items() if isinstance(value, dict) and key != "carried"
+    }
     own = {key: value for key, value in config.items() if not isinstance(value, dict)}
     lines = {
         name: ", ".join(one.replace(" ", "") for one in _settings(part)) for name, part in ({"": own} | parts).items()

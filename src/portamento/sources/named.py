@@ -155,7 +155,7 @@ def open_model(
 
 def meant_beside(artifact: Artifact, other: Artifact) -> Artifact:
     """One file of several stands for its whole model only beside a model that is known to be whole."""
-    return artifact if other.has_family or other.settings() else artifact.alone(())
+    return artifact.beside(other) if other.has_family or other.settings() else artifact.alone(())
 
 
 def refuse_idle_settings(load_options: LoadOptions, *models: Artifact) -> None:

@@ -82,8 +82,8 @@ def _check_part(part: str, reference: Mapping[str, Setting], port: Mapping[str, 
             evidence += lines
             if wanted[name].presumed:
                 evidence.append(f"The reference's files don't state {name}: that is what such a model needs.")
-    for side, own, other in (("reference", wanted, port), ("port", found, reference)):
-        if alone := _unmatched(own, other):
+    for side, own, other in (("reference", reference, port), ("port", port, reference)):
+        if alone := _unmatched(part, own, other):
             notes.append(f"Only the {side} has these {part} settings, so they were not compared: {some(alone, 6)}.")
     if evidence:
         if len(evidence) > _MOST_LINES:
@@ -93,14 +93,16 @@ def _check_part(part: str, reference: Mapping[str, Setting], port: Mapping[str, 
     return Outcome("passed" if compared else "not_run", notes=tuple(notes))
 
 
-def _unmatched(own: Mapping[str, Setting], other: Mapping[str, Setting]) -> list[str]:
-    """Where they are of one family, its own terms stand in for those of a library that only one of them has."""
+def _unmatched(part: str, own: Mapping[str, Setting], other: Mapping[str, Setting]) -> list[str]:
+    """Between two models of one family, its own terms stand in for those of a library that only one of them has."""
+    of_one_family = not own.keys().isdisjoint(other)
     kin = {"", *(setting.kin for setting in other.values())}
+    matched = {name for name, setting in other.items() if setting.part == part}
     return [
         name
         for name, setting in own.items()
-        if not setting.presumed and (name not in other or other[name].part != setting.part)
-        if setting.kin in kin or not own.keys() & other.keys()
+        if setting.part == part and name not in matched and not setting.presumed
+        if setting.kin in kin or not of_one_family
     ]
 
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from portamento.families.companions import check_for_adapter, narrowing_notes
 from portamento.families.family import Family
 from portamento.families.weight_norms import with_norms_folded
 from portamento.formats.text import read_settings
-from portamento.model import Account, Artifact, Canonical, LoadedModel, LoadOptions, Model, Setting, Stated
+from portamento.model import Account, Artifact, Canonical, Decoder, LoadedModel, LoadOptions, Model, Setting, Stated
 from portamento.model.facts import typed_choices
 from portamento.model.model import Use
 from portamento.recipes.ledger import Plan, unchanged
@@ -28,6 +28,7 @@ class Config:
     settings: dict[str, Any]
     folder: Path | None
     """Where its tokenizer and preprocessor files are, if it came as a library's folder."""
+    load_options: LoadOptions = field(default_factory=LoadOptions)
 
 
 def library_of(settings: dict[str, Any]) -> str | None:
@@ -77,6 +78,25 @@ class _LibraryArtifact(CheckpointArtifact):
             return account
         return None  # the class finds nothing amiss, so its weights are compared once it has loaded them
 
+    def beside(self, other: Artifact) -> Artifact:
+        same_library = isinstance(other, CheckpointArtifact) and other.model.layout == self.model.layout
+        return self if same_library or not other.has_family else self._in_its_family() or self
+
+    def decoder(self, threads: int = 0) -> Decoder | None:
+        known = self._in_its_family()
+        return known.decoder(threads) if known else None
+
+    def _in_its_family(self) -> Artifact | None:
+        """If one of ours knows it, and only left it to its class."""
+        from portamento.families import recognise
+
+        checkpoint, load_options = self.model.checkpoint, self.model.config.load_options
+        family = recognise(checkpoint)
+        if family is None or not family.defers(checkpoint, load_options):
+            return None
+        model = family.read(checkpoint, load_options)
+        return family.artifact(replace(model, as_saved=self.model.as_saved, edited=self.model.edited))
+
 
 class LibraryFamily(Family):
     name = "library"
@@ -98,7 +118,7 @@ class LibraryFamily(Family):
         if settings.get("quantization_config"):
             raise PortamentoError(f"{path} is of a quantised model", "Give the model from before it was quantised.")
         typed_choices(load_options.settings, {}, "--set", "a model that is described by its config")
-        config = Config(class_in(settings), settings, own.parent if path == own else None)
+        config = Config(class_in(settings), settings, own.parent if path == own else None, load_options)
         notes = narrowing_notes(settings, checkpoint) if library == "transformers" and path == own else []
         notes += check_for_adapter(checkpoint)
         # The class reads its own config, and a port has it whole but for where it was loaded from.
