@@ -181,8 +181,10 @@ def test_it_decodes_with_the_folders_lists(theirs):
         return runtime.decode(runtime.encode(runtime.features(NOISE)), Prompt("en"), 3)
 
     before = first_tokens()
-    edit_json(theirs / "config.json", suppress_ids=before)
-    assert len(before) == 3 and not set(first_tokens()) & set(before)
+    edit_json(theirs / "config.json", suppress_ids_begin=before[:1])
+    assert len(before) == 3 and first_tokens()[0] != before[0]
+    edit_json(theirs / "config.json", suppress_ids=before, suppress_ids_begin=[])
+    assert not set(first_tokens()) & set(before)
 
 
 @pytest.mark.parametrize("quantization", ["int8_float16", "int16"])
@@ -295,6 +297,15 @@ def test_the_runtime_is_not_started_on_what_could_crash_it(theirs, changes, caus
     assert causes(theirs) == [cause]
     with pytest.raises(CannotRun):
         as_port(theirs).decoder()
+
+
+def test_a_folder_without_its_config_is_not_run_and_is_mended_by_converting(theirs, tmp_path):
+    (theirs / "config.json").unlink()
+    assert causes(theirs) == ["missing decoding settings"]
+    with pytest.raises(CannotRun, match="lang_ids"):
+        as_port(theirs).native()
+    written(theirs, tmp_path / "mended")
+    assert not causes(tmp_path / "mended")
 
 
 def test_an_early_conversion(theirs, tmp_path):

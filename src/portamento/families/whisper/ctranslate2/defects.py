@@ -53,6 +53,10 @@ def unsafe(model: Model) -> list[Divergence]:
         found.append(
             _defect("vocabulary", "missing vocabulary", _AGAIN, "CTranslate2 can't load without vocabulary.json.")
         )
+    always_read = ["suppress_ids_begin", "lang_ids"] if config.ids and config.ids.languages else ["suppress_ids_begin"]
+    if absent := [key for key in always_read if key not in folder.decoding.model_fields_set]:
+        evidence = f"The folder has no {CONFIG} with {some(absent)}, and CTranslate2 can't decode without that."
+        found.append(_defect(CONFIG, "missing decoding settings", _AGAIN, evidence))
     for key in ("suppress_ids", "suppress_ids_begin", "lang_ids"):
         if outside := [token for token in getattr(folder.decoding, key) or () if not 0 <= token < config.vocabulary]:
             evidence = f"{key} has {some(outside)}, and the model has {config.vocabulary:,} tokens."
@@ -120,7 +124,7 @@ def _in_the_languages(folder: Folder, ids: SpecialIds, vocabulary: int) -> Itera
         yield _defect("vocabulary", "taken for English-only", "Use another runtime.", evidence)
     stated, known = set(folder.decoding.lang_ids or ()), set(ids.languages.values())
     fix = f"Set lang_ids in {CONFIG} to the ids of the language tokens, {min(known)} to {max(known)}."
-    if not stated:
+    if not stated and "lang_ids" in folder.decoding.model_fields_set:
         yield _defect(
             CONFIG, "no language ids", fix, "lang_ids is empty, so faster-whisper's language detection raises."
         )

@@ -1,6 +1,7 @@
 """Recognise and read a Whisper model in CTranslate2's files."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from portamento import extras
@@ -58,7 +59,7 @@ class CTranslate2Layout(Layout):
             config,
             FrontEnd(config.features.sample_rate),
             assumptions=(tokenizer_assumption(config),) if ids and tokenizer is None else (),
-            notes=_notes(folder, tokenizer),
+            notes=_notes(checkpoint.path.parent, folder, tokenizer),
             files=folder.files,
             stated=(*in_the_file, *folder.stated),
         )
@@ -145,14 +146,12 @@ def _generation(folder: Folder, ids: SpecialIds | None, as_it_runs: bool) -> Gen
     return Generation(listed("suppress_ids"), listed("suppress_ids_begin"), heads or None, only[0] if only else None)
 
 
-def _notes(folder: Folder, tokenizer: Tokenizer | None) -> tuple[str, ...]:
+def _notes(path: Path, folder: Folder, tokenizer: Tokenizer | None) -> tuple[str, ...]:
     notes = []
     if folder.tokenizer is None:
-        notes.append(f"The CTranslate2 folder has no {TOKENIZER}, so faster-whisper downloads whisper-tiny's for it.")
+        notes.append(f"{path} has no {TOKENIZER}, so faster-whisper downloads whisper-tiny's for it.")
     elif tokenizer is folder.listed:
-        notes.append(
-            f"The CTranslate2 folder's {TOKENIZER} differs from its vocabulary, which is taken as the model's."
-        )
+        notes.append(f"{path / TOKENIZER} differs from the vocabulary beside it, which is taken as the model's.")
     if not folder.decoding.alignment_heads:
-        notes.append("The CTranslate2 folder has no alignment heads, so faster-whisper can't time words with it.")
+        notes.append(f"{path} has no alignment heads, so faster-whisper can't time words with it.")
     return tuple(notes)

@@ -79,7 +79,8 @@ class InCTranslate2(Runtime):
         most = min(most, self.most_tokens - len(opening))
         if most < 1:
             return []
-        written: list[int] = self._generate(encoded, opening, (), most).sequences_ids[0]
+        suppressed = list(self.config.generation.suppressed or ())
+        written: list[int] = self._generate(encoded, opening, (), most, suppress_tokens=suppressed).sequences_ids[0]
         return [*written, self.end][:most]
 
     def forced(self, encoded: Encoded, opening: Sequence[int], written: Sequence[int]) -> Array:

@@ -57,7 +57,7 @@ def _stage(model: Model, place: Path) -> None:
 def started(model: Model, threads: int = 0) -> faster_whisper.WhisperModel:
     path = model.checkpoint.path
     if found := unsafe(model):
-        raise CannotStart(f"CTranslate2 can't run {path}: {found[0].evidence[0]}", found[0].fix)
+        raise CannotStart(f"CTranslate2 is not started on {path} ({found[0].cause})", *found[0].evidence, found[0].fix)
     with tempfile.TemporaryDirectory(prefix="portamento-") as place:
         _stage(model, Path(place))
         try:
