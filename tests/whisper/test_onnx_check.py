@@ -125,7 +125,7 @@ def test_a_reshape_that_sherpa_would_only_log_fails_and_says_why(narrow_whisper,
         ({"sot_sequence": "50258,50259,50358"}, "transcribe (50359)"),
         ({"all_language_codes": "en,zh"}, "2 language codes for 99"),
         ({"n_text_layer": "2"}, "in_n_layer_self_k_cache"),
-        ({"n_mels": "128"}, "encoder.onnx fails"),
+        ({"n_mels": "128"}, "will give it (1, 128,"),
     ],
 )
 def test_metadata_that_sherpa_would_fail_on_never_reaches_it(sherpa, short_speech, changes, words):

@@ -61,6 +61,10 @@ class Declared:
     shape: tuple[int | None, ...]
     """None for a length that is free."""
 
+    def allows(self, shape: Shape) -> bool:
+        """In the lengths that it declares."""
+        return all(own in (None, length) for own, length in zip(self.shape, shape, strict=False))
+
     def __str__(self) -> str:
         return f"{self.dtype} ({', '.join('any' if length is None else str(length) for length in self.shape)})"
 

@@ -163,7 +163,7 @@ class Optimum(Consumer):
         for name, shape in wanted.items():
             if name not in declared:
                 evidence.append(f"{file} has no {name}.")
-            elif any(own not in (None, length) for own, length in zip(declared[name].shape[1:], shape, strict=False)):
+            elif not declared[name].allows((1, *shape)):
                 evidence.append(f"{file} has {name} of {declared[name]}, and the JSON files make each item {shape}.")
         return another_interface(file, evidence)
 

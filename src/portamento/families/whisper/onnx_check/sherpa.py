@@ -164,7 +164,23 @@ class Sherpa(Consumer):
             if outputs[:gives] != ["float32"] * gives:
                 evidence.append(f"{file} gives {some(outputs)}, and sherpa-onnx reads {gives} outputs as float32.")
             faults += another_interface(file, evidence)
-        return faults
+        return faults or self._other_sizes(encoder, decoder)
+
+    def _other_sizes(self, encoder: Wiring, decoder: Wiring) -> list[Divergence]:
+        """sherpa-onnx makes the features and the caches from the metadata."""
+        config: Config = self.model.config
+        (features,), (_, cache, *_) = encoder.inputs, decoder.inputs
+        made = {
+            (encoder, features): (1, config.features.mels, _SHORT_FRAMES),
+            (decoder, cache): (config.decoder.layers, 1, config.decoder.positions, config.width),
+        }
+        evidence = tuple(
+            f"{wiring.checkpoint.path.name} takes {name} of {wiring.inputs[name]}, and sherpa-onnx will give it {shape}."
+            for (wiring, name), shape in made.items()
+            if not wiring.inputs[name].allows(shape)
+        )
+        fix = "Mend the sizes in the encoder's metadata, or export it again with the number of frames left free."
+        return [Divergence(encoder.checkpoint.path.name, "another interface", fix, evidence)] if evidence else []
 
     def whole_text(self, tokens: Array, encoded: Sequence[Array], names: Collection[str]) -> Arrays:
         return _inputs(names, tokens, _empty_caches(self.model.config, len(tokens)), encoded, 0)
