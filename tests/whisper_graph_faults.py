@@ -116,7 +116,11 @@ def main(source, folder):
         with mistake():
             result = portamento.convert(source, output, target, quantize=quantize)
         fault = result.first_divergence
-        found[name] = vars(result.levels) | {"written": output.exists(), "layer": fault and fault.layer, "fault": str(fault)}
+        found[name] = vars(result.levels) | {
+            "written": output.exists(),
+            "layer": fault and fault.layer,
+            "fault": str(fault),
+        }
     print(json.dumps(found))
 
 

@@ -12,11 +12,11 @@ import pytest
 import soundfile
 import torch
 import transformers
+import whisper_graph_faults
 from support import cli_json, close, refusal
 from whisper_graph_faults import FAULTS, one_token_only, transposed
 
 import portamento
-import whisper_graph_faults
 from portamento.families.whisper.onnx_check.names import LayerNames
 from portamento.formats.graph_files import graphs_among, graphs_with
 from portamento.formats.hub_files import above_its_graphs, select
@@ -148,7 +148,9 @@ def shift_tokens(folder):
     (folder / "tokens.txt").write_text("".join(f"{text} {int(token) - 1}\n" for text, token in lines[1:]))
 
 
-@pytest.mark.parametrize(("edit", "cause"), [(shift_ids, "shifted special tokens"), (shift_tokens, "another vocabulary")])
+@pytest.mark.parametrize(
+    ("edit", "cause"), [(shift_ids, "shifted special tokens"), (shift_tokens, "another vocabulary")]
+)
 def test_wrong_ids_and_tokens_are_named(narrow_whisper, sherpa, short_speech, edit, cause):
     edit(sherpa)
     verdict = portamento.verify(narrow_whisper, sherpa, audio=short_speech, vary="none")

@@ -65,8 +65,6 @@ def companions_of(models: Iterable[Path]) -> list[Path]:
     for folder in {path if path.is_dir() else path.parent for path in models}:
         found += [path for path in folder.glob("*") if is_companion(path.name)]
         found += folder.glob(f"{LANGUAGE_MODEL}/*")
-        if folder.name == SUBFOLDER:
-            found += [path for path in folder.parent.glob("*") if is_companion(path.name)]
     return found
 
 

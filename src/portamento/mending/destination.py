@@ -12,6 +12,7 @@ from portamento.errors import PortamentoError, some
 from portamento.families.checkpoint_artifact import CheckpointArtifact
 from portamento.formats import writing
 from portamento.formats.folders import USUAL_NAMES, companions_of, files_under
+from portamento.formats.graph_files import SUBFOLDER
 from portamento.formats.guard import ELSEWHERE, real
 from portamento.formats.reads import only_looking
 from portamento.formats.text import read_settings
@@ -73,6 +74,8 @@ class _Copy(Destination):
         super().__init__(output)
         self._port, self._checkpoint, self._load_options = port, checkpoint, load_options
         self._home = checkpoint.path.parent
+        if self._home.name == SUBFOLDER and any(path.parent == self._home.parent for path in port.files):
+            self._home = self._home.parent
         self._kind = "torch" if checkpoint.format in _TORCH else checkpoint.format
         named = getattr(getattr(port, "model", None), "files", ())
         found = [path for path in named if path not in (load_options.config, load_options.vocab) or self._has(path)]
@@ -133,7 +136,7 @@ class _Copy(Destination):
         source = self._checkpoint.path
         if self.is_folder:
             _copy(self._carried(), folder)
-            entry = "" if self._checkpoint.named_by_folder else source.name
+            entry = "" if self._checkpoint.named_by_folder else self._inside(source)
         else:
             around = self.output.parent
             with only_looking():
@@ -179,6 +182,9 @@ def _copy(files: Mapping[str, Path], folder: Path) -> None:
 def _checkpoint_of(artifact: Artifact) -> Checkpoint | None:
     if isinstance(artifact, CheckpointArtifact):
         return artifact.model.checkpoint
+    if (named := getattr(artifact, "named", None)) is not None:  # one of several precisions in its folder
+        assert isinstance(named, Checkpoint)
+        return named
     if export := getattr(artifact, "export", None):
         first: Checkpoint = export.first
         return replace(first, named_by_folder=first.named_by_folder or len(export.files) > 1)

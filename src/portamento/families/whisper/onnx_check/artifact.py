@@ -33,7 +33,7 @@ class WhisperGraphSet(GraphSet):
         self.files += consumer.files
         self.notes = tuple(notes)
         self._consumer = consumer
-        self._named = named
+        self.named = named
         if consumer.unreadable:
             return
         self.model = model = consumer.model
@@ -43,7 +43,7 @@ class WhisperGraphSet(GraphSet):
             self._stored[name] = OnnxArtifact(file, naming=LayerNames(model.config, "decoder" if number else "encoder"))
 
     def alone(self, inputs: Collection[str]) -> Artifact:
-        return self if self._named is None or TOKENS in inputs else OnnxArtifact(self._named)
+        return self if self.named is None or TOKENS in inputs else OnnxArtifact(self.named)
 
     def _refuse(self, defects: Sequence[Divergence]) -> None:
         for defect in defects:
@@ -79,8 +79,8 @@ class WhisperGraphSet(GraphSet):
 
     def native(self) -> Any:
         """The session of the file that was named, or else each file's by its name."""
-        if self._named is not None:
-            return OnnxArtifact(self._named).native()
+        if self.named is not None:
+            return OnnxArtifact(self.named).native()
         return {name: graph.native() for name, graph in self._stored.items()}
 
     def settings(self) -> Mapping[str, Setting]:

@@ -39,7 +39,7 @@ def _record_of(graph: Checkpoint) -> dict[str, Any]:
 
 
 def _settings_folder(graph: Path) -> Path:
-    folder = graph.absolute().parent
+    folder = graph.parent.resolve() if graph.parent.name in ("", "..") else graph.parent
     return folder.parent if folder.name == SUBFOLDER and not (folder / _CONFIG).is_file() else folder
 
 

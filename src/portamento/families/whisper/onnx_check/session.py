@@ -1,5 +1,6 @@
 """One graph in onnxruntime, called with as little as possible in between."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,15 @@ from portamento.model.runner import model_errors
 from portamento.tensors import Array
 
 _DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
+_NODE = re.compile(r"running (?P<operator>\w+) node\. Name:'(?P<name>[^']*)' Status Message: (?P<why>.*)")
+
+
+def _told(error: CannotRun) -> str:
+    """onnxruntime puts the cause last, after a C++ file and signature."""
+    found = _NODE.search(str(error.__cause__))
+    if found is None:
+        return f"in onnxruntime: {error}"
+    return f"at its {found['operator']} node {found['name']}: {found['why'].rpartition('was false.')[2].strip()[:200]}"
 
 
 class Session:
@@ -42,4 +52,4 @@ class Session:
                 fed = {name: np.asarray(given[name], dtype, order="C") for name, dtype in self.inputs.items()}
                 return list(self._start().run(wanted, fed))
         except CannotRun as error:
-            raise CannotRun(f"{self.file} fails in onnxruntime: {error}") from error
+            raise CannotRun(f"{self.file} fails {_told(error)}") from error
