@@ -91,7 +91,8 @@ def convert(
     peft = find_adapter(adapter)
     opened = open_sources(listed(source), weights, load_options, to, peft)
     one_file = is_one_file(to) and shard_size is None
-    check_output(output, [file for one in opened for file in one.files], force, may_be_folder=not one_file)
+    read = [file for one in opened for file in one.files] + (peft.files if peft else [])
+    check_output(output, read, force, may_be_folder=not one_file)
     check_report(report)
 
     gathered = gather(opened, load_options, average)

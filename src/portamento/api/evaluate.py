@@ -126,7 +126,7 @@ def _files(path: Path, load_options: LoadOptions, adapter: AdapterFiles | None) 
     given = [file for file in (load_options.config, load_options.vocab) if file]
     if adapter:
         weights |= {adapter.weights} if adapter.weights else set()
-        given += [*filter(None, [adapter.weights]), adapter.config, *_small_files(adapter.folder)]
+        given += [*adapter.files, *_small_files(adapter.folder)]
     if path.is_dir() and path != checkpoint.path.parent:  # the weights are in a folder of their own
         beside += _small_files(path)
     return weights, [*sorted(weights), *beside, *given]

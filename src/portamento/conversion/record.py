@@ -63,7 +63,7 @@ def write_record(
         "written": {name: describe_file(folder / name) for name in files_under(folder) if name != NAME},
     }
     if adapter:
-        record["adapter"] = {file.name: describe_file(file) for file in (adapter.config, adapter.weights) if file}
+        record["adapter"] = {file.name: describe_file(file) for file in adapter.files}
     (folder / NAME).write_text(json_text(record), encoding="utf-8")
 
 

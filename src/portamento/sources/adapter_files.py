@@ -25,6 +25,10 @@ class AdapterFiles:
     def folder(self) -> Path:
         return self.config.parent
 
+    @property
+    def files(self) -> list[Path]:
+        return [self.config, self.weights] if self.weights else [self.config]
+
     def read(self) -> Adapter:
         config = read_config(self.config)
         refuse_moved_base(config, self.config)

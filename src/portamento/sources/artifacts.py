@@ -8,7 +8,7 @@ from portamento import extras
 from portamento.backends.harness import Harness
 from portamento.backends.live import LiveArtifact, runner_for
 from portamento.backends.onnx import require_onnx
-from portamento.errors import PortamentoError, some
+from portamento.errors import PortamentoError, first_line, some
 from portamento.families import FAMILIES
 from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.formats.graph_files import JoinedGraphs
@@ -73,7 +73,13 @@ def open_artifact(
 def _open_live(model: Any, probe: Probe, adapter: AdapterFiles | None) -> Artifact:
     if adapter is None:
         return LiveArtifact(model, probe.constants)
-    model = copy.deepcopy(model)  # the caller's own is never changed
+    try:
+        model = copy.deepcopy(model)  # the caller's own is never changed
+    except (RuntimeError, TypeError) as error:
+        raise PortamentoError(
+            f"the adapter is merged into a copy of the model, and this one can't be copied ({first_line(error)})",
+            "Name its class as FILE.py:NAME, with `weights`.",
+        ) from error
     notes = merge_into(runner_for(model, Harness()), adapter, f"this {type(model).__name__}")
     artifact = LiveArtifact(model, probe.constants)
     artifact.notes = tuple(notes)

@@ -146,7 +146,7 @@ class ClassArtifact(LiveArtifact):
 
     def adapt(self, adapter: AdapterFiles) -> None:
         self.notes = (*self.notes, *merge_into(self._runner, adapter, str(self.named)))
-        self.files = (*self.files, *filter(None, (adapter.config, adapter.weights)))
+        self.files = (*self.files, *adapter.files)
 
     def checkpoint(self, aliases: bool = True) -> Checkpoint:
         """Its tensors as its own library would save them. Without `aliases`, a tied weight has one name."""

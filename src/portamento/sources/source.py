@@ -42,6 +42,11 @@ class Adapted:
     """That folder has the config, brought up to date, even if --config named it."""
     notes: tuple[str, ...]
 
+    def with_own_paths(self, message: str) -> str:
+        for link, origin in self.origins.items():
+            message = message.replace(str(link), str(origin))
+        return message
+
 
 @dataclass(frozen=True)
 class Source:
@@ -78,12 +83,18 @@ class Source:
         return family if suits or among is None else None
 
     def read(self, family: Family, load_options: LoadOptions) -> Model:
-        if self.adapted and self.adapted.replaces_config:
+        if self.adapted is None:
+            model = family.read(self.checkpoint, load_options)
+            return replace(model, as_saved=model.as_saved and not self.altered)
+        if self.adapted.replaces_config:
             load_options = replace(load_options, config=None)
-        model = family.read(self.checkpoint, load_options)
-        if self.adapted:
-            return replace(model, as_saved=False, edited=True, notes=(*self.adapted.notes, *model.notes))
-        return replace(model, as_saved=model.as_saved and not self.altered)
+        try:
+            model = family.read(self.checkpoint, load_options)
+        except PortamentoError as error:
+            problem, *advice = map(self.adapted.with_own_paths, (error.problem, *error.advice))
+            raise PortamentoError(f"with the adapter, {problem}", *advice) from error
+        notes = (*self.adapted.notes, *map(self.adapted.with_own_paths, model.notes))
+        return replace(model, as_saved=False, edited=True, notes=notes)
 
 
 CLASS = "class"
