@@ -177,6 +177,7 @@ def test_a_whole_state_dict_needs_its_alpha(ctc, tmp_path):
 
 
 def test_an_adapter_given_as_the_model_names_its_base(ctc, tmp_path):
+    torch.save({"epochs": 3}, ctc / "adapter/training_args.bin")
     for command in (
         ("convert", ctc / "adapter", tmp_path / "out", "--to", "onnx"),
         ("transcribe", ctc / "adapter", "a"),

@@ -174,6 +174,8 @@ def checkpoint_in(folder: Path) -> Path:
     )
     if len(found) > 1:
         found = _without_conversions(found)
+    if any(path.stem == "adapter_model" for path in found):  # a trainer saves its own state beside an adapter
+        found = [path for path in found if not _is_side_table(path)]
     if all(map(_is_side_table, found)):
         _refuse_foreign(sorted(folder.iterdir()))
     if len(found) == 1:
