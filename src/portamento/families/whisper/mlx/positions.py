@@ -13,11 +13,10 @@ _LONGEST_PERIOD = 10_000
 
 
 def _angles(shape: Shape) -> tuple[Array, Array]:
-    """Of shape (positions, width / 2), in float32 as OpenAI has them; and how far another float32 run may be off."""
+    """Of shape (positions, width / 2); and how far each may be off where it is worked out in float32."""
     positions, channels = shape[0], shape[1] // 2
-    exponents = np.arange(channels, dtype=FLOAT32) * np.float32(-np.log(_LONGEST_PERIOD) / max(channels - 1, 1))
-    rates = np.exp(exponents.astype(FLOAT64)).astype(FLOAT32)
-    angles = (np.arange(positions, dtype=FLOAT32)[:, None] * rates).astype(FLOAT64)
+    exponents = np.linspace(0, -np.log(_LONGEST_PERIOD), channels)
+    angles = np.arange(positions)[:, None] * np.exp(exponents)
     # An exponent's rounding becomes a share of its rate.
     return angles, ulp(FLOAT32) * (1 + angles * (2 + 2 * np.abs(exponents)))
 

@@ -29,8 +29,8 @@ from portamento.model.runner import model_errors
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT16
 
-# Another exp moves the sinusoids' last bits, and some of them then round to the next float16.
-_TABLE_LEEWAY = 0.003
+# Its angles are float32, and ours are exact. That moves whisper-tiny's logits by 2e-5, and a deeper model's by more.
+_TABLE_LEEWAY = 3e-4
 
 
 def _lay_out(model: Model, place: Path) -> None:
