@@ -38,7 +38,7 @@ def require(package: str, purpose: str) -> ModuleType:
         raise_if_out_of_memory(error)
         raise MissingExtra(
             f"{purpose} needs {package}, which can't be imported ({first_line(error)})",
-            f"Install it with: pip install 'portamento[{EXTRA_OF[package]}]'",
+            f"Install it with: pip install 'portamento[{EXTRA_OF[package.partition('.')[0]]}]'",
         ) from error
 
 

@@ -17,6 +17,7 @@ from portamento.tensors import Checkpoint, Tensors
 STATE, DIMS = "model_state_dict", "dims"
 """The two keys that `whisper.load_model` reads."""
 
+_PACKAGE = "whisper.model"  # any folder named whisper can be imported
 _MARKS = ("decoder.token_embedding.weight", "encoder.conv1.weight", "encoder.blocks.0.mlp.0.weight")
 _REBUILT = {"decoder.mask": "the causal mask, which every runtime makes for itself"}
 _DIMS_PLACES = ((DIMS,), ("hyper_parameters", DIMS), ("hyper_parameters",), ("model_args",), ("config",))
@@ -97,20 +98,20 @@ class OpenAILayout(Layout):
         return {name[start:]: tensor for name, tensor in model.checkpoint.items() if name[start:] not in _REBUILT}
 
     def loaded(self, model: Model, device: str | None) -> LoadedModel:
-        if extras.optional("whisper.model") is None:
+        if extras.optional(_PACKAGE) is None:
             return super().loaded(model, device)
         from portamento.families.whisper.openai.runtime import loaded
 
         return loaded(model, self.stand_in_state(model), device)
 
     def runtime(self, model: Model, threads: int) -> Decoder:
-        extras.require("whisper", "running an openai-whisper model")
+        extras.require(_PACKAGE, "running an openai-whisper model")
         from portamento.families.whisper.openai.runtime import runtime
 
         return runtime(model, self.stand_in_state(model), threads)
 
     def native(self, model: Model) -> Any:
-        extras.require("whisper", "loading an openai-whisper model")
+        extras.require(_PACKAGE, "loading an openai-whisper model")
         from portamento.families.whisper.openai.runtime import network_of
 
         return network_of(model.config, self.stand_in_state(model))

@@ -76,9 +76,9 @@ def _forward(network: Any, input_features: torch.Tensor, decoder_input_ids: torc
 def _runner(model: Model, state: Tensors, device: str | None) -> TorchRunner:
     load = partial(network_of, model.config, state)
     network = load()
-    # Its decoder ends with the output layer, where the others' end before it.
-    modules = {path for path, _ in network.named_modules()} - {"decoder"}
-    layers = {path: (path, role) for path, role in roles_of(model.config).items() if path in modules}
+    # The output layer is no module there, but the last step of the decoder.
+    roles = roles_of(model.config) | {"decoder": "proj_out"}
+    layers = {path: (path, roles[path]) for path, _ in network.named_modules() if path in roles}
     description = f"openai-whisper {whisper.__version__}"
     return TorchRunner(
         network, Harness(description, device=device, owned=True, forward=_forward, layers=layers, load=load)
