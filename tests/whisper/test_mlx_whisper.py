@@ -54,9 +54,17 @@ def awkward_matrix(dtype):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantising_gives_the_bits_of_mlx(bits, dtype):
-    weight = awkward_matrix(dtype)[1]
-    ours = {n: tensor.read() for n, tensor in enumerate(affine.quantised(Held(weight), bits, 64))}
+    exact, weight = awkward_matrix(dtype)
+    ours = {n: tensor.read() for n, tensor in enumerate(affine.quantised(Held(exact), weight.dtype, bits, 64, "w"))}
     assert all_bits(ours) == all_bits(dict(enumerate(map(np.array, mx.quantize(mx.array(weight), 64, bits)))))
+
+
+@pytest.mark.parametrize("value", [np.nan, 1e6])
+def test_a_weight_that_float16_cannot_hold_is_not_quantised(value):
+    exact, weight = awkward_matrix("float16")
+    exact[400, 7] = value
+    with pytest.raises(portamento.PortamentoError, match="can't be quantised"):
+        affine.quantised(Held(exact), weight.dtype, 4, 64, "w")[0].read()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

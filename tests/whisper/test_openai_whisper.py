@@ -13,8 +13,8 @@ import portamento
 
 pytest.importorskip("whisper.model")
 
-import openai_models as models  # noqa: E402
-import whisper  # noqa: E402
+import openai_models as models
+import whisper
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +40,6 @@ def test_the_package_loads_the_file_and_gives_the_logits_of_transformers(source,
     assert all_bits(written["model_state_dict"]) == all_bits(checkpoint["model_state_dict"])
     model = whisper.load_model(str(tmp_path / "model.pt"), "cpu")
     close(model(models.FEATURES, torch.tensor([models.TOKENS])), models.logits_of(source))
-
-
 
 
 def test_writing_needs_no_framework_and_tells_the_settings_that_have_no_place(source, checkpoint, tmp_path):

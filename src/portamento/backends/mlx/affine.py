@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from portamento.errors import PortamentoError
 from portamento.tensors import Array, Rounded, Streamed, Tensor, ops
 from portamento.tensors.dtypes import DTYPES, FLOAT16, FLOAT32, DType, ulp
 from portamento.tensors.tensor import Bounds
@@ -18,10 +19,8 @@ _LEAST_SCALE = np.float32(1e-7)
 _HALF_A_STEP = 0.5001
 
 
-def _grid(groups: Array, bits: int) -> tuple[Array, Array]:
-    """A scale and a bias for each row. The grid starts at the end that is further from zero, and has zero on it."""
-    low = groups.min(axis=1, keepdims=True)
-    high = groups.max(axis=1, keepdims=True)
+def _grid(low: Array, high: Array, bits: int) -> tuple[Array, Array]:
+    """Each group's scale and bias. The grid starts at the end that is further from zero, and has zero on it."""
     from_below = np.abs(low) > np.abs(high)
     start = np.where(from_below, low, high)
     size = np.maximum((high - low) / np.float32(2**bits - 1), _LEAST_SCALE)
@@ -32,29 +31,44 @@ def _grid(groups: Array, bits: int) -> tuple[Array, Array]:
     return scale, np.where(at_zero, np.float32(0), start)
 
 
-def quantised(weight: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The words, scales and biases that `mx.quantize` gives for a matrix of finite values. `bits` is 4 or 8."""
+def quantised(weight: Tensor, dtype: DType, bits: int, group_size: int, name: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The words, scales and biases that `mx.quantize` gives for a matrix that is cast to `dtype`. `bits` is 4 or 8."""
     rows, columns = weight.shape
 
     def groups() -> Iterator[Array]:
         return (block.astype(FLOAT32, copy=False).reshape(-1, group_size) for block in ops.row_blocks(weight))
 
+    def rounded(values: Array) -> Array:
+        with np.errstate(over="ignore", under="ignore"):
+            return values if dtype == weight.dtype else values.astype(dtype).astype(FLOAT32)
+
+    def grid_of(block: Array) -> tuple[Array, Array]:
+        # Rounding is slow and keeps the order, so only the extremes need it here.
+        low = rounded(block.min(axis=1, keepdims=True))
+        high = rounded(block.max(axis=1, keepdims=True))
+        if not (np.isfinite(low).all() and np.isfinite(high).all()):
+            raise PortamentoError(
+                f"{name} holds NaN or values beyond the range of {dtype}, which can't be quantised",
+                "Check the source. If its values are only large, add --dtype float32.",
+            )
+        return _grid(low, high, bits)
+
     def words() -> Iterator[Array]:
         for block in groups():
-            scale, bias = _grid(block, bits)
-            codes = np.rint((block - bias) / scale).clip(0, 2**bits - 1).astype(np.uint8).reshape(-1)
+            scale, bias = grid_of(block)
+            codes = np.rint((rounded(block) - bias) / scale).clip(0, 2**bits - 1).astype(np.uint8).reshape(-1)
             if bits == 4:
                 codes = codes[::2] | codes[1::2] << 4
             yield codes.view(WORD)
 
     def of_the_grid(part: int) -> Iterator[Array]:
-        return (_grid(block, bits)[part].astype(weight.dtype).reshape(-1) for block in groups())
+        return (grid_of(block)[part].astype(dtype).reshape(-1) for block in groups())
 
     grid_shape = (rows, columns // group_size)
     return (
         Streamed((rows, columns * bits // WORD_BITS), WORD, words, weight),
-        Streamed(grid_shape, weight.dtype, partial(of_the_grid, 0), weight),
-        Streamed(grid_shape, weight.dtype, partial(of_the_grid, 1), weight),
+        Streamed(grid_shape, dtype, partial(of_the_grid, 0), weight),
+        Streamed(grid_shape, dtype, partial(of_the_grid, 1), weight),
     )
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from portamento.tensors import Array, Rounded, Shape, Tensor
-from portamento.tensors.dtypes import DTYPES, FLOAT16, FLOAT32, FLOAT64, DType, ulp
+from portamento.tensors.dtypes import DTYPES, FLOAT16, FLOAT32, DType, ulp
 from portamento.tensors.tensor import Bounds
 
 TABLE = "encoder._positional_embedding"

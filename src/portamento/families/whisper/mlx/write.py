@@ -1,6 +1,5 @@
 """Write a Whisper model as a folder for mlx-whisper. That needs no MLX."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,8 @@ from portamento.formats.text import json_text
 from portamento.recipes.ledger import Plan
 from portamento.recipes.precision import cast_weights
 from portamento.targets.target import Bundle, Job, Target, WeightFile
-from portamento.tensors import Array, Held, Streamed, Tensor, Tensors
-from portamento.tensors.dtypes import DTYPES
+from portamento.tensors import Held, Tensors
+from portamento.tensors.dtypes import DTYPES, DType
 
 _BITS = {"int8": 8, "int4": 4}
 _GROUP_SIZES = (64, 32)  # MLX's default, and what is left for a width that it doesn't divide
@@ -50,23 +49,13 @@ def _group_size(config: Config) -> int:
     return size
 
 
-def _finite(tensor: Tensor, name: str) -> Tensor:
-    def blocks() -> Iterator[Array]:
-        for block in tensor.blocks():
-            if not np.isfinite(block).all():
-                raise PortamentoError(f"{name} holds NaN or infinity, which can't be quantised", "Check the source.")
-            yield block
-
-    return Streamed(tensor.shape, tensor.dtype, blocks, tensor)
-
-
-def _quantised(tensors: Tensors, bits: int, group_size: int) -> Plan:
+def _quantised(tensors: Tensors, dtype: DType, bits: int, group_size: int) -> Plan:
     """The linear layers and the token embedding, as `mlx.nn.quantize` has it."""
     plan = Plan()
     for name, tensor in tensors.items():
         layer, _, part = name.rpartition(".")
         if part == "weight" and len(tensor.shape) == 2:
-            packed = affine.quantised(_finite(tensor, name), bits, group_size)
+            packed = affine.quantised(tensor, dtype, bits, group_size, name)
             parts = {f"{layer}.{part}": one for part, one in zip(PARTS, packed, strict=True)}
             plan.put((name,), parts, f"quantised to {bits} bits")
         else:
@@ -83,12 +72,12 @@ def _plan(job: Job) -> Bundle:
     plan = plan.then(to_openai(plan.tensors))
     plan = _with_only_trained_positions(plan.then(to_mlx(plan.tensors)))
     dtype = DTYPES[job.dtype or "float16"]
-    plan = plan.then(cast_weights(plan.tensors, dtype))
     settings: dict[str, Any] = {**dims_of(config), MODEL_TYPE: "whisper"}
     if job.quantize:
         grid = {"group_size": _group_size(config), "bits": _BITS[job.quantize]}
-        plan = plan.then(_quantised(plan.tensors, **grid))
+        plan = plan.then(_quantised(plan.tensors, dtype, **grid))
         settings[QUANTIZATION] = grid
+    plan = plan.then(cast_weights(plan.tensors, dtype))
     generation, notes = generation_of(job)
     plan.make(ALIGNMENT_HEADS, Held(np.array(generation.alignment_heads, np.int64)), "the heads that time words")
     plan.notes += notes + package.decoding_notes(config, MLXLayout.library) + dtype_notes(dtype)

@@ -87,7 +87,7 @@ def _runner(model: Model, state: Tensors, device: str | None) -> TorchRunner:
 
 def loaded(model: Model, state: Tensors, device: str | None) -> LoadedModel:
     runner = _runner(model, state, device)
-    decoder = InOpenAIWhisper(model, runner) if model.config.ids else None
+    decoder = InOpenAIWhisper(model, runner) if model.config.hears_speech else None
     return as_loaded(runner, model.config, decoder, model.assumptions)
 
 
