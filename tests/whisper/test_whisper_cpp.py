@@ -197,6 +197,13 @@ def test_what_ggml_would_abort_on_is_not_passed_to_it(ours):
     assert runtime.transcribe(np.zeros(0, np.float32), None) == ""
 
 
+def test_changed_tensors_are_not_mistaken_for_the_file(ours):
+    checkpoint = open_checkpoint(ours)
+    checkpoint.tensors["decoder.ln.bias"] = checkpoint["decoder.ln.weight"]
+    with pytest.raises(portamento.PortamentoError, match="runs only a file"):
+        LAYOUT.runtime(LAYOUT.read(checkpoint, LoadOptions()), 1)
+
+
 def test_the_real_tiny_hears_speech_and_prints_nothing(tuned_whisper, tmp_path, shared, capfd):
     runtime = LAYOUT.runtime(read(written(tuned_whisper, tmp_path / "m.bin", quantize="int8")), 1)
     samples, _ = soundfile.read(shared / "speech/aishell-BAC009S0724W0121.wav", dtype="float32")

@@ -183,6 +183,8 @@ def read(path: Path) -> Checkpoint:
                 ) from error
             raise
     # Named among the settings, so that a port with no place for them says that they are left out.
-    tables = {"mel_filters": f"{len(filters)} of {filters.shape[1]} bins", "tokens": len(tokens)}
+    tables: dict[str, str | int] = {"mel_filters": f"{len(filters)} of {filters.shape[1]} bins", "tokens": len(tokens)}
+    if header.matrix_type and header.matrix_type.quantised:
+        tables["quantisation"] = header.matrix_type.name
     contents = Contents(header, filters, tokens, dict(tensors), types)
     return GgmlCheckpoint(tensors, FORMAT, path, header._asdict() | tables, contents=contents)

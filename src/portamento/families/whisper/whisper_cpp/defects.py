@@ -19,7 +19,7 @@ _CONVERT_AGAIN = "Convert the model again: portamento convert MODEL --to whisper
 _ELSEWHERE = "whisper.cpp can't hold this model. Use --to ctranslate2 or --to onnx."
 _FILTER_TOLERANCE = 1e-5  # of the largest weight; libraries differ by float32's rounding
 _FEWEST_POSITIONS = 10  # whisper.cpp writes half as many tokens, less four
-_MOST_LAYERS = {"encoder": 64, "decoder": 48}  # its graphs have room for 4,096 nodes
+_MOST_LAYERS = {"encoder": 85, "decoder": 54}  # one more overflows the 4,096 nodes of its graph, and it aborts
 
 
 def filters_difference(contents: Contents, config: Config) -> str:

@@ -50,7 +50,18 @@ def read(checkpoint: GgmlCheckpoint, load_options: LoadOptions, layout: str) -> 
     )
     notes = tuple(_notes(contents, config))
     assumptions = (tokenizer_assumption(config),) if not config.tokenizer and can_infer_tokenizer(config) else ()
-    return Model(FAMILY, layout, checkpoint, config, FrontEnd(), None, assumptions, notes, files=files, stated=stated)
+    return Model(
+        FAMILY,
+        layout,
+        checkpoint,
+        config,
+        FrontEnd(),
+        assumptions=assumptions,
+        notes=notes,
+        as_saved=checkpoint.tensors == contents.tensors,
+        files=files,
+        stated=stated,
+    )
 
 
 def _with_tokenizer(config: Config, path: Path) -> Config:
