@@ -115,7 +115,7 @@ def _of_tokens(contents: Contents, config: Config) -> Iterator[Divergence]:
             f"The vocabulary has {size:,} tokens, and whisper.cpp takes each one past {MULTILINGUAL:,} for a language.",
             f"It knows {len(LANGUAGES)}, and crashes as it loads a file that implies more.",
         )
-        yield Divergence("vocabulary", "added tokens", _ELSEWHERE, lines)
+        yield Divergence("decoding", "added tokens", _ELSEWHERE, lines)
     if stored > size:
         evidence = f"The file has {stored:,} tokens for a vocabulary of {size:,}, on which whisper.cpp aborts."
         yield Divergence("vocabulary", "too many tokens", _CONVERT_AGAIN, (evidence,))
