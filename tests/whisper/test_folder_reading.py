@@ -1,9 +1,12 @@
 """Folders of transformers, however they were saved, and those whose files contradict each other."""
 
+import importlib.util
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.numpy import load_file
@@ -95,6 +98,26 @@ def test_one_more_token_is_not_taken_for_large_v3(narrow_whisper, trained, tmp_p
     model = read(trained, vocab=tmp_path / "tokenizer/tokenizer.json")
     assert model.config.ids.opening(Prompt(model.config.generation.language)) == [50_258, 51_865, 50_359, 50_363]
     assert model.config.tokenizer.size == 51_866 and "51,867 tokens" in model.notes[0]
+
+
+def test_a_word_that_an_older_tokenizer_json_lacks(folder, tmp_path):
+    resize(folder, 51_866)
+    added = stated(folder / "tokenizer_config.json")["added_tokens_decoder"]
+    word = added["50364"] | {"content": "naïveté"}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added | {"51865": word})
+    portamento.convert(folder, tmp_path / "out", "ctranslate2", verify=False)
+    assert tokenizers.Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).token_to_id("naïveté") == 51_865
+
+
+def test_ranks_are_taken_only_if_they_are_the_models(trained):
+    assets = Path(importlib.util.find_spec("whisper").origin).with_name("assets")
+    assert not read(trained, vocab=assets / "multilingual.tiktoken").config.obstacles
+    assert "the tokenizer 50,256" in read(trained, vocab=assets / "gpt2.tiktoken").config.obstacles[0][0]
+
+
+def test_another_class_with_whispers_tensors_is_not_taken_for_it(trained):
+    edit_json(trained / "config.json", model_type="murmur", architectures=["Murmur"])
+    assert "is of a Murmur" in refused_for_runtimes(trained)
 
 
 def test_a_trimmed_vocabulary_has_its_own_ids(narrow_whisper, trained):

@@ -83,7 +83,15 @@ def tokenizer_of(model: Model) -> Tokenizer:
                 "Give its tokenizer.json with --vocab.",
             )
         tokenizer = standard_tokenizer(config.ids.end)
-    return with_names(tokenizer, config.ids, config.vocabulary) if config.ids else tokenizer
+    if config.ids is None:
+        return tokenizer
+    if len(tokenizer.pieces) > config.ids.end:
+        raise PortamentoError(
+            f"the tokenizer is another model's: it has {len(tokenizer.pieces):,} pieces of text, and "
+            f"{model.checkpoint.path.name} has {config.ids.end:,}",
+            "Give its own tokenizer.json with --vocab.",
+        )
+    return with_names(tokenizer, config.ids, config.vocabulary)
 
 
 @cache

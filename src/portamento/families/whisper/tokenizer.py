@@ -35,6 +35,8 @@ class Tokenizer:
     """Those of `added` that are byte pairs too, and are spelled as such."""
     files: tuple[Path, ...] = field(default=(), compare=False)
     """What it was read from, if those are a tokenizer's own files."""
+    in_one_file: bool = field(default=False, compare=False, metadata=_HIDDEN)
+    """The first of those is a tokenizer.json that has every token. Some runtimes read no other."""
 
     @property
     def size(self) -> int:

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -76,6 +77,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
     beside = path.name in (WHOLE, VOCABULARY)
     files = tuple(path.with_name(name) for name in COMPANIONS if beside and path.with_name(name).is_file())
     added: dict[int, str] = tokenizer_in(path.parent)["added_tokens"] if beside else {}
+    in_one_file = False
     if path.name == WHOLE or (path.name != VOCABULARY and b'"added_tokens"' in data):
         whole = _parsed(path, _Whole, data)
         vocabulary = whole.model.vocab
@@ -87,16 +89,17 @@ def read_tokenizer(path: Path) -> Tokenizer:
             raise NotBytePairs(f"{path} is not a byte-level BPE tokenizer", "Only transformers can run such a model.")
         own = {token.id: token.content for token in whole.added_tokens}
         named = set(own.values())
-        added = {token: name for token, name in added.items() if name not in named} | own
+        # A slow tokenizer saves its new tokens, and leaves an older tokenizer.json as it was.
+        added = {token: name for token, name in added.items() if name not in named and name not in vocabulary} | own
+        in_one_file = added == own
     else:
         vocabulary = _parsed(path, dict[str, _Id], data)
         files = tuple(file for file in files if file.name != WHOLE)
-    return _assembled(path, vocabulary, added, tuple(dict.fromkeys((path, *files))))
+    tokenizer = _assembled(path, vocabulary, added)
+    return replace(tokenizer, files=tuple(dict.fromkeys((path, *files))), in_one_file=in_one_file)
 
 
-def _assembled(
-    path: Path, vocabulary: Mapping[str, int], added: Mapping[int, str], files: tuple[Path, ...]
-) -> Tokenizer:
+def _assembled(path: Path, vocabulary: Mapping[str, int], added: Mapping[int, str]) -> Tokenizer:
     if not all(0 <= token < _MOST_TOKENS for token in added):
         raise PortamentoError(f"the added tokens beside {path} have ids that no model has", "Mend them.")
     spelled = {token: spelling for spelling, token in vocabulary.items()}
@@ -108,7 +111,7 @@ def _assembled(
         for token in range(end)
     )
     later = {token: name for token, name in sorted((spelled | dict(added)).items()) if token >= end}
-    return Tokenizer(pieces, later, frozenset(later.keys() - added.keys()), files)
+    return Tokenizer(pieces, later, frozenset(later.keys() - added.keys()))
 
 
 def _from_ranks(path: Path, data: bytes) -> Tokenizer:

@@ -40,10 +40,11 @@ def tokenizer_files(model: Model) -> Files:
     """The source's own where they are whole. There is always a tokenizer.json and a tokenizer_config.json."""
     tokenizer, own = tokenizer_of(model), model.config.tokenizer
     copies = {path.name: path for path in tokenizer.files if path.name in COMPANIONS}
-    if WHOLE in copies and SETTINGS in copies:
+    whole = WHOLE in copies and tokenizer.in_one_file
+    if whole and SETTINGS in copies:
         return {}, copies, []
     texts = tokenizer_texts(tokenizer)
-    if WHOLE in copies:
+    if whole:
         texts = {SETTINGS: texts[SETTINGS]}
     notes = []
     if own is None and not model.assumes("tokenizer"):

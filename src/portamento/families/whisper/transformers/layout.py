@@ -6,16 +6,16 @@ from typing import Any
 
 from portamento import extras
 from portamento.families.library import family as library
-from portamento.families.library.family import class_in
+from portamento.families.library.family import class_in, library_of
 from portamento.families.whisper.layout import Layout
 from portamento.families.whisper.transformers.names import holds_more, prefix_of, to_canonical
-from portamento.families.whisper.transformers.reading import LAYOUT, config_beside, read_model, saved_of
+from portamento.families.whisper.transformers.reading import CLASS, LAYOUT, config_beside, read_model, saved_of
 from portamento.formats.text import read_settings
 from portamento.model import Decoder, Divergence, LoadedModel, LoadOptions, Model, Setting
 from portamento.recipes.ledger import Plan
 from portamento.tensors import Checkpoint
 
-_CLASS, _WITHOUT_A_HEAD = "WhisperForConditionalGeneration", "WhisperModel"
+_WITHOUT_A_HEAD = "WhisperModel"
 
 
 class TransformersLayout(Layout):
@@ -27,7 +27,7 @@ class TransformersLayout(Layout):
         if prefix_of(checkpoint) is None:
             return False
         settings = config_beside(checkpoint)
-        if class_in(settings) in (_CLASS, _WITHOUT_A_HEAD):
+        if class_in(settings) in (CLASS, _WITHOUT_A_HEAD):
             return True
         return not holds_more(checkpoint) and not (settings.get("model_type") == "whisper" and "auto_map" in settings)
 
@@ -37,7 +37,7 @@ class TransformersLayout(Layout):
         if load_options.config and not (load_options.gaps_only and settings):
             settings = read_settings(load_options.config)
         if settings.get("model_type") != "whisper":
-            return False
+            return library_of(settings) is not None and class_in(settings) != CLASS
         return class_in(settings) == _WITHOUT_A_HEAD or (not class_in(settings) and prefix_of(checkpoint) == "")
 
     def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
@@ -52,7 +52,7 @@ class TransformersLayout(Layout):
         assert saved is not None
         settings = {}
         if saved.settings is not None:
-            described = replace(model, config=library.Config(_CLASS, saved.settings, saved.folder))
+            described = replace(model, config=library.Config(CLASS, saved.settings, saved.folder))
             found = library.LibraryFamily().settings(described)
             settings = {name: replace(setting, kin=self.library) for name, setting in found.items()}
         if not saved.states_features:

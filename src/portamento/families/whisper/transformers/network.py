@@ -115,6 +115,6 @@ def _tied(stated: bool | None, tensors: Tensors | None, file: str, facts: Facts)
         return False
     reason = (
         f"{file} ties the output layer, but {OUTPUT_LAYER} differs from the token embedding. transformers 5 then uses "
-        "it, and transformers 4 keeps only one of the two"
+        "it, and transformers 4 uses the embedding"
     )
     return bool(facts.settle("tied", False, reason))

@@ -25,6 +25,7 @@ from portamento.recipes.conform import conform
 from portamento.tensors import Checkpoint, Tensors
 
 LAYOUT, CONFIG = "transformers", "config.json"
+CLASS = "WhisperForConditionalGeneration"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,13 @@ def _places(checkpoint: Checkpoint, load_options: LoadOptions) -> tuple[Path | N
     if not own.is_file():
         return given, own.parent if checkpoint.named_by_folder else None
     settings = config_beside(checkpoint) if given else read_settings(own)
-    if settings.get("model_type") != "whisper" and not class_in(settings).startswith("Whisper"):
+    if settings.get("model_type") != "whisper" and class_in(settings) != CLASS:
+        if library_of(settings) and checkpoint.named_by_folder and not given and not load_options.take:
+            raise PortamentoError(
+                f"{own} is of a {class_in(settings) or settings.get('model_type')}, which may compute "
+                "something else than Whisper from the same tensors",
+                "If it doesn't, give a Whisper model's config.json with --config.",
+            )
         return given, None
     return own if given is None or load_options.gaps_only else given, own.parent
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from portamento.families.whisper.config import Config, Generation
 from portamento.families.whisper.ids import LANGUAGES, SpecialIds
-from portamento.families.whisper.transformers.reading import saved_of
+from portamento.families.whisper.transformers.reading import CLASS, saved_of
 
 _LATEST_START = 50  # timestamps
 
@@ -22,7 +22,7 @@ def config_json(config: Config) -> dict[str, Any]:
 
 def network_settings(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = {
-        "architectures": ["WhisperForConditionalGeneration"],
+        "architectures": [CLASS],
         "model_type": "whisper",
         "is_encoder_decoder": True,
         "vocab_size": config.vocabulary,

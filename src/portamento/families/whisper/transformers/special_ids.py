@@ -106,6 +106,11 @@ def _hold_to_tokenizer(ids: SpecialIds, file: str, tokenizer: Tokenizer, remarks
             continue
         remarks.defect("vocabulary", "shifted special tokens", problem, _OWN_FILES)
         return
+    if len(tokenizer.pieces) != ids.end:
+        problem = (
+            f"{file} has {ids.end:,} pieces of text before the end token, and the tokenizer {len(tokenizer.pieces):,}"
+        )
+        remarks.defect("vocabulary", "another vocabulary", problem, _OWN_FILES)
 
 
 def _hold_to_size(
