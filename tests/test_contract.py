@@ -9,7 +9,8 @@ import torch
 from support import FRAMEWORKS, cli, cli_json, refusal, without
 
 from benchmarks.conformer import experiment, u2pp
-from portamento.conversion.targets import destinations
+from benchmarks.whisper_models import narrow
+from portamento.conversion.targets import destinations, is_one_file
 from portamento.families import FAMILIES
 
 TARGETS = list(destinations())
@@ -17,6 +18,7 @@ CONTAINERS = {"safetensors", "torch", "npz", "pdparams", "msgpack"}
 SUITS = {
     "wav2vec2": {"transformers", "torchaudio", "flax", "onnx", "coreml"},
     "wenet": {"wenet", "paddle", "onnx", "sherpa-onnx", "bpu"},
+    "whisper": {"transformers", "openai-whisper", "ctranslate2", "whisper-cpp", "mlx", "onnx", "sherpa-onnx"},
     "acestep": {"ace-step"},
     "library": {"diffusers"},
     None: set(),
@@ -32,7 +34,8 @@ def sources(tmp_path_factory):
     dcae = type(dcae).from_config(dcae.config, in_channels=3)  # for pictures, so that it isn't ACE-Step's
     dcae.save_pretrained(folder / "dcae")
     torch.save(torch.nn.Linear(3, 4).state_dict(), folder / "own.pt")
-    files = tiny.torchaudio_file(folder / "a.pt"), wenet, tiny.ace_step_file(folder / "b.pt"), folder / "dcae"
+    whisper = narrow(folder / "whisper", "turbo", encoder_layers=1, decoder_layers=2)
+    files = tiny.torchaudio_file(folder / "a.pt"), wenet, whisper, tiny.ace_step_file(folder / "b.pt"), folder / "dcae"
     return dict(zip(SUITS, (*files, folder / "own.pt"), strict=True))
 
 
@@ -58,11 +61,14 @@ def test_a_port_is_verified_and_opens_again_or_the_targets_that_suit_are_listed(
     if target in CONTAINERS:
         cli("diff", sources[family], output)
         return
+    if is_one_file(target):
+        assert output.is_file() and cli_json("inspect", output)["family"] == family
+        return
     record = (output / "portamento.json").read_text()
     assert json.loads(record)["version"] == 1 and str(tmp_path.parent) not in record
     if runs:
         assert cli_json("inspect", output)["record"] == json.loads(record)
-        shown = cli("verify", sources[family], output).stdout.splitlines()
+        shown = cli("verify", sources[family], output, "--vary", "none").stdout.splitlines()
         assert shown[-1] == "PASSED" and max(map(len, shown)) <= 80
 
 
