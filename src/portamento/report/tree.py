@@ -25,10 +25,12 @@ class Component:
 
 
 def components(tensors: Mapping[str, Tensor], roles: Mapping[str, str]) -> list[Component]:
+    separator = "." if any("." in name for name in tensors) else "/"
+
     def branch(names: list[str], start: int, depth: int) -> list[Component]:
         groups = defaultdict(list)
         for name in names:
-            head, dot, _ = name[start:].partition(".") if depth < _DEEPEST else (name[start:], "", "")
+            head, dot, _ = name[start:].partition(separator) if depth < _DEEPEST else (name[start:], "", "")
             groups[head, bool(dot)].append(name)
         keys = list(groups)
         if all(head.isdecimal() for head, _ in keys):
@@ -49,7 +51,7 @@ def components(tensors: Mapping[str, Tensor], roles: Mapping[str, str]) -> list[
             if len(children) == 1 and not rest:  # a chain with no fork is one line
                 only = children[0]
                 label, shape, children, repeats = (
-                    f"{label}.{only.name}",
+                    f"{label}{separator}{only.name}",
                     only.shape,
                     list(only.children),
                     only.repeats,

@@ -57,9 +57,9 @@ def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options)
         if not unrunnable_here and not defects:
             raise
         verdict = _without_running(reference, port, accounted, error)
+    known_faults.name_causes(verdict, accounted.known_causes if accounted else ())
     for defect in defects:
         verdict.fail("task", defect)
-    known_faults.name_causes(verdict, accounted.known_causes if accounted else ())
     verdict.notes = list(dict.fromkeys([*reference.notes, *port.notes, *verdict.notes]))
     verdict.conclude(options.require)
     verdict.assumptions = _assumptions(reference, port, bool(verdict) and verdict.levels.outputs == "passed")

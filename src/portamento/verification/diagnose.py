@@ -26,6 +26,9 @@ _CHANNELS_LAST = ("flax", "mlx")
 _PICTURE = 1000  # rows and columns at most
 
 
+UNEXPLAINED = "None of the known causes removes the error."
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     divergence: Divergence
@@ -197,7 +200,7 @@ def _describe(view: View) -> list[str]:
             lines.append(
                 f"On axis {axis} only {places.size} of {length} places are off, from {places[0]} to {places[-1]}."
             )
-    return [*lines, "None of the known causes removes the error."]
+    return [*lines, UNEXPLAINED]
 
 
 def _pictures(view: View, suspect: Suspect) -> Pictures:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from portamento.model import Artifact, Divergence
+from portamento.verification.diagnose import UNEXPLAINED
 from portamento.verification.verdict import Verdict
 
 
@@ -21,7 +22,8 @@ def name_causes(verdict: Verdict, causes: Sequence[Divergence]) -> None:
         known = next((cause for cause in causes if f".{fault.layer}".endswith(f".{cause.layer}")), None)
         if known is None:
             return fault
-        return replace(fault, cause=known.cause, fix=known.fix, evidence=(*known.evidence, *fault.evidence))
+        measured = (line for line in fault.evidence if line != UNEXPLAINED)
+        return replace(fault, cause=known.cause, fix=known.fix, evidence=(*known.evidence, *measured))
 
     verdict._mends = {named(fault): mend for fault, mend in verdict._mends.items()}
     verdict.divergences = [named(fault) for fault in verdict.divergences]

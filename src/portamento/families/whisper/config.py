@@ -17,6 +17,8 @@ OUTPUT_LAYER = "proj_out.weight"
 ENCODER_POSITIONS = "encoder.embed_positions.weight"
 DECODER_POSITIONS = "decoder.embed_positions.weight"
 
+_HIDDEN = {"hidden": True}  # from `inspect`
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -56,14 +58,14 @@ class Config:
     """The output layer is the token embedding."""
     ids: SpecialIds | None = None
     """As the layout's own runtime works them out. None if it can't."""
-    tokenizer: Tokenizer | None = None
+    tokenizer: Tokenizer | None = field(default=None, metadata=_HIDDEN)
     """None if the files hold none."""
     generation: Generation = Generation()
-    carried: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False, metadata={"hidden": True})
+    carried: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False, metadata=_HIDDEN)
     """What only the source's layout has a use for, to be written back to it."""
-    tokenizer_by_size: bool = False
+    tokenizer_by_size: bool = field(default=False, metadata=_HIDDEN)
     """Its runtime takes one of OpenAI's tokenizers whatever the vocabulary's size, so that one is the model's."""
-    obstacles: tuple[tuple[str, ...], ...] = ()
+    obstacles: tuple[tuple[str, ...], ...] = field(default=(), metadata=_HIDDEN)
     """Why it can't be written for another layout than its own: each is a cause, and what to do about it."""
 
     @property
