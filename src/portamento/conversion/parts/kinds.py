@@ -38,8 +38,8 @@ _NAMES = {
     Kind.WEIGHTS: r".*\.(safetensors|bin|pt|pth|ckpt|msgpack|npz|pdparams|pdopt|onnx|onnx[._]data|h5|ot|gguf"
     r"|tflite|nemo|jit|zip|index\.json)|checkpoint.*/|.*\.(mlpackage|mlmodelc)/",
     Kind.CMVN: r".*cmvn.*|mean_std\..*",
-    Kind.SETTINGS: r".*(config|tokenizer|vocab|normalizer|tokens|units|hyperparams).*\.(json|ya?ml|txt)|train\.yaml|dict\..*txt"
-    r"|merges\.txt|.*\.model",
+    Kind.SETTINGS: r".*(config|tokenizer|vocab|normalizer|tokens|units|hyperparams).*\.(json|ya?ml|txt)|train\.yaml"
+    r"|dict\..*txt|merges\.txt|.*\.model",
     Kind.CODE: r".*\.(py|sh|ipynb)",
 }
 _PATTERNS = {kind: re.compile(pattern, re.IGNORECASE | re.DOTALL) for kind, pattern in _NAMES.items()}
