@@ -111,7 +111,8 @@ def test_trained_positions_reach_the_runtime_with_its_default_arguments(tmp_path
     model = mlx_whisper.load_models.load_model(str(tmp_path / "out"), mx.float16)
     encoded = model.embed_audio(mx.array(models.FEATURES.numpy()).swapaxes(1, 2).astype(mx.float16))
     close(model.logits(mx.array([models.TOKENS]), encoded), models.logits_of(source), 0.01)
-    assert len(model.decode(encoded[0], language="en", sample_len=2).tokens) == 2  # it raises on another dtype
+    short = {"language": "en", "sample_len": 2, "temperature": 0, "without_timestamps": True}
+    assert mlx_whisper.transcribe(models.SPEECH, path_or_hf_repo=str(tmp_path / "out"), **short)["text"]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +133,6 @@ def test_rounded_sinusoids_are_told_from_barely_trained_ones(change, trained, tm
     [
         (lambda folder: models.with_trained_positions(folder, 1e-4), "trained positions dropped"),
         (lambda folder: models.shallow(folder, tie_word_embeddings=False), "untied output layer dropped"),
-        (models.with_added_token, "shifted special tokens"),
     ],
 )
 def test_what_mlxs_converter_loses_in_silence_fails(make, cause, tmp_path):

@@ -27,6 +27,11 @@ def checkpoint(source):
     return models.renamed_for_openai(source)
 
 
+@pytest.fixture(scope="module")
+def added(tmp_path_factory):
+    return models.with_added_token(tmp_path_factory.mktemp("added"))
+
+
 def saved(value, path):
     torch.save(value, path)
     return path
@@ -35,6 +40,7 @@ def saved(value, path):
 def test_the_package_loads_the_file_and_gives_the_logits_of_transformers(source, checkpoint, tmp_path):
     result = portamento.convert(source, tmp_path / "model.pt", "openai-whisper", vary="none")
     assert (result.levels.weights, result.levels.outputs, result.levels.task) == ("passed",) * 3
+    assert "proj_out" in str(result.layers)  # or a fault of the output layer would get no name
     written = torch.load(tmp_path / "model.pt", weights_only=True, mmap=True)
     assert written.keys() == checkpoint.keys() and written["dims"] == checkpoint["dims"]
     assert all_bits(written["model_state_dict"]) == all_bits(checkpoint["model_state_dict"])
@@ -106,21 +112,18 @@ def test_the_real_model_transcribes_as_the_package_does(tuned_whisper, tmp_path)
     assert "glides from one note to the next" in " ".join(said.split())
 
 
-@pytest.mark.parametrize(
-    ("make", "refused", "cause"),
-    [
-        (models.with_added_token, "added token", "shifted special tokens"),
-        (lambda folder: models.shallow(folder, tie_word_embeddings=False), "untied", "untied output layer dropped"),
-    ],
-)
-def test_what_the_file_cannot_hold_is_refused_and_fails_in_anothers_conversion(make, refused, cause, tmp_path):
-    source = make(tmp_path / "source")
-    for target in ("openai-whisper", "mlx"):
-        assert refused in refusal("convert", source, tmp_path / "out", "--to", target)
+@pytest.mark.parametrize("target", ["openai-whisper", "mlx"])
+def test_an_added_token_and_an_untied_output_layer_are_refused(added, target, tmp_path):
+    untied = models.shallow(tmp_path / "untied", tie_word_embeddings=False)
+    assert "added token" in refusal("convert", added, tmp_path / "out", "--to", target)
+    assert "untied" in refusal("convert", untied, tmp_path / "out", "--to", target)
     assert not (tmp_path / "out").exists()
-    theirs = saved(models.renamed_for_openai(source), tmp_path / "theirs.pt")
-    verdict = cli_json("verify", source, theirs, "--vary", "none", status=1)
-    assert verdict["first_divergence"]["cause"] == cause
+
+
+def test_anothers_conversion_with_an_added_token_fails(added, tmp_path):
+    theirs = saved(models.renamed_for_openai(added), tmp_path / "theirs.pt")
+    verdict = cli_json("verify", added, theirs, "--vary", "none", status=1)
+    assert verdict["first_divergence"]["cause"] == "shifted special tokens"
 
 
 def test_another_tokenizer_is_refused(source, tmp_path):

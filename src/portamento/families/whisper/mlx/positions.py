@@ -45,7 +45,8 @@ def recomputed(shape: Shape, dtype: DType) -> Rounded:
     def values() -> Array:
         return _sinusoids(_angles(shape)[0]).astype(dtype).astype(FLOAT32)
 
-    return Rounded(shape, FLOAT32, values, "recomputed sinusoids", lambda: _bounds(shape), knows_its_groups=True)
+    scheme = f"{dtype} with recomputed positions"
+    return Rounded(shape, FLOAT32, values, scheme, lambda: _bounds(shape), knows_its_groups=True)
 
 
 def training_of(table: Tensor) -> float:
