@@ -186,6 +186,14 @@ def test_a_graph_that_is_named_beside_another_kind_of_model_is_only_itself(narro
     assert [one.name for one in portamento.load_model(graph).get_outputs()] == ["last_hidden_state"]
 
 
+def test_a_damaged_decoder_stops_the_model_and_not_its_encoder(exported, tmp_path):
+    graph = shutil.copytree(exported("onnx"), tmp_path / "port") / "onnx/encoder_model.onnx"
+    decoder = graph.with_name("decoder_model_merged.onnx")
+    decoder.write_bytes(decoder.read_bytes()[:100_000])
+    assert "cut off" in refusal("transcribe", graph, PROBE_FILE)
+    assert list(opened(graph).alone(["input_features"]).load().runner.inputs) == ["input_features"]
+
+
 def share_wrong(text):
     words = error_rates.words(PROBE_TEXT)
     return error_rates.errors(words, error_rates.words(text)) / len(words)

@@ -1,11 +1,12 @@
 """Tell whether an ONNX file is part of a Whisper model, and find the rest of that."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from portamento.backends.onnx.artifact import OnnxArtifact
 from portamento.backends.onnx.builder import MARK
 from portamento.backends.onnx.export import VERSION, Export, damaged_record, is_marked
 from portamento.backends.onnx.wiring import Wiring
@@ -16,9 +17,10 @@ from portamento.families.whisper.onnx_check.artifact import WhisperGraphSet
 from portamento.families.whisper.onnx_check.consumer import Consumer
 from portamento.families.whisper.onnx_check.optimum import Optimum
 from portamento.families.whisper.onnx_check.sherpa import Sherpa
+from portamento.families.whisper.runtime import TOKENS
 from portamento.formats.graph_files import SUBFOLDER, GraphName, JoinedGraphs, graphs_in, graphs_with
 from portamento.formats.reading import read_file
-from portamento.model import Artifact, LoadOptions
+from portamento.model import Artifact, LoadedModel, LoadOptions
 from portamento.tensors import Checkpoint
 
 _CONFIG = "config.json"
@@ -73,11 +75,34 @@ def _unused_note(files: Mapping[str, Checkpoint], beside: list[str]) -> list[str
     return [f"{' and '.join(files)} were taken, and not {some(unused, 6)}. For another precision, name its file."]
 
 
+class _OnlyByItself(OnnxArtifact):
+    """A graph that was named, where the rest of its model can't be read."""
+
+    def __init__(self, checkpoint: Checkpoint, error: PortamentoError) -> None:
+        super().__init__(checkpoint)
+        self._error = error
+
+    def alone(self, inputs: Collection[str]) -> Artifact:
+        return self if TOKENS in inputs else OnnxArtifact(self.checkpoint)
+
+    def load(self, device: str | None = None, threads: int = 0) -> LoadedModel:
+        raise self._error
+
+
 def open_graph(checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact | None:
     """None for a graph of another model, and for one of Whisper's that has nothing to go with it."""
+    name = GraphName.of(checkpoint.path.name)
+    try:
+        return _open(checkpoint, name, load_options) if name else None
+    except PortamentoError as error:
+        if checkpoint.named_by_folder:
+            raise
+        return _OnlyByItself(checkpoint, error)
+
+
+def _open(checkpoint: Checkpoint, name: GraphName, load_options: LoadOptions) -> Artifact | None:
     path, record = checkpoint.path, _record_of(checkpoint)
-    name = GraphName.of(path.name)
-    if name is None or record.get("family", FAMILY) != FAMILY:
+    if record.get("family", FAMILY) != FAMILY:
         return None
     for_sherpa = name.part in ("encoder", "decoder")
     if not for_sherpa and not _has_whisper_config(path, load_options) and not (record and checkpoint.named_by_folder):

@@ -175,7 +175,7 @@ class Sherpa(Consumer):
             (decoder, cache): (config.decoder.layers, 1, config.decoder.positions, config.width),
         }
         evidence = tuple(
-            f"{wiring.checkpoint.path.name} takes {name} of {wiring.inputs[name]}, and sherpa-onnx will give it {shape}."
+            f"The input {name} is {wiring.inputs[name]}, and sherpa-onnx will give it {shape}."
             for (wiring, name), shape in made.items()
             if not wiring.inputs[name].allows(shape)
         )
