@@ -1,6 +1,6 @@
 """One Whisper model in every runtime and scheme, on one thread: its size, CPU time and word error rate.
 
-python -m benchmarks.whisper_runtimes [--model base] [--rounds 3] [ROW or TARGET ...]
+python -m benchmarks.whisper_runtimes [--model base] [--rounds 3] [--clips 20] [ROW or TARGET ...]
 """
 
 import argparse
@@ -50,7 +50,7 @@ def megabytes(port: Path) -> float:
     return sum(path.stat().st_size for path in (port, *port.rglob("*")) if path.is_file()) / 1e6
 
 
-def hear(folder: str, rounds: str, *rows: str) -> None:
+def hear(folder: str, rounds: str, most_clips: str, *rows: str) -> None:
     """The rows take turns on each clip, so that drift reaches them alike."""
     import soundfile
 
@@ -58,7 +58,7 @@ def hear(folder: str, rounds: str, *rows: str) -> None:
     from portamento.sources.artifacts import open_artifact
     from portamento.speech.error_rates import errors, words
 
-    entries = [json.loads(line) for line in MANIFEST.read_text().splitlines()]
+    entries = [json.loads(line) for line in MANIFEST.read_text().splitlines()][: int(most_clips)]
     if target_of(rows[0]) == "mlx":
         entries = entries[:MLX_CLIPS]
     clips = [soundfile.read(MANIFEST.parent / entry["wav"], dtype="float32")[0] for entry in entries]
@@ -89,11 +89,11 @@ def hear(folder: str, rounds: str, *rows: str) -> None:
     Path(folder, _MEASURED).write_text(json.dumps(measured))
 
 
-def measure_rows(model: str, rows: list[str], rounds: int) -> dict[str, dict[str, float]]:
+def measure_rows(model: str, rows: list[str], rounds: int, clips: int) -> dict[str, dict[str, float]]:
     with scratch() as folder:
         for row in rows:
             portamento("convert", model, port_of(folder, row), "--to", target_of(row), "--no-verify", *ROWS[row])
-        call(hear, folder, rounds, *rows)
+        call(hear, folder, rounds, clips, *rows)
         measured = json.loads((folder / _MEASURED).read_text())
         return {row: measured[row] | {"megabytes": megabytes(port_of(folder, row))} for row in rows}
 
@@ -110,6 +110,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}, or a target for all of its rows")
     parser.add_argument("--model", default="tiny", help="tiny, base, small or tiny.en")
     parser.add_argument("--rounds", type=int, default=3, help="of the race between the two int8 rows")
+    parser.add_argument("--clips", type=int, default=20, help=f"MLX gets at most {MLX_CLIPS}")
     given = parser.parse_args()
     if unknown := set(given.rows) - {*ROWS, *map(target_of, ROWS)}:
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
@@ -120,10 +121,10 @@ def main() -> None:
     model = f"openai/whisper-{given.model}"
     print(f"{model}, greedy, in English, on one thread\n")
     print("| Runtime | Scheme | MB | Clips | CPU seconds | WER |\n|---|---|---|---|---|---|")
-    table = measure_rows(model, list(RIVALS), given.rounds) if raced else {}
+    table = measure_rows(model, list(RIVALS), given.rounds, given.clips) if raced else {}
     for row in rows:
         if row not in table:
-            table |= measure_rows(model, [row], 1)
+            table |= measure_rows(model, [row], 1, given.clips)
         print_row(row, table[row])
     print()
     if raced:
