@@ -16,7 +16,7 @@ from portamento.families.whisper.onnx_export.network import ACTIVATIONS, Network
 from portamento.families.whisper.onnx_export.weights import Float16Weights, FloatWeights
 from portamento.families.whisper.source import canonical_of, generation_of, require_ids
 from portamento.families.whisper.standard import tokenizer_of
-from portamento.families.whisper.transformers.files import CONFIG, folder_files
+from portamento.families.whisper.transformers.files import CONFIG, folder_files, tokenizer_files
 from portamento.formats.text import json_text
 from portamento.recipes.ledger import Plan
 from portamento.speech.log_mel import LogMel
@@ -93,7 +93,7 @@ def _refuse_other_features(features: LogMel) -> None:
 
 
 def _sherpa_notes(config: Config, word_times: bool) -> list[str]:
-    notes = ["sherpa-onnx suppresses no tokens, and pads audio in its own way, so its transcripts can differ."]
+    notes = ["The lists of suppressed tokens are left out: sherpa-onnx has no place for them."]
     generation = config.generation
     asked = [f'language="{generation.language}"'] if generation.language else []
     if generation.translate:
@@ -120,5 +120,6 @@ def plan_sherpa(job: Job) -> Bundle:
     encoder = sherpa.encoder_graph(export.network())
     encoder.metadata |= sherpa.metadata(config, ids, tokenizer, timing_heads)
     graphs = {"encoder.onnx": encoder, "decoder.onnx": sherpa.decoder_graph(export.network(), timing_heads)}
-    export.plan.notes += _sherpa_notes(config, export.word_times)
+    _, _, tokenizer_notes = tokenizer_files(job.model)
+    export.plan.notes += tokenizer_notes + _sherpa_notes(config, export.word_times)
     return Bundle(export.plan, [], {"tokens.txt": sherpa.tokens_table(tokenizer, ids)}, write=export.writer(graphs))
