@@ -21,6 +21,8 @@ from support import ROOT, cli
 
 import portamento
 from benchmarks.conformer import experiment, u2pp
+from benchmarks.whisper_adapters import dora_adapter
+from benchmarks.whisper_models import narrow
 from portamento.speech.audio import PROBE_TEXT, bundled_clip
 
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -73,6 +75,7 @@ def files(tmp_path_factory):
     units = ["<blank>", "<unk>", "▁", *string.ascii_uppercase, "<sos/eos>"]
     for name in ("conformer", "u2pp"):
         experiment(folder / "exp" / name, u2pp(width=32, layers=1, units=30, hidden=64, heads=2), units)
+    dora_adapter(narrow(folder / "my-whisper", encoder_layers=1), folder / "my-lora")
     tiny.ace_step_file(folder / "last.ckpt")
     tiny.small_dcae().save_config(folder)
     torch.save({f"vae.{name}": t for name, t in tiny.small_dcae().state_dict().items()}, folder / "vae.ckpt")

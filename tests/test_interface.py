@@ -47,8 +47,8 @@ OPTIONS = {
     "transformers": "head",
     "flax": "head",
     "ace-step": "run",
-    "onnx": "lengths normalize cpu",
-    "sherpa-onnx": "streaming cpu",
+    "onnx": "lengths normalize cpu word_times",
+    "sherpa-onnx": "streaming cpu word_times",
     "bpu": "layer_norm",
     "coreml": "min_length max_length default_length lengths deployment_target normalize quantize_all",
 }
