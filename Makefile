@@ -19,7 +19,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-BENCHMARKS ?= verifying large scaling mms release faults matching wenet onnx_wenet onnx_wav2vec2 coreml whisper_writing
+BENCHMARKS ?= verifying large scaling mms release faults matching wenet onnx_wenet onnx_wav2vec2 coreml \
+    whisper_writing whisper_runtimes whisper_ports
 
 bench: $(VENV)/.dev
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -10,6 +10,7 @@ from portamento.verification.suspect import Finding, Suspect, View
 
 _SAMPLE = 64
 _MOST_CHANNELS = 60_000
+_MANY_CHANNELS = 4096  # matching them costs the square of this, so they must first be the same once sorted
 
 
 def _order(reference: Array, port: Array) -> Array:
@@ -23,6 +24,8 @@ def _order(reference: Array, port: Array) -> Array:
 def _permutation(view: View, axis: int) -> Array | None:
     length = view.reference.shape[axis]
     reference, port = (np.moveaxis(side, axis, 0).reshape(length, -1) for side in (view.reference, view.port))
+    if length > _MANY_CHANNELS and not view.agree(np.sort(reference, axis=0), np.sort(port, axis=0)):
+        return None
     order = _order(reference, port)
     # Both ways round, since a reflected edge also holds nothing but the other side's frames.
     return (
