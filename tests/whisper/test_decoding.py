@@ -76,9 +76,10 @@ def test_without_its_runtime_a_port_is_checked_in_the_stand_in_and_says_so(narro
 def test_a_long_recording_is_checked_in_windows_against_a_live_model(narrow_whisper, port, tmp_path):
     soundfile.write(tmp_path / "long.wav", np.resize(bundled_clip(16_000).samples, 33 * 16_000), 16_000)
     live = portamento.load_model(narrow_whisper)
-    verdict = portamento.verify(live, port, audio=tmp_path / "long.wav", vary="none", require="task")
+    verdict = portamento.verify(live, port, audio=tmp_path / "long.wav", vary="none")
     assert verdict and len(verdict.cases) == 2 and verdict.coverage.windowed
-    assert verdict.port.name.startswith("CTranslate2") and all(said.equal for said in verdict.transcripts)
+    assert verdict.port.name.startswith("CTranslate2")
+    assert verdict.levels.task == "not_run" and not verdict.transcripts  # nothing says what its tokens mean
 
 
 def test_a_trace_takes_the_place_of_the_reference(narrow_whisper, port, tmp_path):

@@ -138,14 +138,14 @@ def _judge(
     gradients = check_gradients(main, mapped) if probe.gradients and not wrong else Gradients()
     controls = check_controls(main) if "state" in probe.vary and not wrong else NOT_RUN
     overflow = NOT_RUN if wrong else _overflow(models, attempt)
-    decoded = check_decoding(models, attempt, probe, options.budget) if runs and not wrong else None
+    decoded = None
+    if runs and not wrong:
+        decoded = check_decoding(models, attempt, probe, options.budget, surroundings.decoding)
     in_use = decoded or check_in_use(models, attempt, options.budget, overflow)
 
     told = Outcome(notes=remarks.on(models, attempt, probe, in_use.cost is not None))
     beside_layers = (surroundings.input, gradients.outcome, controls, overflow, in_use.own_runtime)
     settings = _only_if_failed(surroundings.decoding)
-    if decoded and settings.fault:
-        in_use = replace(in_use, words=NOT_RUN)  # another setting is why it writes another text
     verdict = _verdict(
         weights.outcome, [told, layers, *map(_only_if_failed, beside_layers)], [in_use.words, settings, in_use.costed]
     )

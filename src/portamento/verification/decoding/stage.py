@@ -23,8 +23,10 @@ from portamento.verification.task import main_row
 _FEW_TOKENS = 100
 
 
-def check_decoding(models: Models, attempt: Attempt, probe: Probe, budget: float | None) -> InUse | None:
-    """After the layers have agreed. None for a port that doesn't write token by token."""
+def check_decoding(
+    models: Models, attempt: Attempt, probe: Probe, budget: float | None, settings: Outcome
+) -> InUse | None:
+    """After the layers have agreed, and the `settings` were compared. None unless the port writes token by token."""
     stored = models.port.decoder
     unrounded = models.load(PORT, attempt.port.artifact).decoder
     row = main_row(attempt.main)
@@ -45,7 +47,17 @@ def check_decoding(models: Models, attempt: Attempt, probe: Probe, budget: float
     except CannotRun as error:
         fix = "Its layers are right on a whole text, so check the rest of its files."
         return InUse(failed(Divergence(DECODING, "the runtime fails", fix, (f"It raises: {error}",))))
-    return _concluded(checks, models.port.task, budget, notes)
+    found = _concluded(checks, models.port.task, budget, notes)
+    if settings.fault:
+        return replace(found, words=NOT_RUN)  # that setting is why it writes another text
+    return found if models.reference.decoder or found.words.fault else _without_a_text_to_match(found, settings)
+
+
+def _without_a_text_to_match(found: InUse, settings: Outcome) -> InUse:
+    """The port's texts were held only to its own layers. So only equal settings show that they are the reference's."""
+    note = "The reference can't decode, so no transcripts were compared. For those, give its folder."
+    status = settings.status if found.words.status == "passed" else found.words.status
+    return replace(found, words=Outcome(status, notes=(*found.words.notes, note)), transcripts=())
 
 
 def _noise(attempt: Attempt, output: str) -> LogitNoise:
