@@ -5,7 +5,7 @@ from dataclasses import replace
 from portamento import progress
 from portamento.errors import MissingExtra
 from portamento.model import CannotRun, Decoder, Divergence, FrontEnd, Outcome, Task
-from portamento.model.findings import failed
+from portamento.model.findings import NOT_RUN, failed
 from portamento.model.residency import make_room
 from portamento.tensors.size import Size
 from portamento.verification.cost import over_budget
