@@ -42,7 +42,8 @@ class InWhisperCpp(Runtime):
     def __init__(self, model: Model, threads: int) -> None:
         contents = contents_of(model)
         self._path = model.checkpoint.path
-        self._threads = threads or min(cores(), _MOST_THREADS)
+        # Its threads spin while they wait for each other, so one that has to share a core stalls them all.
+        self._threads = threads or min(max(cores() - 1, 1), _MOST_THREADS)
         self._pipeline = library.Pipeline(self._path, self._threads)
         ids = _ids(self._pipeline)
         # What its own search never writes. It suppresses no text but a first space.
