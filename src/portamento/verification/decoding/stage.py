@@ -1,12 +1,14 @@
 """Start the port's runtime, take it through each window, and say what was found."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from portamento import progress
 from portamento.errors import MissingExtra
-from portamento.model import CannotRun, Decoder, Divergence, FrontEnd, Outcome, Task
+from portamento.model import CannotRun, Cost, Decoder, Divergence, FrontEnd, Outcome, Task
 from portamento.model.findings import NOT_RUN, failed
 from portamento.model.residency import make_room
+from portamento.tensors import Array
 from portamento.tensors.size import Size
 from portamento.verification.cost import over_budget
 from portamento.verification.decoding.logits import (
@@ -92,14 +94,18 @@ def _concluded(checks: Checks, task: Task, budget: float | None, notes: tuple[st
     found = replace(found, words=Outcome("failed" if fault else "passed", fault, notes))
     if not checks.lossy:
         return found
-    reference_logits, port_logits = zip(*checks.forced, strict=True)
-    cost = task.cost(reference_logits, port_logits, budget)
-    notes = _on_the_cost(checks)
+    cost = _cost(task, checks.forced, budget)
+    notes = _on_the_cost(checks, task)
     costed = Outcome("passed", notes=notes) if cost.passed else failed(over_budget(cost, DECODING), *notes)
     return replace(found, costed=costed, cost=cost)
 
 
-def _on_the_cost(checks: Checks) -> tuple[str, ...]:
+def _cost(task: Task, forced: Sequence[tuple[Array, Array]], budget: float | None) -> Cost:
+    reference_logits, port_logits = zip(*forced, strict=True)
+    return task.cost(reference_logits, port_logits, budget)
+
+
+def _on_the_cost(checks: Checks, task: Task) -> tuple[str, ...]:
     runtime = checks.decoders.runtime
     notes = []
     if runtime.approximation and checks.approximated:
@@ -107,6 +113,9 @@ def _on_the_cost(checks: Checks) -> tuple[str, ...]:
             f"{runtime.description} approximates ({runtime.approximation}). That moves its logits by "
             f"{checks.approximated:.2%} of their spread, and is part of the cost."
         )
+    # The model is unsure of a language that it isn't hearing, so these change easily. They are told, and not bounded.
+    if checks.forced_otherwise and (otherwise := _cost(task, checks.forced_otherwise, None)).measure == "labels":
+        notes.append(f"With its other prompts, which are harder, {otherwise.fraction:.0%} of the forced tokens change.")
     if (tokens := sum(len(wanted) for wanted, _ in checks.forced)) < _FEW_TOKENS:
         notes.append(f"The cost is of only {tokens} tokens. For a firmer figure, give more speech with --manifest.")
     return tuple(notes)

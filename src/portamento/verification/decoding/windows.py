@@ -50,6 +50,8 @@ class Checks:
     transcripts: list[Transcript] = field(default_factory=list)
     forced: list[tuple[Array, Array]] = field(default_factory=list)
     """The reference's logits and the runtime's, on each window's own text."""
+    forced_otherwise: list[tuple[Array, Array]] = field(default_factory=list)
+    """The same, on the texts of the other prompts."""
     approximated: float = 0.0
     """How far the runtime is from its stand-in, as a share of the logits' spread."""
 
@@ -72,9 +74,10 @@ class Checks:
             wanted = reference.writes(name, prompt, most)
             self._hold(held, wanted)
             found = self._let_it_write(reference, wanted, runtime, most)
+            forced = self.forced if prompt is own else self.forced_otherwise
+            forced.append((reference.logits(wanted), runtime.logits(wanted)))
             if prompt is own:
                 own_texts = wanted, found
-        self.forced.append((reference.logits(own_texts[0]), runtime.logits(own_texts[0])))
         if first and long:
             opening = own_texts[0].opening
             longest = Text("the longest text", own, opening, longest_text(decoders.reference, opening))
