@@ -94,19 +94,20 @@ def _hear(setup: _Setup, utterance: Utterance) -> Heard:
         try:
             span = utterance.span
             began = time.perf_counter()
-            text = transcriber.listener.transcribe(utterance.audio, span)
+            written = transcriber.transcribe(utterance.audio, span)
             seconds = time.perf_counter() - began
             audio_seconds = (span[1] or duration(utterance.audio)) - span[0]
         except BadAudio as error:
             return Heard(error=" ".join((f"{error.problem}.", *error.advice)))
         notes = assumed(transcriber.assumptions) + list(transcriber.notes if setup.adapter else ())
+        notes += written.notes
         if (
             isinstance(transcriber.listener, Dictation)
-            and re.search(r"\d", text)
+            and re.search(r"\d", written.text)
             and not re.search(r"\d", utterance.text)
         ):
             notes = [*notes, _DIGITS]
-        return Heard(text, audio_seconds, seconds, assumed=notes)
+        return Heard(written.text, audio_seconds, seconds, assumed=notes)
 
 
 def journal_folder() -> Path:

@@ -11,6 +11,7 @@ from portamento.sources.artifacts import open_artifact
 from portamento.sources.hearing import Decoding, open_transcriber
 from portamento.sources.named import refuse_class
 from portamento.sources.source import Place
+from portamento.speech.audio import stored_rate
 from portamento.speech.listen import Search
 
 
@@ -25,7 +26,7 @@ class Transcription:
     results: list[Said]
     assumptions: list[Assumption]
     notes: list[str]
-    """About the adapter, if one was given."""
+    """About the adapter, if one was given, and about any text that may be cut short."""
 
 
 def transcribe(
@@ -42,9 +43,14 @@ def transcribe(
     decoding = Decoding(search, chunk_size, left_chunks, language)
     artifact = open_artifact(source, load_options, adapter=find_adapter(adapter))
     transcriber = open_transcriber(artifact, str(source), decoding)
+    for path in audio:
+        stored_rate(Path(path))  # a wrong path is refused now, and not after the hours that the others take
     results = []
+    notes = list(artifact.notes) if adapter else []
     with progress.task("Transcribing", len(audio)) as advance:
         for path in audio:
-            results.append(Said(str(path), transcriber.listener.transcribe(Path(path))))
+            written = transcriber.transcribe(Path(path))
+            results.append(Said(str(path), written.text))
+            notes += [f"{path}: {note}" for note in written.notes]
             advance(1)
-    return Transcription(results, list(transcriber.assumptions), list(artifact.notes) if adapter else [])
+    return Transcription(results, list(transcriber.assumptions), notes)

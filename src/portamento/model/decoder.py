@@ -30,6 +30,13 @@ class Prompt:
         return " ".join(words)
 
 
+@dataclass(frozen=True)
+class Dictated:
+    text: str
+    tokens: int
+    """How many it took, without the opening and the end."""
+
+
 class Decoder(ABC):
     description: str
     """The implementation, for the verdict: `CTranslate2 4.9.4`."""
@@ -88,5 +95,12 @@ class Decoder(ABC):
         """The code for what --language says. Raises PortamentoError if the model doesn't have it."""
 
     @abstractmethod
-    def transcribe(self, samples: Array, language: str | None) -> str:
+    def most_dictated(self, sample_count: int) -> int:
+        """The tokens after which `dictate` stops, whether or not all is said."""
+
+    @abstractmethod
+    def dictate(self, samples: Array, language: str | None) -> Dictated:
         """At most a window, greedily, through all that the runtime's users run: its features, prompt and tokenizer."""
+
+    def transcribe(self, samples: Array, language: str | None) -> str:
+        return self.dictate(samples, language).text

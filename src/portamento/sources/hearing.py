@@ -1,10 +1,12 @@
 """Make a model ready to turn recordings into text, whichever way it decodes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from portamento.errors import PortamentoError
 from portamento.model import Artifact, Assumption, CannotRun
-from portamento.speech.dictation import Dictation
+from portamento.speech.audio import WHOLE, Span
+from portamento.speech.dictation import Dictation, Written
 from portamento.speech.listen import Listener, Search
 
 
@@ -23,6 +25,11 @@ class Transcriber:
     listener: Listener | Dictation
     assumptions: tuple[Assumption, ...]
     notes: tuple[str, ...]
+
+    def transcribe(self, path: Path, span: Span = WHOLE) -> Written:
+        if isinstance(self.listener, Dictation):
+            return self.listener.transcribe(path, span)
+        return Written(self.listener.transcribe(path, span))
 
 
 def open_transcriber(artifact: Artifact, name: str, decoding: Decoding, threads: int = 0) -> Transcriber:

@@ -5,13 +5,22 @@ from pathlib import Path
 
 from portamento.errors import PortamentoError
 from portamento.model import CannotRun, Decoder
+from portamento.model.decoder import Dictated
 from portamento.speech.audio import WHOLE, Span, audio_blocks, bundled_clip, too_short
 from portamento.speech.error_rates import is_unspaced
-from portamento.speech.pauses import is_silent, pieces_at_pauses
+from portamento.speech.pauses import halves, is_silent, pieces_at_pauses
 from portamento.tensors import Array
 
 _LEAST_SECONDS = 0.025
 """One frame of features."""
+_LEAST_HALVED_SECONDS = 10
+"""Nobody says a model's fill of tokens in less, in any script."""
+
+
+@dataclass(frozen=True)
+class Written:
+    text: str
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -20,31 +29,52 @@ class Dictation:
     language: str | None = None
     """As `Decoder.language_of` gives it."""
 
-    def transcribe(self, path: Path, span: Span = WHOLE) -> str:
+    def transcribe(self, path: Path, span: Span = WHOLE) -> Written:
         rate = self.decoder.sample_rate
         least_samples = round(_LEAST_SECONDS * rate)
-        texts = []
+        parts: list[Written] = []
         for piece in pieces_at_pauses(audio_blocks(path, rate, span), self.decoder.window_samples, rate):
             if len(piece) < least_samples:
                 break
-            # Such a model invents words for silence.
-            texts.append("" if is_silent(piece) else self._text(piece, path))
-        if not texts:
+            parts.append(self._written(piece, path))
+        if not parts:
             raise too_short(path, rate, least_samples)
-        return joined(texts)
+        return _together(parts)
 
     def warm_up(self) -> None:
         """A runtime leaves some of its loading to the first call."""
         clip = bundled_clip(self.decoder.sample_rate)
-        self._text(clip.samples[: self.decoder.window_samples], clip.name)
+        self._dictated(clip.samples[: self.decoder.window_samples], clip.name)
 
-    def _text(self, samples: Array, name: Path | str) -> str:
+    def _written(self, samples: Array, path: Path) -> Written:
+        """A window of speech can hold more tokens than a runtime will write, as it does in Hindi."""
+        if is_silent(samples):  # such a model invents words for silence
+            return Written("")
+        decoder = self.decoder
+        dictated = self._dictated(samples, path)
+        most = decoder.most_dictated(len(samples))
+        if dictated.tokens < most:
+            return Written(dictated.text.strip())
+        stopped = f"{decoder.description} stopped at its limit of tokens"
+        limit_is_fixed = decoder.most_dictated(len(samples) // 2) == most
+        if not limit_is_fixed or len(samples) < _LEAST_HALVED_SECONDS * decoder.sample_rate:
+            note = f"{stopped}, so words may be missing, or the model is repeating itself."
+            return Written(dictated.text.strip(), (note,))
+        again = _together([self._written(half, path) for half in halves(samples, decoder.sample_rate)])
+        return Written(again.text, again.notes or (f"{stopped}, so it was given that speech again in shorter pieces.",))
+
+    def _dictated(self, samples: Array, name: Path | str) -> Dictated:
         try:
-            return self.decoder.transcribe(samples, self.language).strip()
+            return self.decoder.dictate(samples, self.language)
         except CannotRun as error:
             raise PortamentoError(
                 f"the model failed on {name}: {error}", "Check the model with `portamento verify`."
             ) from error
+
+
+def _together(parts: list[Written]) -> Written:
+    notes = dict.fromkeys(note for part in parts for note in part.notes)
+    return Written(joined([part.text for part in parts]), tuple(notes))
 
 
 def joined(texts: list[str]) -> str:

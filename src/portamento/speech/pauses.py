@@ -34,6 +34,12 @@ def pieces_at_pauses(blocks: Iterable[Array], most_samples: int, sample_rate: in
         yield pending
 
 
+def halves(samples: Array, sample_rate: int) -> list[Array]:
+    """Cut at the best pause of the middle third."""
+    third = len(samples) // 3
+    return np.split(samples, [_best_pause(samples, third, 2 * third, sample_rate)])
+
+
 def _best_pause(samples: Array, earliest: int, latest: int, sample_rate: int) -> int:
     """The quietest place in that range. There is no threshold, so speech that never stops has one too."""
     hop = round(_FRAME_SECONDS * sample_rate)

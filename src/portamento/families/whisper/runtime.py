@@ -8,10 +8,11 @@ import numpy as np
 from portamento.errors import PortamentoError, some, suggest
 from portamento.families.whisper.config import Config
 from portamento.families.whisper.ids import TIMESTAMP_SECONDS, TIMESTAMPS, SpecialIds
+from portamento.families.whisper.languages import language_code
 from portamento.families.whisper.search import allowed_scores
 from portamento.families.whisper.tokenizer import Tokenizer
 from portamento.model import Arrays, Decoder, Prompt
-from portamento.model.decoder import Encoded
+from portamento.model.decoder import Dictated, Encoded
 from portamento.speech.log_mel import log_mel
 from portamento.tensors import Array
 
@@ -99,6 +100,8 @@ class Runtime(Decoder):
         if given is None:
             return None
         code = given.strip().lower()
+        if code not in self.ids.languages:
+            code = language_code(given)
         if code in self.ids.languages:
             return code
         if self.ids.languages:
@@ -111,6 +114,12 @@ class Runtime(Decoder):
             raise PortamentoError(f"this model knows only English, and not {given}", "Leave --language out.")
         return None
 
-    def transcribe(self, samples: Array, language: str | None) -> str:
-        encoded = self.encode(self.features(samples))
-        return self.text(self.decode(encoded, self.prompt_for(encoded, language), self.most_tokens))
+    def most_dictated(self, sample_count: int) -> int:
+        return self.most_tokens - len(self.ids.opening(Prompt(next(iter(self.ids.languages), None))))
+
+    def dictate(self, samples: Array, language: str | None) -> Dictated:
+        return self.dictate_encoded(self.encode(self.features(samples)), language)
+
+    def dictate_encoded(self, encoded: Encoded, language: str | None) -> Dictated:
+        written = self.decode(encoded, self.prompt_for(encoded, language), self.most_tokens)
+        return Dictated(self.text(written), len(written) - written.count(self.end))

@@ -17,7 +17,7 @@ from portamento.families.whisper.runtime import Runtime, Step
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.families.whisper.token_names import code_in
 from portamento.model import CannotRun, Model, Prompt
-from portamento.model.decoder import Encoded
+from portamento.model.decoder import Dictated, Encoded
 from portamento.model.runner import model_errors
 from portamento.tensors import Array
 
@@ -124,10 +124,13 @@ class InCTranslate2(Runtime):
 
         return step
 
-    def transcribe(self, samples: Array, language: str | None) -> str:
+    def most_dictated(self, sample_count: int) -> int:
+        return self.most_tokens // 2
+
+    def dictate(self, samples: Array, language: str | None) -> Dictated:
         generation = self.config.generation
         with model_errors():
-            segments, _ = self._whisper.transcribe(
+            lazy_segments, _ = self._whisper.transcribe(
                 samples[: self.window_samples].astype(np.float32),
                 language=self.language_of(language or generation.language),
                 task="translate" if generation.translate else "transcribe",
@@ -140,4 +143,6 @@ class InCTranslate2(Runtime):
                 log_prob_threshold=None,
                 compression_ratio_threshold=None,
             )
-            return "".join(segment.text for segment in segments).strip()
+            segments = list(lazy_segments)
+        text = "".join(segment.text for segment in segments)
+        return Dictated(text.strip(), sum(len(segment.tokens) for segment in segments))

@@ -16,7 +16,7 @@ from portamento.families.whisper.runtime import FEATURES, LOGITS, Step
 from portamento.families.whisper.settings import settings_of
 from portamento.families.whisper.transformers.reading import config_in
 from portamento.model import Arrays, CannotRun, Divergence, FrontEnd, LoadOptions, Model, Setting
-from portamento.model.decoder import Encoded
+from portamento.model.decoder import Dictated, Encoded
 from portamento.tensors import Array, Checkpoint
 
 AUDIO = "encoder_hidden_states"
@@ -108,11 +108,11 @@ class OptimumRuntime(GraphRuntime):
 
         return step
 
-    def transcribe(self, samples: Array, language: str | None) -> str:
+    def dictate(self, samples: Array, language: str | None) -> Dictated:
         """The text goes on from the step that detects its language, which spares projecting the audio again."""
         encoded = self.encode(self.features(samples))
         encoded.begun = _Text()
-        return self.text(self.decode(encoded, self.prompt_for(encoded, language), self.most_tokens))
+        return self.dictate_encoded(encoded, language)
 
 
 class Optimum(Consumer):

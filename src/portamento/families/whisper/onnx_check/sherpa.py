@@ -22,7 +22,7 @@ from portamento.families.whisper.runtime import Step
 from portamento.families.whisper.settings import settings_of
 from portamento.formats.graph_files import GraphName
 from portamento.model import Arrays, CannotRun, Divergence, FrontEnd, Model, Setting
-from portamento.model.decoder import Encoded
+from portamento.model.decoder import Dictated, Encoded
 from portamento.model.runner import model_errors
 from portamento.tensors import Array, Checkpoint
 from portamento.tensors.parallel import cores
@@ -30,6 +30,8 @@ from portamento.tensors.parallel import cores
 _TOKENS = "tokens.txt"
 _MOST_FRAMES = 2949  # it cuts a longer recording short, and says so on stderr
 _SHORT_FRAMES = 1101  # a second of speech and its padding
+_FRAMES_A_SECOND = 100
+_TOKENS_A_SECOND = 6
 _DECODER_TYPES = ["int64", "float32", "float32", "float32", "float32", "int64"]
 _NOTE = (
     "sherpa-onnx pads a clip with only 10 seconds of empty features, suppresses no tokens, and stops at 6 tokens for "
@@ -100,9 +102,15 @@ class SherpaRuntime(GraphRuntime):
                 *map(str, self._paths), language="", num_threads=self._threads or cores()
             )
 
-    def transcribe(self, samples: Array, language: str | None) -> str:
+    def most_dictated(self, sample_count: int) -> int:
         if self._library is None:
-            return super().transcribe(samples, language)
+            return super().most_dictated(sample_count)
+        frames = round(sample_count / self.config.features.hop_samples)
+        return min(frames * _TOKENS_A_SECOND // _FRAMES_A_SECOND, self.most_tokens // 2)
+
+    def dictate(self, samples: Array, language: str | None) -> Dictated:
+        if self._library is None:
+            return super().dictate(samples, language)
         recogniser = self._recogniser
         recogniser.config.model_config.whisper.language = self.language_of(language) or ""
         with model_errors(), _stderr_closed():
@@ -111,9 +119,9 @@ class SherpaRuntime(GraphRuntime):
             stream.accept_waveform(self.sample_rate, samples[: self.window_samples])
             recogniser.decode_stream(stream)
             try:
-                return str(stream.result.text).strip()
+                return Dictated(str(stream.result.text).strip(), len(stream.result.tokens))
             except UnicodeDecodeError as error:  # it stopped in the middle of a character
-                return error.object.decode(errors="replace").strip()
+                return Dictated(error.object.decode(errors="replace").strip(), self.most_dictated(samples.size))
 
 
 def _tokens_beside(encoder: Path) -> Path:

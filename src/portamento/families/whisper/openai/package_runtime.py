@@ -11,6 +11,7 @@ from portamento.families.whisper.ids import SpecialIds
 from portamento.families.whisper.runtime import Runtime
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.model import Model, Prompt
+from portamento.model.decoder import Dictated
 from portamento.model.runner import model_errors
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32
@@ -62,9 +63,12 @@ class PackageRuntime(Runtime):
         tokenizer = self._get_tokenizer(language=self.language_of(prompt.language), task=task)
         return list(tokenizer.sot_sequence if prompt.timestamps else tokenizer.sot_sequence_including_notimestamps)
 
-    def transcribe(self, samples: Array, language: str | None) -> str:
+    def most_dictated(self, sample_count: int) -> int:
+        return super().most_dictated(sample_count) if self._has_its_own_tokenizer else self.most_tokens // 2
+
+    def dictate(self, samples: Array, language: str | None) -> Dictated:
         if self._has_its_own_tokenizer:
-            return super().transcribe(samples, language)
+            return super().dictate(samples, language)
         # A timestamp would send it back to that time, and a broken model's <|0.00|> would do so for ever.
         timestamps = range(self.ids.first_timestamp, self.config.vocabulary)
         with model_errors():
@@ -76,4 +80,4 @@ class PackageRuntime(Runtime):
                 suppress_tokens=[_NOT_SPEECH, *timestamps],
                 no_speech_threshold=None,
             )
-        return str(result["text"]).strip()
+        return Dictated(str(result["text"]).strip(), sum(len(segment["tokens"]) for segment in result["segments"]))

@@ -24,7 +24,7 @@ from portamento.families.whisper.transformers.names import PREFIX, canonical_nam
 from portamento.families.whisper.transformers.reading import saved_of
 from portamento.families.whisper.transformers.settings import config_json, generation_settings, preprocessor_settings
 from portamento.model import LoadedModel, Model
-from portamento.model.decoder import Encoded
+from portamento.model.decoder import Dictated, Encoded
 from portamento.model.runner import model_errors
 from portamento.tensors import Array
 
@@ -115,7 +115,7 @@ class InTransformers(Runtime):
             return None
         return transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False, local_files_only=True)
 
-    def transcribe(self, samples: Array, language: str | None) -> str:
+    def dictate(self, samples: Array, language: str | None) -> Dictated:
         settings = generation_settings(self.config, self.ids, self.config.generation)
         if language:
             settings["language"] = f"<|{language}|>"
@@ -133,8 +133,9 @@ class InTransformers(Runtime):
             text = [token for token in tokens if not self.end <= token < self.ids.first_timestamp]
             text = [token for token in text if token not in self.ids.languages.values()]
             if self._own_tokenizer is None:
-                return self.text(text)
-            return str(self._own_tokenizer.decode(text, clean_up_tokenization_spaces=False)).strip()
+                return Dictated(self.text(text), len(text))
+            spelled = self._own_tokenizer.decode(text, clean_up_tokenization_spaces=False)
+            return Dictated(str(spelled).strip(), len(text))
 
 
 def _ready(model: Model, device: str | None) -> Any:

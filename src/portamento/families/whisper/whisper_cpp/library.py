@@ -16,6 +16,7 @@ import _pywhispercpp as binding
 import numpy as np
 from pywhispercpp.model import Model as PythonModel
 
+from portamento.model.decoder import Dictated
 from portamento.model.runner import CannotRun
 from portamento.tensors import Array
 
@@ -109,7 +110,7 @@ class Pipeline:
         numbers = range(binding.whisper_lang_max_id() + 1)
         return {binding.whisper_lang_str(n): binding.whisper_token_lang(self._context, n) for n in numbers}
 
-    def transcribe(self, samples: Array, language: str | None, translate: bool) -> str:
+    def dictate(self, samples: Array, language: str | None, translate: bool) -> Dictated:
         """Without a language, it detects one."""
         settings = binding.whisper_full_default_params(binding.WHISPER_SAMPLING_GREEDY)
         settings.n_threads = self._threads
@@ -123,7 +124,8 @@ class Pipeline:
         _check(binding.whisper_full(self._context, settings, samples, samples.size), "transcribe")
         segments = range(binding.whisper_full_n_segments(self._context))
         text = b"".join(binding.whisper_full_get_segment_text(self._context, n) for n in segments)
-        return text.decode(errors="replace").strip()
+        tokens = sum(binding.whisper_full_n_tokens(self._context, n) for n in segments)
+        return Dictated(text.decode(errors="replace").strip(), tokens)
 
 
 class Network:

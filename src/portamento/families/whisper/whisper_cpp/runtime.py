@@ -11,11 +11,12 @@ from portamento.families.whisper.standard import tokenizer_of
 from portamento.families.whisper.whisper_cpp import library
 from portamento.families.whisper.whisper_cpp.stored import contents_of
 from portamento.model import Model
-from portamento.model.decoder import Encoded
+from portamento.model.decoder import Dictated, Encoded
 from portamento.tensors import Array
 from portamento.tensors.parallel import cores
 
 _MOST_THREADS = 4  # whisper.cpp's default
+_SPARE_TOKENS = 4
 _SHORTEST_SECONDS = 0.1  # it writes nothing for less, and reads past the end of a very short clip
 
 # On speech, whisper-tiny and -small reach 0.0053 in float16, and 0.07 when quantised.
@@ -79,9 +80,12 @@ class InWhisperCpp(Runtime):
 
         return step
 
-    def transcribe(self, samples: Array, language: str | None) -> str:
+    def most_dictated(self, sample_count: int) -> int:
+        return self.most_tokens // 2 - _SPARE_TOKENS
+
+    def dictate(self, samples: Array, language: str | None) -> Dictated:
         if samples.size < _SHORTEST_SECONDS * self.sample_rate:
-            return ""
+            return Dictated("", 0)
         generation = self.config.generation
         language = (language or generation.language) if self.ids.languages else "en"
-        return self._pipeline.transcribe(samples, language, generation.translate)
+        return self._pipeline.dictate(samples, language, generation.translate)
