@@ -12,8 +12,10 @@ from support import cli_json, refusal, without
 
 import portamento
 from benchmarks.whisper_adapters import dora_adapter
+from portamento.model import LoadOptions
+from portamento.sources.artifacts import open_artifact
 from portamento.speech.audio import PROBE_FILE, PROBE_TEXT, read_audio
-from portamento.speech.dictation import joined
+from portamento.speech.dictation import Dictation, joined
 from portamento.speech.error_rates import errors, words
 from portamento.speech.pauses import pieces_at_pauses
 
@@ -97,3 +99,46 @@ def test_what_such_a_model_cannot_do_is_refused(port, tmp_path):
     assert "too short" in refusal("transcribe", port, tmp_path / "click.wav")
     missing = without(["ctranslate2", "faster_whisper"], "transcribe", port, PROBE_FILE)
     assert missing.returncode == 2 and "portamento[ctranslate2]" in missing.stderr
+
+
+def test_a_language_is_given_by_its_name_too(port, shared):
+    clip = shared / "speech/aishell-BAC009S0724W0121.wav"
+    assert "州市" in cli_json("transcribe", port, clip, "--language", "Chinese")["results"][0]["text"]
+
+
+def test_a_wrong_path_is_refused_before_any_file_is_transcribed(port, tmp_path, monkeypatch):
+    monkeypatch.delattr(Dictation, "transcribe")
+    assert "no such file" in refusal("transcribe", port, PROBE_FILE, tmp_path / "absent.wav")
+
+
+@pytest.mark.parametrize("to", ["transformers", "openai-whisper", "ctranslate2", "whisper-cpp", "onnx", "sherpa-onnx"])
+def test_a_text_that_a_runtime_cuts_short_gets_a_note(narrow_whisper, tmp_path, to):
+    """A random model never ends its text, so each runtime runs into its own limit."""
+    name = {"openai-whisper": "model.pt", "whisper-cpp": "model.bin"}.get(to, "port")
+    endless = portamento.convert(narrow_whisper, tmp_path / name, to, verify=False).output
+    (note,) = cli_json("transcribe", endless, PROBE_FILE, "--language", "en")["notes"]
+    assert "words may be missing" in note and PROBE_FILE.name in note
+
+
+def test_speech_with_more_tokens_than_a_runtime_writes_is_heard_in_shorter_pieces(port, shared, tmp_path, monkeypatch):
+    listed = [json.loads(line) for line in (shared / "speech/librispeech.list").read_text().splitlines()][:3]
+    clips = [read_audio(shared / "speech" / one["wav"], RATE) for one in listed]
+    soundfile.write(tmp_path / "dense.wav", np.concatenate(clips), RATE)
+    # In English, a limit of 40 tokens is what the real one of 224 is in Hindi.
+    most = 40
+    decoder = open_artifact(port, LoadOptions()).decoder(1)
+    monkeypatch.setattr(decoder._whisper, "max_length", 2 * most)
+    last_word = words(listed[-1]["txt"])[-1]
+    assert words(decoder.transcribe(np.concatenate(clips), "en"))[-1] != last_word
+    written = Dictation(decoder, "en").transcribe(tmp_path / "dense.wav")
+    wanted = words(" ".join(one["txt"] for one in listed))
+    assert errors(wanted, words(written.text)) < 0.2 * len(wanted)
+    assert words(written.text)[-1] == last_word
+    assert "shorter pieces" in written.notes[0]
+
+
+def test_sherpa_keeps_characters_that_take_several_tokens(tuned_whisper, shared, tmp_path):
+    port = portamento.convert(tuned_whisper, tmp_path / "port", "sherpa-onnx", verify=False).output
+    heard = cli_json("transcribe", port, shared / "speech/aishell-BAC009S0724W0121.wav", "--language", "zh")
+    assert "州市" in heard["results"][0]["text"]
+    assert heard["notes"] == []

@@ -125,7 +125,7 @@ class InCTranslate2(Runtime):
         return step
 
     def most_dictated(self, sample_count: int) -> int:
-        return self.most_tokens // 2
+        return int(self._whisper.max_length) // 2
 
     def dictate(self, samples: Array, language: str | None) -> Dictated:
         generation = self.config.generation

@@ -1,5 +1,6 @@
 """Graphs for sherpa-onnx, which takes their inputs and outputs by position."""
 
+import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -118,10 +119,17 @@ class SherpaRuntime(GraphRuntime):
             stream = recogniser.create_stream()
             stream.accept_waveform(self.sample_rate, samples[: self.window_samples])
             recogniser.decode_stream(stream)
-            try:
-                return Dictated(str(stream.result.text).strip(), len(stream.result.tokens))
-            except UnicodeDecodeError as error:  # it stopped in the middle of a character
-                return Dictated(error.object.decode(errors="replace").strip(), self.most_dictated(samples.size))
+            return _dictated(stream.result)
+
+
+def _dictated(result: Any) -> Dictated:
+    """Its attributes raise an error on a part of a character, which a token often is. Its JSON has them all."""
+    try:
+        written = str(result)
+    except UnicodeDecodeError as error:
+        written = error.object.decode(errors="replace")
+    fields = json.loads(written, strict=False)
+    return Dictated(fields["text"].strip(), len(fields["tokens"]))
 
 
 def _tokens_beside(encoder: Path) -> Path:
