@@ -30,7 +30,9 @@ def inspect(
         from portamento.report.checkpoints import print_inspection
         from portamento.report.data import as_data
 
-        found = portamento.open(source, weights=weights, adapter=adapter, **reading(take, config, vocab, settings))
+        found = portamento.open(
+            source, weights=weights, adapter=flags.one_adapter(adapter), **reading(take, config, vocab, settings)
+        )
     if as_json:
         print_json(found)
     else:
@@ -52,7 +54,7 @@ def diff(
         from portamento.report.checkpoints import print_difference
         from portamento.report.data import as_data
 
-        found = diff(a, b, weights=weights, adapter=adapter, take=take)
+        found = diff(a, b, weights=weights, adapter=flags.one_adapter(adapter), take=take)
     if as_json:
         print_json(found)
     else:

@@ -28,7 +28,7 @@ Weights = Annotated[
     list[str] | None, _flag("--weights", "FILE", "A checkpoint to load into your class. Twice for two classes.", _READ)
 ]
 Adapter = Annotated[
-    str | None, _flag("--adapter", "FOLDER", "A PEFT adapter (LoRA, DoRA) to merge into the first model.", _READ)
+    list[str] | None, _flag("--adapter", "FOLDER", "A PEFT adapter (LoRA, DoRA) to merge into the first model.", _READ)
 ]
 Take = Annotated[str | None, _flag("--take", "PREFIX", "Use the tensors under this prefix; or model, or ema.", _READ)]
 Config = Annotated[Path | None, _flag("--config", "FILE", "The model's config, if it isn't beside it.", _READ)]
@@ -84,6 +84,16 @@ def state_pairs(pairs: list[str] | None) -> dict[str, str]:
             raise PortamentoError(f"--state names the input {fed} twice", "Give each input one output.")
         state[fed] = output
     return state
+
+
+def one_adapter(given: list[str] | None) -> str | None:
+    """A flag that takes one value would keep the last, and leave the others out in silence."""
+    if given and len(given) > 1:
+        raise PortamentoError(
+            f"--adapter was given {len(given)} times, and only one is merged, into the first model",
+            "Merge each with `convert --to transformers`, into the base or into the last result.",
+        )
+    return given[0] if given else None
 
 
 def reading(take: str | None, config: Path | None, vocab: Path | None, settings: list[str] | None) -> dict[str, Any]:

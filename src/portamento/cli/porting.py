@@ -98,7 +98,7 @@ def convert(
             budget=budget,
             report=report,
             weights=weights,
-            adapter=adapter,
+            adapter=flags.one_adapter(adapter),
             **reading(take, config, vocab, settings),
         )
     _conclude(result, as_json, f"Wrote {result.output}" if result.output else "Nothing was written.")
@@ -150,7 +150,7 @@ def verify(
             fix=fix,
             force=force,
             weights=weights,
-            adapter=adapter,
+            adapter=flags.one_adapter(adapter),
             **reading(take, config, vocab, settings),
         )
     _conclude(result, as_json)
@@ -192,7 +192,7 @@ def trace(
             vary=vary or None,
             force=force,
             weights=weights,
-            adapter=adapter,
+            adapter=flags.one_adapter(adapter),
             **reading(take, config, vocab, settings),
         )
     if as_json:

@@ -37,7 +37,7 @@ def transcribe(
         from portamento.sources.source import load_options_of
 
         given = load_options_of(**reading(take, config, vocab, settings))
-        heard = transcribe(model, audio, given, search, chunk_size, left_chunks, language, adapter)
+        heard = transcribe(model, audio, given, search, chunk_size, left_chunks, language, flags.one_adapter(adapter))
         section(terminal(), "Assumed", assumed(heard.assumptions))
         section(terminal(), "Notes", heard.notes)
     if as_json:
@@ -76,7 +76,7 @@ def align(
             audio,
             read_text(text_file) if text_file else text or "",
             load_options_of(**reading(take, config, vocab, settings)),
-            adapter,
+            flags.one_adapter(adapter),
         )
         section(terminal(), "Assumed", assumed(found.assumptions))
         section(terminal(), "Notes", found.notes)
@@ -111,7 +111,15 @@ def evaluate(
 
         given = load_options_of(**reading(take, config, vocab, settings))
         found = evaluate(
-            models, manifest, given, search, (chunk_size, left_chunks), workers, scheduler, language, adapter
+            models,
+            manifest,
+            given,
+            search,
+            (chunk_size, left_chunks),
+            workers,
+            scheduler,
+            language,
+            flags.one_adapter(adapter),
         )
     if as_json:
         print_json(found)
