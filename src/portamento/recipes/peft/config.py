@@ -16,7 +16,7 @@ _Rank = Annotated[int, Field(gt=0, lt=2**31)]
 
 # These steer training, or show in the saved tensors themselves.
 _INERT = {
-    *("task_type", "inference_mode", "peft_version", "revision", "runtime_config", "megatron_core", "merge_weights"),
+    *("inference_mode", "peft_version", "revision", "runtime_config", "megatron_core", "merge_weights"),
     *("lora_dropout", "bias", "lora_bias", "qalora_group_size", "modules_to_tie", "target_modules_to_tie"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
     *("target_r", "tinit", "tfinal", "deltaT", "beta1", "beta2", "orth_reg_weight", "total_step"),
@@ -56,6 +56,7 @@ class AdapterConfig(BaseModel, frozen=True):
     ensure_weight_tying: bool = False
     init_lora_weights: bool | str = True
     base_model_name_or_path: str = ""
+    task_type: str = ""
     auto_mapping: dict[str, Any] = {}
 
     def saves(self, name: str) -> bool:
