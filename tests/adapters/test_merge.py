@@ -18,6 +18,10 @@ from transformers.pytorch_utils import Conv1D
 
 import portamento
 from benchmarks.whisper_adapters import as_if_trained
+from portamento.model import LoadOptions
+from portamento.sources.adapter_files import find_adapter
+from portamento.sources.artifacts import open_artifact
+from portamento.verification.weights.by_account import check_account
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -369,3 +373,52 @@ def test_a_runtimes_own_file_takes_no_adapter(narrow_whisper, tmp_path):
     trained(Whisper.from_pretrained(narrow_whisper), tmp_path / "adapter", target_modules=["q_proj"])
     port = portamento.convert(narrow_whisper, tmp_path / "model.bin", "whisper-cpp", verify=False).output
     assert "can't be merged" in refusal("transcribe", port, "a.wav", "--adapter", tmp_path / "adapter")
+
+
+@pytest.fixture(scope="module")
+def all_linear(narrow_whisper, tmp_path_factory):
+    """An adapter, and the same with a scale that is 3% off."""
+    folder = tmp_path_factory.mktemp("all-linear")
+    trained(Whisper.from_pretrained(narrow_whisper), folder / "right", target_modules="all-linear", r=16)
+    shutil.copytree(folder / "right", folder / "wrong")
+    edit_json(folder / "wrong/adapter_config.json", lora_alpha=6.18)
+    return folder
+
+
+def weights_status(base, adapter, port):
+    reference = open_artifact(base, LoadOptions(), adapter=find_adapter(adapter))
+    return check_account(reference, open_artifact(port, LoadOptions())).outcome.status
+
+
+@pytest.mark.parametrize(
+    ("merged_in", "to", "dtype"),
+    [
+        (torch.float32, "transformers", "float16"),
+        (torch.bfloat16, "transformers", "bfloat16"),
+        (torch.float32, "ctranslate2", "float16"),
+        (torch.float32, "onnx", "float16"),
+    ],
+)
+def test_pefts_merge_in_half_precision_is_the_same_model(narrow_whisper, all_linear, tmp_path, merged_in, to, dtype):
+    base = Whisper.from_pretrained(narrow_whisper, dtype=merged_in)
+    shutil.copytree(narrow_whisper, tmp_path / "peft")
+    peft.PeftModel.from_pretrained(base, all_linear / "right").merge_and_unload().save_pretrained(tmp_path / "peft")
+    port = portamento.convert(tmp_path / "peft", tmp_path / "port", to, dtype=dtype, verify=False).output
+    assert weights_status(narrow_whisper, all_linear / "right", port) == "passed"
+    assert weights_status(narrow_whisper, all_linear / "wrong", port) == "failed"
+
+
+def test_a_second_adapter_is_not_left_out_in_silence(ctc, tmp_path):
+    twice = ("--adapter", ctc / "adapter") * 2
+    assert "2 times" in refusal("convert", ctc / "base", tmp_path / "port", "--to", "transformers", *twice)
+
+
+@pytest.mark.parametrize("saved_as", ["BertForPreTraining", "BertModel"])
+def test_a_classifier_on_a_pretrained_base(tmp_path, saved_as):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+    getattr(transformers, saved_as)(transformers.BertConfig(vocab_size=20, **sizes)).save_pretrained(tmp_path / "base")
+    base = transformers.BertForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=3)
+    model = trained(base, tmp_path / "adapter", task_type="SEQ_CLS")
+    port = merged(tmp_path / "base", tmp_path / "adapter", tmp_path / "port").output
+    assert config_of(port)["architectures"] == ["BertForSequenceClassification"]
+    close(logits(type(base).from_pretrained(port), TOKENS), logits(model, TOKENS))

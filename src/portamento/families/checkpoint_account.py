@@ -11,6 +11,7 @@ from portamento.families.weight_norms import find_weight_norms, is_narrow, with_
 from portamento.model import Account, Divergence, Expected, Model
 from portamento.tensors import Array, Computed, Rounded, Tensor, Tensors
 from portamento.tensors.dtypes import FLOAT32, FLOAT64
+from portamento.tensors.tensor import Summed
 
 
 def is_rounded(tensor: Tensor) -> bool:
@@ -88,8 +89,7 @@ class StoredLayout:
         for home, wanted_parts in parts.items():
             stored = self._stored[home]
             if is_rounded(stored):
-                whole = Computed(stored.shape, FLOAT32, partial(self._as_stored, stored, wanted_parts))
-                expected.append(Expected(home, stored, whole, tuple(wanted_parts)))
+                expected.append(Expected(home, stored, self._whole(stored, wanted_parts), tuple(wanted_parts)))
         return Account(expected, faults=faults)
 
     def holding(self, source: Tensors) -> Tensors:
@@ -111,6 +111,18 @@ class StoredLayout:
         """One name must not stand for two layouts, as it would where a library only transposes a tensor."""
         shown = f"{name} (rearranged)" if name in self._stored else name
         return Expected(shown, self._comparable[name], wanted, (name,))
+
+    def _whole(self, stored: Tensor, parts: Tensors) -> Tensor:
+        whole = Computed(stored.shape, FLOAT32, partial(self._as_stored, stored, parts))
+        sums = {name: part for name, part in parts.items() if isinstance(part, Summed)}
+
+        def term_sizes() -> Array:
+            sizes = np.zeros(stored.size, FLOAT32)
+            for name, part in sums.items():
+                sizes[self._moves[name].read().astype(np.int64)] = part.term_sizes()
+            return sizes.reshape(stored.shape)
+
+        return Summed(whole, term_sizes) if sums else whole
 
     def _as_stored(self, stored: Tensor, parts: Tensors) -> Array:
         values = stored.read().astype(FLOAT32).reshape(-1)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from portamento.tensors.dtypes import DType
+from portamento.tensors.dtypes import FLOAT32, DType, ulp
 
 Array = np.ndarray[Any, Any]
 Shape = tuple[int, ...]
@@ -16,6 +16,7 @@ Bounds = tuple[Array, Array]
 
 # Small enough that a block is still in the core's own cache when it is checksummed, cast and written.
 BLOCK_BYTES = 512 * 1024
+_SUMMING_ULPS = 4
 
 
 class Tensor(ABC):
@@ -155,3 +156,22 @@ class Streamed(Tensor):
 
     def blocks(self) -> Iterator[Array]:
         return self._blocks()
+
+
+class Summed(Streamed):
+    """A weight with an adapter added to it. Where the terms cancel, their rounding is large beside their sum."""
+
+    def __init__(self, total: Tensor, term_sizes: Callable[[], Array]) -> None:
+        super().__init__(total.shape, total.dtype, total.blocks, total)
+        self.term_sizes = term_sizes
+        """For each element, the sum of its terms' absolute values."""
+
+
+def margin(wanted: Tensor, stored: Tensor) -> Array | float:
+    """How far each of `wanted` may be from what was rounded to `stored`, if someone else worked it out.
+
+    PEFT merges in the model's own precision, so a half-precision port may have had each term rounded.
+    """
+    if not isinstance(wanted, Summed):
+        return 0.0
+    return wanted.term_sizes() * max(ulp(stored.dtype), _SUMMING_ULPS * ulp(FLOAT32))

@@ -14,9 +14,9 @@ from portamento.backends.onnx.patterns import Product, joined_product, product_g
 from portamento.backends.onnx.wiring import Miswired, Operand, Wiring
 from portamento.errors import some
 from portamento.model import Divergence, Expected
-from portamento.tensors import Array, Computed, Shape, Tensors
+from portamento.tensors import Array, Computed, Shape, Tensor, Tensors
 from portamento.tensors.dtypes import FLOAT32
-from portamento.tensors.tensor import Folded
+from portamento.tensors.tensor import Folded, Summed
 
 _EXPORT_AGAIN = "Export it again from this source."
 
@@ -30,11 +30,14 @@ class Wanted:
     sources: tuple[str, ...] = ()
     terms: int = 0
     """Of the weight norm that was folded into them, if one was."""
+    term_sizes: "Wanted | None" = None
+    """If an adapter was added to them: as `Summed` has them."""
 
     def arranged(self, move: Callable[[Array], Array]) -> "Wanted":
         """`move` only selects, repeats or reorders."""
         shape = move(np.broadcast_to(False, self.shape)).shape
-        return replace(self, shape=shape, read=lambda: move(self.read()))
+        term_sizes = self.term_sizes and self.term_sizes.arranged(move)
+        return replace(self, shape=shape, read=lambda: move(self.read()), term_sizes=term_sizes)
 
 
 def computed(formula: Callable[..., Array], *parts: Wanted) -> Wanted:
@@ -50,7 +53,10 @@ def filled(shape: Shape, value: float) -> Wanted:
 def stacked(parts: Sequence[Wanted]) -> Wanted:
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
     sources = tuple(name for part in parts for name in part.sources)
-    return Wanted(shape, lambda: np.concatenate([part.read() for part in parts]), sources)
+    term_sizes = None
+    if any(part.term_sizes for part in parts):
+        term_sizes = stacked([part.term_sizes or filled(part.shape, 0) for part in parts])
+    return Wanted(shape, lambda: np.concatenate([part.read() for part in parts]), sources, term_sizes=term_sizes)
 
 
 def _broadcast(shape: Shape) -> Shape:
@@ -82,7 +88,8 @@ class Audit:
     def source(self, name: str) -> Wanted:
         tensor = self._source[name]
         terms = tensor.terms if isinstance(tensor, Folded) else 0
-        return Wanted(tensor.shape, lambda: tensor.read().astype(FLOAT32, copy=False), (name,), terms)
+        term_sizes = Wanted(tensor.shape, tensor.term_sizes) if isinstance(tensor, Summed) else None
+        return Wanted(tensor.shape, lambda: tensor.read().astype(FLOAT32, copy=False), (name,), terms, term_sizes)
 
     def bias(self, path: str) -> Wanted | None:
         return self.source(f"{path}.bias") if f"{path}.bias" in self._source else None
@@ -106,9 +113,11 @@ class Audit:
         def read() -> Array:
             return operand.as_stored(wanted.read())
 
-        lazy = (
-            Folded(stored.shape, FLOAT32, read, wanted.terms) if wanted.terms else Computed(stored.shape, FLOAT32, read)
-        )
+        lazy: Tensor = Computed(stored.shape, FLOAT32, read)
+        if wanted.terms:
+            lazy = Folded(stored.shape, FLOAT32, read, wanted.terms)
+        elif term_sizes := wanted.term_sizes:
+            lazy = Summed(lazy, lambda: operand.as_stored(term_sizes.read()))
         self.expected.append(Expected(self._prefix + name, stored, lazy, wanted.sources))
 
     def claim(self, names: Iterable[str]) -> None:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from portamento.errors import PortamentoError
 from portamento.tensors import Array, Streamed, Tensor, ops
 from portamento.tensors.dtypes import FLOAT32, FLOAT64, DType
+from portamento.tensors.tensor import Summed
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,24 @@ def _finite(values: Array, dtype: DType, name: str) -> Array:
     return rounded
 
 
-def _sums(weight: Tensor, update: LowRank) -> Iterator[tuple[slice, Array]]:
+def _factors(update: LowRank) -> tuple[Array, Array]:
+    """Their product has the weight's layout."""
     rank = update.down.shape[0]
     down = _wide(update.down).reshape(rank, math.prod(update.down.shape[1:]))
     up = _wide(update.up).reshape(update.up.shape[0], rank)
     if update.gains is not None:
         down *= _wide(update.gains).reshape(rank, 1)
     left, right = map(np.ascontiguousarray, (down.T, up.T) if update.transposed else (up, down))
+    return left, right
+
+
+def _term_sizes(weight: Tensor, update: LowRank) -> Array:
+    left, right = (np.abs(factor).astype(FLOAT32) for factor in _factors(update))
+    return np.asarray(np.abs(weight.read().astype(FLOAT32)) + abs(update.scale) * (left @ right).reshape(weight.shape))
+
+
+def _sums(weight: Tensor, update: LowRank) -> Iterator[tuple[slice, Array]]:
+    left, right = _factors(update)
     start = 0
     for block in ops.row_blocks(weight):
         rows = slice(start, start + len(block))
@@ -79,7 +92,7 @@ def merged(weight: Tensor, update: LowRank, name: str) -> Tensor:
                     total *= (magnitude[rows] / np.linalg.norm(total, axis=1))[:, None]
             yield _finite(total, dtype, name)
 
-    return Streamed(weight.shape, dtype, blocks, weight)
+    return Summed(Streamed(weight.shape, dtype, blocks, weight), partial(_term_sizes, weight, update))
 
 
 def shifted(bias: Tensor, shift: Tensor, scale: float, name: str) -> Tensor:

@@ -56,13 +56,14 @@ class Stored:
                 inside |= np.isnan(exact) & np.isnan(self.values)
         return np.asarray(inside)
 
-    def fits(self, exact: Array, leeway: float = 0.0, margin: float = 0.0) -> bool:
+    def fits(self, exact: Array, leeway: float = 0.0, margin: Array | float = 0.0) -> bool:
         flat, exact = self.reshape(-1), exact.reshape(-1)
+        margins = np.broadcast_to(np.reshape(margin, -1), exact.shape)
         steps = (slice(start, start + _STEP) for start in range(0, self.size, _STEP))
         for step in steps:
             part, some = flat[step], exact[step]
             outside = ~((some >= part.low) & (some <= part.high))
-            if outside.any() and not part[outside].holds(some[outside], leeway, margin).all():
+            if outside.any() and not part[outside].holds(some[outside], leeway, margins[step][outside]).all():
                 return False
         return True
 
@@ -166,7 +167,7 @@ def read_stored(tensor: Tensor) -> Stored:
     return Stored(values, values, values)
 
 
-def rounds_to(exact: Array, stored: Tensor, leeway: float = 0.0) -> bool:
+def rounds_to(exact: Array, stored: Tensor, leeway: float = 0.0, margin: Array | float = 0.0) -> bool:
     """Whether `stored` is the rounding of `exact`, or of values that differ from it by at most the share `leeway`.
 
     A float32 tensor has to be equal to a few ulps, and integers exactly. Axes of length 1 don't count.
@@ -176,7 +177,8 @@ def rounds_to(exact: Array, stored: Tensor, leeway: float = 0.0) -> bool:
         return False
     if not (is_float(stored.dtype) or isinstance(stored, Rounded)):
         return bool(np.array_equal(exact.reshape(stored.shape), stored.read()))
-    return read_stored(stored).fits(exact if exact.dtype == FLOAT64 else exact.astype(FLOAT32, copy=False), leeway)
+    exact = exact if exact.dtype == FLOAT64 else exact.astype(FLOAT32, copy=False)
+    return read_stored(stored).fits(exact, leeway, margin)
 
 
 def dithered(stored: Tensor, seed: int) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from portamento.tensors import Array, Computed, Rounded, Tensor, Tensors
 from portamento.tensors.dtypes import FLOAT32, is_float, ulp
-from portamento.tensors.tensor import leeway
+from portamento.tensors.tensor import leeway, margin
 from portamento.verification.originals.bounds import MASK, Stored, is_narrow, read_stored
 from portamento.verification.originals.layouts import Layouts
 from portamento.verification.originals.match import Match, Source, best, squeezed
@@ -135,11 +135,11 @@ class _Search:
 
     def attempts(self, name: str, tensor: Tensor, stored: Stored, wanted: Tensor | None) -> Iterator[Match | None]:
         if wanted is not None and wanted.size == tensor.size:
-            yield _as_it_is(stored, self._source(tuple(self._namesakes.of(name)[:1]), wanted))
+            yield _as_it_is(tensor, stored, self._source(tuple(self._namesakes.of(name)[:1]), wanted))
         for namesake in self._namesakes.of(name):
             source = self._weights[namesake]
             if source.size == tensor.size:
-                yield _as_it_is(stored, source) if source.shape == stored.shape else None
+                yield _as_it_is(tensor, stored, source) if source.shape == stored.shape else None
                 yield Layouts([source]).find(stored)
         plain = is_plain(stored.values, tensor.dtype) and not (isinstance(tensor, Rounded) and stored.values.any())
         if tensor.size == 1:
@@ -175,8 +175,9 @@ def _has_floats(tensor: Tensor) -> bool:
     return is_float(tensor.dtype) and tensor.size > 0
 
 
-def _as_it_is(stored: Stored, source: Source) -> Match | None:
-    return Match(source.read, source.names) if stored.fits(source.read(), source.leeway) else None
+def _as_it_is(tensor: Tensor, stored: Stored, source: Source) -> Match | None:
+    fits = stored.fits(source.read(), source.leeway, margin(source.tensor, tensor))
+    return Match(source.read, source.names) if fits else None
 
 
 def _nameless(match: Match | None) -> Match | None:

@@ -10,7 +10,7 @@ from portamento.tensors import Rounded, Tensors
 from portamento.tensors.distance import distance
 from portamento.tensors.dtypes import FLOAT32, is_float
 from portamento.tensors.parallel import for_each
-from portamento.tensors.tensor import leeway
+from portamento.tensors.tensor import leeway, margin
 from portamento.verification.healing import NEARLY
 from portamento.verification.layers import Comparison
 from portamento.verification.originals import rounds_to
@@ -47,8 +47,10 @@ def _difference(expected: Expected) -> float | None:
     if stored.size != wanted.size:
         return float("inf")
     lossy = isinstance(stored, Rounded) or (is_float(stored.dtype) and stored.dtype.itemsize < FLOAT32.itemsize)
-    if lossy and rounds_to(wanted.read().astype(FLOAT32, copy=False).reshape(stored.shape), stored, leeway(wanted)):
-        return None
+    if lossy:
+        exact = wanted.read().astype(FLOAT32, copy=False).reshape(stored.shape)
+        if rounds_to(exact, stored, leeway(wanted), margin(wanted, stored)):
+            return None
     share = distance(wanted, stored).relative
     return None if share <= _REFOLDED + max(leeway(wanted), leeway(stored)) else share
 
