@@ -422,3 +422,14 @@ def test_a_classifier_on_a_pretrained_base(tmp_path, saved_as):
     port = merged(tmp_path / "base", tmp_path / "adapter", tmp_path / "port").output
     assert config_of(port)["architectures"] == ["BertForSequenceClassification"]
     close(logits(type(base).from_pretrained(port), TOKENS), logits(model, TOKENS))
+
+
+def test_a_users_second_head_leaves_the_first_in_place(ctc, tmp_path):
+    class WithAccents(transformers.Wav2Vec2ForCTC):
+        pass
+
+    base = WithAccents.from_pretrained(ctc / "base")
+    base.accents = torch.nn.Linear(base.config.hidden_size, 3)
+    trained(base, tmp_path / "adapter", target_modules=["q_proj"], modules_to_save=["accents"])
+    port = merged(ctc / "base", tmp_path / "adapter", tmp_path / "port.safetensors", "safetensors").output
+    assert {"lm_head.weight", "accents.weight"} <= set(load_file(port))

@@ -12,7 +12,7 @@ from portamento.model import LoadOptions
 from portamento.recipes.ledger import Plan
 from portamento.recipes.peft.adapter import Adapter, from_whole_state, is_whole_state
 from portamento.recipes.peft.config import CONFIG, MERGE_WITH_PEFT, read_config
-from portamento.recipes.peft.heads import brings_a_head, trained_class, without_old_head
+from portamento.recipes.peft.heads import replaces_the_head, trained_class, without_old_head
 from portamento.recipes.peft.layers import kin
 from portamento.recipes.peft.merging import Merge, merge
 from portamento.recipes.peft.placing import Placement, module_of, place
@@ -62,7 +62,7 @@ def with_adapter(source: AnySource, files: AdapterFiles | None, load_options: Lo
         # The base was saved without the head, whose class keeps the rest under this prefix.
         plan, placement = plan.then(_prefixed(plan, placement.of_adapter)), Placement()
         settings = _with_trained_class(settings, adapter)
-    elif placement == Placement() and _has_another_class(settings, adapter) and brings_a_head(adapter, plan.tensors):
+    elif placement == Placement() and replaces_the_head(adapter, plan.tensors, settings):
         settings = _with_trained_class(settings, adapter)
         plan = plan.then(without_old_head(plan, adapter, settings["architectures"][0]))
     ties = _ties(family, replace(source.whole, tensors=plan.tensors), settings, adapter)
@@ -109,11 +109,6 @@ def _prefixed(plan: Plan, prefix: str) -> Plan:
 def _with_trained_class(settings: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     trained = trained_class(adapter.config, settings)
     return settings | {"architectures": [trained]} if settings and trained else settings
-
-
-def _has_another_class(settings: dict[str, Any], adapter: Adapter) -> bool:
-    """A whole state dict has only the head that it was trained with."""
-    return not adapter.stored_names and _with_trained_class(settings, adapter) != settings
 
 
 def _ties(family: Family | None, base: Checkpoint, settings: dict[str, Any], adapter: Adapter) -> list[list[str]]:

@@ -21,17 +21,29 @@ def trained_class(config: AdapterConfig, settings: Mapping[str, Any]) -> str | N
     recorded = config.auto_mapping.get("base_model_class")
     if isinstance(recorded, str):
         return recorded
-    match settings.get("architectures"):
-        case [str(saved_from), *_] if config.task_type in _ENDINGS:
-            return _ANY_ENDING.sub("", saved_from) + _ENDINGS[config.task_type]
+    if _stem(settings) and config.task_type in _ENDINGS:
+        return _stem(settings) + _ENDINGS[config.task_type]
     return None
+
+
+def _stem(settings: Mapping[str, Any]) -> str:
+    """`Bert`, for a config that was saved from BertForMaskedLM."""
+    match settings.get("architectures"):
+        case [str(saved_from), *_]:
+            return _ANY_ENDING.sub("", saved_from)
+    return ""
 
 
 def _part(name: str) -> str:
     return name.partition(".")[0]
 
 
-def brings_a_head(adapter: Adapter, base: Collection[str]) -> bool:
+def replaces_the_head(adapter: Adapter, base: Collection[str], settings: Mapping[str, Any]) -> bool:
+    """Only the library's own classifiers are known to: a user's class may keep the old head beside its new one."""
+    trained = trained_class(adapter.config, settings)
+    classifiers = {_stem(settings) + ending for ending in _ENDINGS.values()}
+    if trained not in classifiers or adapter.stored_names:  # a whole state dict has only the head that was trained
+        return False
     return bool(set(map(_part, adapter.copies)) - set(map(_part, base)))
 
 
