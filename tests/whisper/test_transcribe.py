@@ -1,6 +1,7 @@
 """`transcribe` and `evaluate`, for a model that writes token by token."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import soundfile
 import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
 from support import cli_json, refusal, without
 
 import portamento
@@ -142,3 +144,18 @@ def test_sherpa_keeps_characters_that_take_several_tokens(tuned_whisper, shared,
     heard = cli_json("transcribe", port, shared / "speech/aishell-BAC009S0724W0121.wav", "--language", "zh")
     assert "州市" in heard["results"][0]["text"]
     assert heard["notes"] == []
+
+
+def test_a_model_that_writes_only_the_first_timestamp_is_heard_once(narrow_whisper, tmp_path, monkeypatch):
+    """faster-whisper goes on from the last timestamp, and would never leave the start."""
+    shutil.copytree(narrow_whisper, tmp_path / "broken")
+    tensors = load_file(narrow_whisper / "model.safetensors")
+    tensors["model.decoder.layer_norm.bias"] += 2
+    tensors["model.decoder.embed_tokens.weight"][50364] = 1
+    save_file(tensors, tmp_path / "broken/model.safetensors")
+    port = portamento.convert(tmp_path / "broken", tmp_path / "port", "ctranslate2", verify=False).output
+    decoder = open_artifact(port, LoadOptions()).decoder(1)
+    passes = [decoder._whisper.encode]
+    monkeypatch.setattr(decoder._whisper, "encode", lambda features: passes.pop()(features))
+    decoder.transcribe(read_audio(PROBE_FILE, RATE), "en")
+    assert not passes

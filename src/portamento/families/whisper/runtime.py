@@ -19,6 +19,9 @@ from portamento.tensors import Array
 FEATURES, TOKENS, LOGITS = "input_features", "decoder_input_ids", "logits"
 """What every runner of the family calls its inputs and its output, as transformers does."""
 
+NOT_SPEECH = -1
+"""In `suppress_tokens`, for openai-whisper and the packages that follow it: their own list."""
+
 Step = Callable[[Sequence[int]], Array]
 """Takes the next tokens of one text, and gives the float32 logits after the last of them."""
 

@@ -12,8 +12,8 @@ from faster_whisper.tokenizer import Tokenizer as TheirTokenizer
 from portamento.families.whisper.ctranslate2.names import STORED_OUTPUT_LAYER
 from portamento.families.whisper.ctranslate2.network import has_the_early_gelu
 from portamento.families.whisper.ctranslate2.starting import CannotStart, compute_type, started
-from portamento.families.whisper.ids import SpecialIds
-from portamento.families.whisper.runtime import Runtime, Step
+from portamento.families.whisper.ids import TIMESTAMPS, SpecialIds
+from portamento.families.whisper.runtime import NOT_SPEECH, Runtime, Step
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.families.whisper.token_names import code_in
 from portamento.model import CannotRun, Model, Prompt
@@ -129,6 +129,8 @@ class InCTranslate2(Runtime):
 
     def dictate(self, samples: Array, language: str | None) -> Dictated:
         generation = self.config.generation
+        # A timestamp would send it back to that time, and a broken model's <|0.00|> would do so for ever.
+        timestamps = range(self.ids.first_timestamp, self.config.vocabulary)[:TIMESTAMPS]
         with model_errors():
             lazy_segments, _ = self._whisper.transcribe(
                 samples[: self.window_samples].astype(np.float32),
@@ -137,6 +139,7 @@ class InCTranslate2(Runtime):
                 beam_size=1,
                 temperature=0.0,
                 without_timestamps=True,
+                suppress_tokens=[NOT_SPEECH, *timestamps],
                 condition_on_previous_text=False,
                 vad_filter=False,
                 no_speech_threshold=None,

@@ -8,15 +8,13 @@ from typing import Any
 
 from portamento.families.whisper.config import Config
 from portamento.families.whisper.ids import SpecialIds
-from portamento.families.whisper.runtime import Runtime
+from portamento.families.whisper.runtime import NOT_SPEECH, Runtime
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.model import Model, Prompt
 from portamento.model.decoder import Dictated
 from portamento.model.runner import model_errors
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32
-
-_NOT_SPEECH = -1  # in suppress_tokens, it stands for the package's own list
 
 
 def _ids_of(tokenizer: Any, multilingual: bool) -> SpecialIds:
@@ -77,7 +75,7 @@ class PackageRuntime(Runtime):
                 language=language,
                 temperature=0.0,
                 without_timestamps=True,
-                suppress_tokens=[_NOT_SPEECH, *timestamps],
+                suppress_tokens=[NOT_SPEECH, *timestamps],
                 no_speech_threshold=None,
             )
         return Dictated(str(result["text"]).strip(), sum(len(segment["tokens"]) for segment in result["segments"]))
