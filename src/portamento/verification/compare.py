@@ -57,7 +57,7 @@ def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options)
         if not unrunnable_here and not defects:
             raise
         verdict = _without_running(reference, port, accounted, error)
-    known_faults.name_causes(verdict, accounted.known_causes if accounted else ())
+    known_faults.name_causes(verdict, accounted)
     for defect in defects:
         verdict.fail("task", defect)
     verdict.notes = list(dict.fromkeys([*reference.notes, *port.notes, *verdict.notes]))
@@ -128,7 +128,8 @@ def _judge(
     """Unless the port `runs`, its own runtime is not started: it may crash."""
     main, wrong = attempt.main, attempt.wrong
     require_a_signal(main)
-    faults = find_faults(wrong) if wrong else Faults([], main)
+    differing = len(attempt.accounted.differing) if attempt.accounted else 0
+    faults = find_faults(wrong, differing) if wrong else Faults([], main)
     if faults.found:
         layers = failed(faults.found[0].told(), *faults.notes)
     else:

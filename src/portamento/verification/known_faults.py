@@ -1,11 +1,11 @@
 """What a family knows can go wrong in its ports, without an experiment."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from portamento.model import Artifact, Divergence
 from portamento.verification.diagnose import UNEXPLAINED
 from portamento.verification.verdict import Verdict
+from portamento.verification.weights import Accounted
 
 
 def defects_of(port: Artifact, reference: Artifact) -> list[Divergence]:
@@ -15,10 +15,14 @@ def defects_of(port: Artifact, reference: Artifact) -> list[Divergence]:
     return [defect for defect in defects if defect not in inherited]
 
 
-def name_causes(verdict: Verdict, causes: Sequence[Divergence]) -> None:
-    """Each of these is why its canonical layer is wrong, if it is."""
+def name_causes(verdict: Verdict, accounted: Accounted | None) -> None:
+    """A known cause is why its canonical layer is wrong. Other weights are, where no experiment found a reason."""
+    if accounted is None:
+        return
+    other_weights = [_other_weights(layer, share) for layer, share in accounted.differing.items()]
 
     def named(fault: Divergence) -> Divergence:
+        causes = [*accounted.known_causes, *(other_weights if fault.cause == "unknown" else ())]
         known = next((cause for cause in causes if f".{fault.layer}".endswith(f".{cause.layer}")), None)
         if known is None:
             return fault
@@ -28,3 +32,8 @@ def name_causes(verdict: Verdict, causes: Sequence[Divergence]) -> None:
     verdict._mends = {named(fault): mend for fault, mend in verdict._mends.items()}
     verdict.divergences = [named(fault) for fault in verdict.divergences]
     verdict.first_divergence = next(iter(verdict.divergences), None)
+
+
+def _other_weights(layer: str, share: float) -> Divergence:
+    evidence = f"The port's weights for {layer} differ from the reference's by {share:.2g} of their size."
+    return Divergence(layer, "different weights", "Convert it from the same checkpoint as the reference.", (evidence,))

@@ -137,9 +137,11 @@ class Models:
             reference = self._reference_restored()
             found = run(self._with_port_restored(reference, check_account(reference.artifact, self._port)))
         if found.wrong and (lost := [*found.port.lost, *found.reference.lost]):
-            loose = run(replace(found, still_rounded=f"no original was found for {some(lost, 3)}"), dither=True)
             # A weight that is known to be wrong is lost for that reason, and its layer is the place to show.
             known_wrong = found.accounted and found.accounted.outcome.fault
+            if found.accounted and not found.reference.lost and found.accounted.wrong.issuperset(lost):
+                return found
+            loose = run(replace(found, still_rounded=f"no original was found for {some(lost, 3)}"), dither=True)
             return found if known_wrong and not loose.wrong else loose
         return found
 
@@ -156,7 +158,10 @@ class Models:
         accounted = check_account(port, original)
         wanted: Tensors = accounted.wanted if accounted else {}
         weights = runner.weights() or port.weights()
-        return restored(original, self._reference.rounding, runner, weights, self.cases[0].inputs, wanted)
+        rounding = self._reference.rounding
+        # On one grid, neighbouring values would meet at the edge between them, and pass for one.
+        one_grid = bool(rounding and self.port_rounding and rounding.scheme == self.port_rounding.scheme)
+        return restored(original, rounding, runner, weights, self.cases[0].inputs, wanted, nearest=not one_grid)
 
     def _run(self, found: Attempt, pairs: Mapping[str, str | None], spool: Spool, dither: bool = False) -> Attempt:
         sides = found.reference, found.port

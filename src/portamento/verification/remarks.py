@@ -9,6 +9,7 @@ from portamento.verification.networks import PORT, Attempt, Models
 from portamento.verification.probe import Probe
 from portamento.verification.recording import OUTPUT, outputs_of
 from portamento.verification.streaming import step_hint, stream_notes
+from portamento.verification.unrounding import Unrounded
 
 
 def on(models: Models, attempt: Attempt, probe: Probe, costed: bool) -> tuple[str, ...]:
@@ -43,12 +44,21 @@ def _rounding(attempt: Attempt, costed: bool) -> Iterator[str]:
             "They were held only to what that rounding does to them, so a small fault could hide."
         )
     elif attempt.port.rounding and (costed or attempt.wrong):
-        scheme = attempt.port.rounding.scheme
+        scheme = _precision(attempt.port)
         yield f"The port is {scheme}: layers were compared without its rounding, and its cost with it."
     if attempt.port.clipped:
         yield f"The port's grid clips the largest values of {some(attempt.port.clipped)}, which only its cost shows."
     if attempt.reference.rounding and not attempt.still_rounded:
-        yield f"The reference is {attempt.reference.rounding.scheme}: it was run in float32, without its rounding."
+        yield f"The reference is {_precision(attempt.reference)}: it was run in float32, without its rounding."
+
+
+def _precision(model: Unrounded) -> str:
+    assert model.rounding is not None
+    rounded, scheme = model.rounding.tensors.values(), model.rounding.scheme
+    weights = model.original.weights().values() if rounded and scheme == "float16" else ()
+    if 2 * sum(tensor.size for tensor in rounded) < sum(tensor.size for tensor in weights):
+        return f"partly {scheme}"
+    return scheme
 
 
 def _skipped(comparison: Comparison) -> Iterator[str]:

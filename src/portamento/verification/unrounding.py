@@ -84,6 +84,7 @@ def restored(
     other_weights: Tensors,
     inputs: Arrays,
     wanted: Tensors,
+    nearest: bool = True,
 ) -> Unrounded:
     """With the `other` model's values wherever its own are a rounding of them. `wanted` are candidates by name."""
     if rounding is None or rounding.without is None:
@@ -95,6 +96,7 @@ def restored(
             wanted=wanted,
             constants=partial(constants_of, other, inputs),
             epsilons=partial(epsilons_of, other),
+            nearest=nearest,
         )
         unrounded = rounding.without(originals.exact)
     made_from = {name: sources for name, sources in originals.sources.items() if name not in originals.lost}

@@ -10,6 +10,7 @@ from portamento.verification.suspect import Finding, Suspect, View
 
 _SAMPLE = 64
 _MOST_CHANNELS = 60_000
+_IN_PLACE = 1e-7  # of the worst row's squared error. Matching every row of a vocabulary takes seconds.
 _MANY_CHANNELS = 4096  # matching them costs the square of this, so they must first be the same once sorted
 
 
@@ -18,7 +19,12 @@ def _order(reference: Array, port: Array) -> Array:
     columns = np.random.default_rng(0).permutation(reference.shape[1])[:_SAMPLE]
     a, b = reference[:, columns].astype(np.float64), port[:, columns].astype(np.float64)
     lengths = np.square(b).sum(axis=1)
-    return np.concatenate([(lengths - 2 * a[n : n + 256] @ b.T).argmin(axis=1) for n in range(0, len(a), 256)])
+    gaps = np.square(a - b).sum(axis=1)
+    order, moved = np.arange(len(a)), np.flatnonzero(gaps > _IN_PLACE * gaps.max())
+    for start in range(0, len(moved), 256):
+        rows = moved[start : start + 256]
+        order[rows] = (lengths - 2 * a[rows] @ b.T).argmin(axis=1)
+    return order
 
 
 def _permutation(view: View, axis: int) -> Array | None:

@@ -23,6 +23,7 @@ _MOST_FRUITLESS_SECONDS = 90  # of the processor, on rounds that only meet an ea
 _MOST_ROUNDS_IN_A_BLOCK = 4
 _REPEATS_SEEN = 2  # after so many, a mistake is taken to be in every block
 _MAY_BE_MORE = "There may be more faults than those listed. Mend these, and verify again."
+_ANOTHER_CHECKPOINT = "Many layers have other weights. Was it made from another checkpoint, such as a fine-tune's base?"
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,9 @@ class Faults:
     """It is right only with some of the reference's values, so the weights behind those reach no output."""
 
 
-def find_faults(comparison: Comparison) -> Faults:
-    return _Search(comparison).run()
+def find_faults(comparison: Comparison, differing: int = 0) -> Faults:
+    """`differing` layers are already known to have other weights."""
+    return _Search(comparison).run(differing)
 
 
 class _Search:
@@ -52,7 +54,7 @@ class _Search:
         self._gave_up = False
         """On a case, or on the inside of a block."""
 
-    def run(self) -> Faults:
+    def run(self, differing: int) -> Faults:
         comparison: Comparison | None = self._first
         faults, fruitless_seconds = self._listing.faults, 0.0
         for _ in range(_MOST_ROUNDS):
@@ -61,6 +63,9 @@ class _Search:
                 break
             known, start = len(faults), time.process_time()
             self._look_into(comparison, comparison.failure)
+            # Every further round would find one more of them.
+            if differing > MOST_FAULTS and [fault.divergence.cause for fault in faults] == ["different weights"]:
+                return Faults(list(faults), None, (_ANOTHER_CHECKPOINT,))
             comparison = self._again(self._patches, self._cases)
             if len(faults) == known:
                 fruitless_seconds += time.process_time() - start

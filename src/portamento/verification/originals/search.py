@@ -12,9 +12,12 @@ from portamento.tensors.tensor import leeway, margin
 from portamento.verification.originals.bounds import MASK, Stored, is_narrow, read_stored
 from portamento.verification.originals.layouts import Layouts
 from portamento.verification.originals.match import Match, Source, best, squeezed
+from portamento.verification.originals.moved import is_moved, nearest_to
 from portamento.verification.originals.names import Namesakes
 from portamento.verification.originals.pool import Pool
 from portamento.verification.originals.scalars import Scalars, few_values, is_plain
+
+_LARGE = 4096  # elements
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ def find_originals(
     wanted: Mapping[str, Tensor] = {},
     constants: Callable[[], Tensors] = dict,
     epsilons: Callable[[], Mapping[str, float]] = dict,
+    nearest: bool = True,
 ) -> Originals:
     """The exact values that each of a port's tensors was rounded from.
 
@@ -45,12 +49,13 @@ def find_originals(
         wanted: By the port's name, a candidate to try first.
         constants: What the reference computes from no input, and its scalars. Called once, and only if needed.
         epsilons: Each norm layer's, by path. Called once, and only if needed.
+        nearest: A large tensor that is only near what is `wanted` is given the nearest values that it can stand for.
 
     Example:
         originals = find_originals(rounding.tensors, reference.weights())
         unrounded = rounding.without(originals.exact)
     """
-    search = _Search(reference, rounded, cache(constants), cache(epsilons))
+    search = _Search(reference, rounded, cache(constants), cache(epsilons), nearest)
     matches: dict[str, Match | None] = {}
     clipped = set()
     # Matrices first: they have the evidence for the gains and orders that their biases share.
@@ -98,7 +103,9 @@ class _Search:
         rounded: Tensors,
         constants: Callable[[], Tensors],
         epsilons: Callable[[], Mapping[str, float]],
+        nearest: bool,
     ) -> None:
+        self._nearest = nearest
         self._port_dtypes = {tensor.dtype for tensor in rounded.values() if not isinstance(tensor, Rounded)}
         self._weights = {name: self._source((name,), one) for name, one in reference.items() if _has_floats(one)}
         self._constants = constants
@@ -135,7 +142,12 @@ class _Search:
 
     def attempts(self, name: str, tensor: Tensor, stored: Stored, wanted: Tensor | None) -> Iterator[Match | None]:
         if wanted is not None and wanted.size == tensor.size:
-            yield _as_it_is(tensor, stored, self._source(tuple(self._namesakes.of(name)[:1]), wanted))
+            source = self._source(tuple(self._namesakes.of(name)[:1]), wanted)
+            yield _as_it_is(tensor, stored, source)
+            # It has no original, and in a whole fine-tune the search for one would take hours.
+            if stored.size >= _LARGE and is_moved(stored, source):
+                yield nearest_to(source, tensor) if self._nearest else None
+                return
         for namesake in self._namesakes.of(name):
             source = self._weights[namesake]
             if source.size == tensor.size:

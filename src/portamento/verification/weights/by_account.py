@@ -27,6 +27,8 @@ class Accounted:
     differing: dict[str, float] = field(default_factory=dict)
     """If nothing is wrong but values: the canonical layers that have others, and by what share of their size."""
     known_causes: Sequence[Divergence] = ()
+    wrong: frozenset[str] = frozenset()
+    """The port's names of the weights that have other values."""
 
     def after(self, comparison: Comparison) -> Outcome:
         """Weights that differ are no fault if the layers show that their differences cancel."""
@@ -82,7 +84,8 @@ def _held(source: Canonical, account: Account) -> Accounted:
         )
         fault = Divergence(_layer(name), "different weights", evidence=evidence)
         differing = {_layer(name): share for one, share in wrong for name in one.sources or [one.name]}
-        return Accounted(failed(fault), wanted, {} if account.faults or unplaced else differing)
+        names = frozenset(one.name for one, _ in wrong)
+        return Accounted(failed(fault), wanted, {} if account.faults or unplaced else differing, wrong=names)
     if account.faults:
         return Accounted(failed(account.faults[0]), wanted)
     if unplaced:
