@@ -29,6 +29,10 @@ class Layout(ABC):
 
     def unpacked(self, model: Model) -> Model:
         """With each quantised weight as one `Rounded` tensor, where the checkpoint has it in several."""
+        return self.narrowed(model)
+
+    def narrowed(self, model: Model) -> Model:
+        """With each tensor in the dtype that it was rounded to, where its file has a wider one."""
         return model
 
     @abstractmethod

@@ -60,8 +60,8 @@ def _moved_ids(own: SpecialIds, assumed: SpecialIds) -> list[str]:
 
 
 def _refuse_other_layers(config: Config, runtime: str) -> None:
-    advice = "Use --to transformers, or --to onnx."
     if config.activation != "gelu":
+        advice = "Use --to transformers, or --to onnx."
         raise PortamentoError(f"this model's activation is {config.activation}, and {runtime} has only gelu", advice)
     hidden = FEED_FORWARD_RATIO * config.width
     for side, stack in (("encoder", config.encoder), ("decoder", config.decoder)):
@@ -69,7 +69,7 @@ def _refuse_other_layers(config: Config, runtime: str) -> None:
             raise PortamentoError(
                 f"this model's {side} has feed-forwards of {stack.hidden}, and {runtime} would make them {hidden}",
                 f"They are always {FEED_FORWARD_RATIO} times the width there.",
-                advice,
+                "These targets can hold it: transformers, ctranslate2, onnx and sherpa-onnx.",
             )
 
 

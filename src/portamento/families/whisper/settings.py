@@ -4,14 +4,17 @@ import re
 from dataclasses import asdict
 from typing import Any
 
+from portamento.errors import PortamentoError
 from portamento.families.companions import compact, digest
 from portamento.families.whisper.config import Config
 from portamento.families.whisper.ids import SpecialIds
 from portamento.families.whisper.standard import is_standard
 from portamento.families.whisper.tokenizer import Tokenizer
+from portamento.families.whisper.tokenizer_files import read_merges
 from portamento.model import Setting
 
 _OPENAI = "OpenAI's"
+_FIRST_MERGE = "Ġ t"  # older copies of OpenAI's tokenizer on the Hub lost it, as if it were the file's header
 _TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
 
 
@@ -33,6 +36,7 @@ def settings_of(config: Config, in_transformers_files: bool = False) -> dict[str
             "languages": Setting("vocabulary", dict(config.ids.languages)),
         }
         | {name: Setting("vocabulary", value, presumed) for name, value in vocabulary.items()}
+        | _merges(config.tokenizer)
         | {name: Setting("decoding", value) for name, value in decoding.items()}
     )
 
@@ -52,6 +56,18 @@ def _tokens(tokenizer: Tokenizer | None, ids: SpecialIds, vocabulary: int) -> di
     if tokenizer is not None and not is_standard(tokenizer):
         pieces = digest([piece.hex() for piece in tokenizer.pieces])
     return {"the tokenizer's text": pieces, "added tokens": compact(added_words(tokenizer, ids, vocabulary))}
+
+
+def _merges(tokenizer: Tokenizer | None) -> dict[str, Setting]:
+    """They cut a prompt into tokens. A runtime that has only ranks has nothing to hold to them."""
+    try:
+        merges = read_merges(tokenizer) if tokenizer else None
+    except PortamentoError:
+        merges = []
+    if merges is None:
+        return {}
+    later = [merge for merge in merges if merge != _FIRST_MERGE]
+    return {"the tokenizer's merges": Setting("vocabulary", digest(later), kin="tokenizers")}
 
 
 def _generation(config: Config, ids: SpecialIds) -> dict[str, Any]:

@@ -16,7 +16,8 @@ def canonical_of(job: Job) -> Plan:
     assert job.model is not None
     if job.model.config.obstacles:
         raise PortamentoError(*job.model.config.obstacles[0])
-    return LAYOUTS[job.model.layout].canonical(job.model)
+    layout = LAYOUTS[job.model.layout]
+    return layout.canonical(job.model if job.dtype else layout.narrowed(job.model))
 
 
 def require_ids(job: Job) -> SpecialIds:

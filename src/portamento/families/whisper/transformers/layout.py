@@ -8,6 +8,7 @@ from portamento import extras
 from portamento.families.library import family as library
 from portamento.families.library.family import class_in, library_of
 from portamento.families.whisper.layout import Layout
+from portamento.families.whisper.transformers.effects import by_effect
 from portamento.families.whisper.transformers.names import holds_more, prefix_of, to_canonical
 from portamento.families.whisper.transformers.reading import CLASS, LAYOUT, config_beside, read_model, saved_of
 from portamento.formats.text import read_settings
@@ -53,7 +54,7 @@ class TransformersLayout(Layout):
         settings = {}
         if saved.settings is not None:
             described = replace(model, config=library.Config(CLASS, saved.settings, saved.folder))
-            found = library.LibraryFamily().settings(described)
+            found = by_effect(library.LibraryFamily().settings(described), model.config)
             settings = {name: replace(setting, kin=self.library) for name, setting in found.items()}
         if not saved.states_features:
             settings |= {name: Setting("input", value, True) for name, value in asdict(model.config.features).items()}

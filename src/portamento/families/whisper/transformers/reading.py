@@ -38,6 +38,7 @@ class Saved:
     """The checkpoint's, if the files in it are the model's."""
     states_features: bool
     defects: tuple[Divergence, ...]
+    default_ids: bool
 
 
 def saved_of(config: Config) -> Saved | None:
@@ -138,7 +139,7 @@ def _config(
         ids=ids,
         tokenizer=_within(tokenizer, config.vocabulary, remarks) if tokenizer else None,
         generation=generation,
-        carried={LAYOUT: Saved(settings, folder, states_features, tuple(remarks.defects))},
+        carried={LAYOUT: Saved(settings, folder, states_features, tuple(remarks.defects), remarks.default_ids)},
         obstacles=tuple(remarks.obstacles),
     )
     if tokenizer is None and can_infer_tokenizer(config):

@@ -19,6 +19,8 @@ class Remarks:
     stated: list[Stated] = field(default_factory=list)
     obstacles: list[tuple[str, ...]] = field(default_factory=list)
     defects: list[Divergence] = field(default_factory=list)
+    default_ids: bool = False
+    """The files state only WhisperConfig's start and end, which are not this vocabulary's."""
 
     def read(self, path: Path, settings: Mapping[str, Any], use_of: Callable[[str, Any], Use]) -> None:
         self.files.append(path)

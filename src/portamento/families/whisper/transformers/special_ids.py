@@ -87,6 +87,7 @@ def _pass_over_defaults(file: str, ids: SpecialIds, tokenizer: Tokenizer | None,
     """A model that was built from WhisperConfig's defaults states an English model's start and end."""
     problem = f"{file} has only WhisperConfig's default ids, so transformers will start a text with its end token"
     fix = f"Set decoder_start_token_id to {ids.start} and eos_token_id to {ids.end}."
+    remarks.default_ids = True
     remarks.notes.append(f"{problem}. They are taken to be {ids.start} and {ids.end}.")
     if tokenizer:
         remarks.flaw("decoding", "other special tokens", problem, fix)

@@ -23,6 +23,7 @@ from portamento.model import Model
 from portamento.recipes.ledger import Plan
 from portamento.targets.folders import weight_file
 from portamento.targets.target import Bundle, Job, Target
+from portamento.tensors.dtypes import FLOAT16, FLOAT32
 
 
 def _plan(job: Job) -> Bundle:
@@ -45,7 +46,11 @@ def _plan(job: Job) -> Bundle:
         named.put((name,), {stored_name(name, PREFIX): tensor})
     if "head" in job.options:
         notes.append("--option head was not used: this model keeps the class that its config names.")
-    texts[CONFIG] = json_text(with_dtype_of(named.tensors, settings))
+    settings = with_dtype_of(named.tensors, settings)
+    # transformers rounds every tensor to the config's dtype as it loads, and a ggml file's vectors are float32.
+    if saved is None and not job.dtype and {FLOAT16, FLOAT32} <= {tensor.dtype for tensor in job.checkpoint.values()}:
+        settings["dtype"] = "float32"
+    texts[CONFIG] = json_text(settings)
     return Bundle(canonical.then(named), [weight_file(LAYOUT, named.tensors, job)], texts, copies)
 
 
@@ -65,7 +70,9 @@ def _own_files(job: Job, model: Model, saved: Saved) -> Files:
     if not saved.states_features or saved.folder is None:
         texts[PREPROCESSOR] = json_text(preprocessor_settings(config))
     own = config.tokenizer and config.tokenizer.files[0].parent == saved.folder
-    if not own:
+    if not own and saved.default_ids:
+        notes.append("No tokenizer was written: it would contradict the ids that the config states.")
+    elif not own:
         try:
             written, taken, _ = tokenizer_files(model)
         except PortamentoError as error:

@@ -31,7 +31,7 @@ class WhisperCppLayout(Layout):
         assert isinstance(checkpoint, GgmlCheckpoint)
         return read(checkpoint, load_options, self.name)
 
-    def unpacked(self, model: Model) -> Model:
+    def narrowed(self, model: Model) -> Model:
         """whisper.cpp's converter rounds every tensor to float16, and then stores some as float32 again."""
         if model.edited:
             return model
