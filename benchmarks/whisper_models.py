@@ -39,6 +39,7 @@ def narrow(folder, kind="tiny", seed=0, **changes):
     """Random weights, 64 wide, with a real vocabulary and OpenAI's encoder positions. `changes` go into its config."""
     name, depths = KINDS[kind]
     stated = json.loads(next(path for path in settings_files(name) if path.name == "config.json").read_text())
+    del stated["num_hidden_layers"]  # another name for encoder_layers, which would override it
     sizes = {"d_model": 64, "encoder_ffn_dim": 256, "decoder_ffn_dim": 256, "init_std": 0.1, "torch_dtype": "float32"}
     sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
     config = transformers.WhisperConfig(**stated | sizes | depths | changes)

@@ -14,6 +14,7 @@ from portamento.families.whisper.search import allowed_scores
 from portamento.model import Prompt
 from portamento.speech.audio import bundled_clip
 from portamento.speech.log_mel import LogMel, log_mel
+from portamento.tasks import SEQ2SEQ
 
 
 @pytest.mark.parametrize(("mels", "seconds"), [(80, 3.8), (128, 30), (80, 29.995), (80, 0.01), (80, 31)])
@@ -52,3 +53,14 @@ def test_timestamps_follow_the_rules_of_transformers(seed, favour):
         wanted = rules(torch.tensor([[ids.start, *written]]), torch.from_numpy(logits)[None])[0].numpy()
         assert np.array_equal(allowed_scores(logits, written, True, ids, Generation()), wanted)
         written.append(int(wanted.argmax()))
+
+
+def test_the_cost_counts_changed_tokens_unless_the_model_is_untrained():
+    unsure = np.random.default_rng(0).standard_normal((20, 5000), np.float32)
+    sure = unsure + 12 * np.eye(20, 5000, dtype=np.float32)
+    changed = sure.copy()
+    changed[:3, 100] = 20
+    cost = SEQ2SEQ.cost([sure], [changed], None)
+    assert (cost.labels, cost.fraction, cost.passed) == ("forced tokens", 0.15, False)
+    cost = SEQ2SEQ.cost([unsure], [1.4 * unsure], None)
+    assert (cost.measure, cost.fraction, cost.passed) == ("signal", pytest.approx(0.4), False)
