@@ -14,7 +14,6 @@ from portamento.families.whisper.tokenizer_files import read_merges
 from portamento.model import Setting
 
 _OPENAI = "OpenAI's"
-_FIRST_MERGE = "Ġ t"  # older copies of OpenAI's tokenizer on the Hub lost it, as if it were the file's header
 _TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
 
 
@@ -66,8 +65,7 @@ def _merges(tokenizer: Tokenizer | None) -> dict[str, Setting]:
         merges = []
     if merges is None:
         return {}
-    later = [merge for merge in merges if merge != _FIRST_MERGE]
-    return {"the tokenizer's merges": Setting("vocabulary", digest(later), kin="tokenizers")}
+    return {"the tokenizer's merges": Setting("vocabulary", digest(merges), kin="tokenizers")}
 
 
 def _generation(config: Config, ids: SpecialIds) -> dict[str, Any]:
