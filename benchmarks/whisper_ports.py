@@ -46,7 +46,7 @@ def port(row, source, adapter, target, scheme, hears):
         fault, cost = result.first_divergence, result.cost
         verdict = f"FAILED at {fault.layer}: {fault.cause} {fault.evidence}" if fault else "passed"
         costs = f", cost {cost.fraction:.1%} of the {cost.measure} at {cost.snr_db:.0f} dB" if cost else ""
-        print(f"{row:<36}{verdict}{costs}, in {seconds:.0f} CPU s", flush=True)
+        print(f"{row:<40}{verdict}{costs}, in {seconds:.0f} CPU s", flush=True)
         if result.output and hears:
             for said in transcribe(result.output, CLIPS, LoadOptions()).results:
                 print(f"    {said.text}", flush=True)

@@ -61,15 +61,13 @@ def test_a_model_with_the_classs_default_ids_can_be_copied(tmp_path):
     assert portamento.convert(tmp_path / "plain", tmp_path / "copy", "transformers", vary="none").passed
 
 
-@pytest.mark.parametrize(("place", "passes"), [(3000, False), (0, True)])
-def test_a_lost_merge_fails_unless_it_is_the_one_that_the_hub_lost(source, tmp_path, place, passes):
+def test_a_lost_merge_fails(source, tmp_path):
     port = written(source, tmp_path / "port", "ctranslate2")
     pairs = json.loads((port / "tokenizer.json").read_text())["model"]
-    del pairs["merges"][place]
+    del pairs["merges"][0]
     edit_json(port / "tokenizer.json", model=pairs)
     verdict = portamento.verify(source, port, vary="none")
-    assert verdict.passed == passes
-    assert passes or "merges" in verdict.first_divergence.evidence[0]
+    assert not verdict and "merges" in verdict.first_divergence.evidence[0]
 
 
 def test_a_quantised_port_of_a_near_model_is_named_without_a_search(source, tmp_path, monkeypatch):

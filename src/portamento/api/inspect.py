@@ -9,7 +9,7 @@ from typing import Any
 from portamento.conversion.record import read_record
 from portamento.errors import PortamentoError, some
 from portamento.families import recognise
-from portamento.formats.graph_files import JoinedGraphs
+from portamento.formats.graph_files import SUBFOLDER, JoinedGraphs
 from portamento.model import Assumption, LoadOptions
 from portamento.recipes.roles import Role, roles
 from portamento.recipes.select import Undecided
@@ -96,7 +96,7 @@ def open(
     if missing := getattr(whole, "missing", ""):
         found.notes.append(f"{missing} is missing, so the weights can't be read and the program can't be run.")
     try:
-        found.record = read_record(whole.path if whole.path.is_dir() else whole.path.parent)
+        found.record = read_record(_folder_of(whole))
     except PortamentoError as error:
         found.notes.append(f"{error.problem}.")
     if whole:
@@ -176,6 +176,12 @@ def _metadata_notes(a: Mapping[str, str], b: Mapping[str, str]) -> list[str]:
     return [f"Metadata {how}: {some(sorted(found), 8)}." for how, found in keys.items() if found]
 
 
+def _folder_of(whole: Checkpoint) -> Path:
+    """Where a port's record would be."""
+    folder = whole.path if whole.path.is_dir() else whole.path.parent
+    return folder.parent if isinstance(whole, JoinedGraphs) and folder.name == SUBFOLDER else folder
+
+
 def diff(
     a: Place, b: Place, *, weights: Weights = None, adapter: Place | None = None, take: str | None = None
 ) -> Difference:
@@ -188,6 +194,9 @@ def diff(
         if take and not weights and not any(source.altered for source in sources):
             take_from(wholes[0], LoadOptions(take))  # says that neither has the prefix
         left, right = (source.checkpoint for source in sources)
+        # msgpack nests every name, so a first part such as `model.` passes for a wrapper there, and not elsewhere.
+        if set(wholes[0]) == set(wholes[1]) and len(left) == len(right) == len(wholes[0]) and set(left) != set(right):
+            left, right = wholes
     except Undecided:
         if peft:
             raise
