@@ -14,7 +14,8 @@ from support import cli, cli_json, edit_json, refusal
 
 import portamento
 from benchmarks.conformer import experiment, u2pp
-from portamento.conversion.targets import destinations
+from benchmarks.whisper_models import narrow
+from portamento.conversion.targets import destinations, is_one_file
 
 CARDS = ("README.md", "LICENSE")
 STRAYS = (
@@ -32,6 +33,7 @@ PORTS = [(family, name) for name, destination in destinations().items() for fami
 READ = {
     "wav2vec2": ("model.safetensors", "config.json", "preprocessor_config.json", "vocab.json", "tokenizer_config.json"),
     "wenet": ("final.pt", "train.yaml", "units.txt"),
+    "whisper": ("model.safetensors", "config.json", "generation_config.json", "tokenizer.json"),
     "acestep": ("model.pt",),
     "library": ("config.json",),
     None: ("model.safetensors",),
@@ -54,6 +56,7 @@ def sources(tmp_path_factory, clean):
     shutil.copytree(clean, root / "wav2vec2")
     units = ["<blank>", "<unk>", *"abcde", "<sos/eos>"]
     experiment(root / "wenet", u2pp(width=32, layers=1, units=8, hidden=64, heads=2), units)
+    narrow(root / "whisper")
     (root / "acestep").mkdir()
     tiny.ace_step_file(root / "acestep/model.pt")
     dcae = tiny.small_dcae()
@@ -82,8 +85,8 @@ def test_each_port_accounts_for_every_file_of_its_folder(sources, tmp_path, shor
         if name in STRAYS:
             assert found[entry] == "dropped"
     assert all(found[name] != "dropped" for name in READ[family])
-    assert {found[name] for name in CARDS} == {"kept" if family and target != "coreml" else "dropped"}
-    if family:
+    assert {found[name] for name in CARDS} == {"dropped" if is_one_file(target) or target == "coreml" else "kept"}
+    if not is_one_file(target):
         assert "notes.rtf" in (result.output / "portamento.json").read_text()
 
 

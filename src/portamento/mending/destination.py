@@ -182,8 +182,7 @@ def _copy(files: Mapping[str, Path], folder: Path) -> None:
 def _checkpoint_of(artifact: Artifact) -> Checkpoint | None:
     if isinstance(artifact, CheckpointArtifact):
         return artifact.model.checkpoint
-    if (named := getattr(artifact, "named", None)) is not None:  # one of several precisions in its folder
-        assert isinstance(named, Checkpoint)
+    if isinstance(named := getattr(artifact, "named", None), Checkpoint):  # one of several precisions in its folder
         return named
     if export := getattr(artifact, "export", None):
         first: Checkpoint = export.first
