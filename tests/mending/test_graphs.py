@@ -117,7 +117,8 @@ def test_int8_is_quantised_again(tmp_path):
     wrong = net()
     wrong.first.weight.data = wrong.first.weight.data.T.clone()
     wrong.head.weight.data *= 0.1
-    options = {"op_types_to_quantize": ["MatMul"], "per_channel": True}
+    # Full 8-bit weights saturate on an x86 CPU without VNNI.
+    options = {"op_types_to_quantize": ["MatMul"], "per_channel": True, "reduce_range": True}
     port = dynamic(exported(wrong, tmp_path / "port.onnx", X), **options)
     assert mend(net(), port, tmp_path / "fixed.onnx", (X,)).passed
     assert (tmp_path / "fixed.onnx").stat().st_size < port.stat().st_size + 100
