@@ -16,7 +16,7 @@ from portamento.tensors import Array
 BUDGET = 0.1
 """A sentence has few tokens, and one of them may change."""
 LOGITS_BUDGET = 0.3
-"""For an untrained model. At about this error in its logits, whisper-tiny's tokens begin to change."""
+"""For an untrained model. q5_0 moves whisper-tiny's logits by about this much, and is within the budget of tokens."""
 
 # Below this, as with untrained weights, a model's best token is an accident, and a change of it shows nothing.
 _LEAST_CONFIDENCE = 0.05
