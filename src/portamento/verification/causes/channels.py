@@ -19,8 +19,11 @@ def _order(reference: Array, port: Array) -> Array:
     columns = np.random.default_rng(0).permutation(reference.shape[1])[:_SAMPLE]
     a, b = reference[:, columns].astype(np.float64), port[:, columns].astype(np.float64)
     lengths = np.square(b).sum(axis=1)
-    gaps = np.square(a - b).sum(axis=1)
-    order, moved = np.arange(len(a)), np.flatnonzero(gaps > _IN_PLACE * gaps.max())
+    order = np.arange(len(a))
+    moved = np.arange(len(a))
+    if len(a) > _MANY_CHANNELS:  # among fewer, such as slow sinusoids, even rows that are nearly equal may have moved
+        gaps = np.square(a - b).sum(axis=1)
+        moved = np.flatnonzero(gaps > _IN_PLACE * gaps.max())
     for start in range(0, len(moved), 256):
         rows = moved[start : start + 256]
         order[rows] = (lengths - 2 * a[rows] @ b.T).argmin(axis=1)
