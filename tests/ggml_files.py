@@ -31,6 +31,12 @@ _RENAMES = {
 }
 
 
+def openai_name(name):
+    for old, new in _RENAMES.items():
+        name = re.sub(old, new, name)
+    return name
+
+
 @cache
 def _ggml():
     import _pywhispercpp
@@ -69,8 +75,7 @@ def records_of(folder, kind=None, float32=False, exact_vectors=False):
     for name, exact in load_file(folder / "model.safetensors").items():
         if name == "proj_out.weight":
             continue
-        for old, new in _RENAMES.items():
-            name = re.sub(old, new, name)
+        name = openai_name(name)
         values = exact.astype(np.float16)
         is_vector = values.ndim == 1 or "positional" in name
         if is_vector or float32:

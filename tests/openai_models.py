@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 import whisper
+from ggml_files import openai_name
 
 from benchmarks.whisper_models import narrow
 from portamento.speech.audio import bundled_clip
@@ -14,25 +15,6 @@ from portamento.speech.audio import bundled_clip
 TOKENS = [50258, 50260, 50359, 50363, 400, 2000, 13]
 SPEECH = bundled_clip(16_000).samples
 FEATURES = whisper.log_mel_spectrogram(whisper.pad_or_trim(torch.tensor(SPEECH)))[None]
-
-_RENAMED = {
-    "model.": "",
-    "layers": "blocks",
-    "self_attn": "attn",
-    "encoder_attn": "cross_attn",
-    "attn_layer_norm": "attn_ln",
-    "final_layer_norm": "mlp_ln",
-    "q_proj": "query",
-    "k_proj": "key",
-    "v_proj": "value",
-    "out_proj": "out",
-    "fc1": "mlp.0",
-    "fc2": "mlp.2",
-    "embed_positions.weight": "positional_embedding",
-    "embed_tokens": "token_embedding",
-    "encoder.layer_norm": "encoder.ln_post",
-    "decoder.layer_norm": "decoder.ln",
-}
 
 
 def shallow(folder, **changes):
@@ -74,11 +56,7 @@ def with_added_token(folder):
 def renamed_for_openai(folder):
     """What the usual scripts make: they rename, and drop the output layer."""
     model = in_transformers(folder)
-    state = {}
-    for name, tensor in model.state_dict().items():
-        for old, new in _RENAMED.items():
-            name = name.replace(old, new)
-        state[name] = tensor
+    state = {openai_name(name): tensor for name, tensor in model.state_dict().items()}
     del state["proj_out.weight"]
     config = model.config
     encoder = (1500, config.d_model, config.encoder_attention_heads, config.encoder_layers)

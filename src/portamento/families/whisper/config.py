@@ -76,6 +76,12 @@ class Config:
         ids = [self.ids.end, *self.ids.opening(Prompt(next(iter(self.ids.languages), None)))]
         return max(*ids, *self.ids.languages.values()) < self.vocabulary and len(ids) < self.decoder.positions
 
+    @property
+    def heads_fit(self) -> bool:
+        """A distilled model may still name its teacher's alignment heads."""
+        heads = self.generation.alignment_heads or ()
+        return all(0 <= layer < self.decoder.layers and 0 <= head < self.decoder.heads for layer, head in heads)
+
     def shapes(self) -> dict[str, Shape]:
         """By canonical name, in the order in which they are used."""
         width = self.width

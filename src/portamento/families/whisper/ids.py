@@ -1,6 +1,6 @@
 """Whisper's special tokens, and the rule by which most runtimes work their ids out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from portamento.model import Prompt
@@ -35,6 +35,10 @@ class SpecialIds:
     @property
     def first_timestamp(self) -> int:
         return self.no_timestamps + 1
+
+    def text_among(self, tokens: Iterable[int] | None) -> list[int]:
+        """Those of a suppress list that are text, or its end. Each runtime has its own way with the special ones."""
+        return sorted({token for token in tokens or () if 0 <= token <= self.end})
 
     def opening(self, prompt: Prompt) -> list[int]:
         tokens = [self.start]

@@ -25,7 +25,7 @@ def refuse_what_openai_cannot_hold(job: Job, runtime: str) -> None:
             "These targets can hold it: transformers, ctranslate2, onnx and sherpa-onnx.",
         )
     _refuse_other_layers(config, runtime)
-    _refuse_other_features(config, runtime)
+    refuse_other_features(config, runtime, "Use --to transformers, which has a setting for it.")
 
 
 def _refuse_other_ids(config: Config, runtime: str) -> None:
@@ -73,11 +73,11 @@ def _refuse_other_layers(config: Config, runtime: str) -> None:
             )
 
 
-def _refuse_other_features(config: Config, runtime: str) -> None:
+def refuse_other_features(config: Config, runtime: str, advice: str) -> None:
     fixed = asdict(LogMel(config.features.mels))
     for name, value in asdict(config.features).items():
         if value != fixed[name]:
             raise PortamentoError(
                 f"this model's features have {name} {value}, and {runtime} always uses {fixed[name]}",
-                "Use --to transformers, which has a setting for it.",
+                advice,
             )

@@ -1,6 +1,5 @@
 """What surrounds Whisper's network, in the same terms for every layout."""
 
-import re
 from dataclasses import asdict
 from typing import Any
 
@@ -8,13 +7,13 @@ from portamento.errors import PortamentoError
 from portamento.families.companions import compact, digest
 from portamento.families.whisper.config import Config
 from portamento.families.whisper.ids import SpecialIds
-from portamento.families.whisper.standard import is_standard
+from portamento.families.whisper.standard import default_alignment_heads, is_standard
+from portamento.families.whisper.token_names import is_timestamp
 from portamento.families.whisper.tokenizer import Tokenizer
 from portamento.families.whisper.tokenizer_files import read_merges
 from portamento.model import Setting
 
 _OPENAI = "OpenAI's"
-_TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
 
 
 def settings_of(config: Config, in_transformers_files: bool = False) -> dict[str, Setting]:
@@ -46,7 +45,7 @@ def added_words(tokenizer: Tokenizer | None, ids: SpecialIds, vocabulary: int) -
     return {
         token: text
         for token, text in sorted(tokenizer.added.items() if tokenizer else ())
-        if ids.first_timestamp <= token < vocabulary and token not in languages and not _TIMESTAMP.fullmatch(text)
+        if ids.first_timestamp <= token < vocabulary and token not in languages and not is_timestamp(text)
     }
 
 
@@ -70,17 +69,11 @@ def _merges(tokenizer: Tokenizer | None) -> dict[str, Setting]:
 
 def _generation(config: Config, ids: SpecialIds) -> dict[str, Any]:
     """Only what the files state. Each runtime has its own way to keep special tokens out of a text."""
-    generation, decoder = config.generation, config.decoder
+    generation = config.generation
     lists = {"suppressed tokens": generation.suppressed, "tokens suppressed at first": generation.suppressed_first}
-    stated: dict[str, Any] = {
-        name: sorted({token for token in tokens if 0 <= token <= ids.end})
-        for name, tokens in lists.items()
-        if tokens is not None
-    }
-    every_head = {(layer, head) for layer in range(decoder.layers) for head in range(decoder.heads)}
-    upper_half = {(layer, head) for layer, head in every_head if layer >= decoder.layers // 2}
+    stated: dict[str, Any] = {name: ids.text_among(tokens) for name, tokens in lists.items() if tokens is not None}
     # Converters write the upper half where they know of no heads, and a distilled model may name its parent's.
     heads = set(generation.alignment_heads or ())
-    if heads and heads <= every_head and heads != upper_half:
+    if heads and config.heads_fit and heads != set(default_alignment_heads(config)):
         stated["alignment heads"] = sorted(heads)
     return stated

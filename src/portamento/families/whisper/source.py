@@ -48,7 +48,7 @@ def generation_of(job: Job) -> tuple[Generation, list[str]]:
     decoder = config.decoder
     if not heads:
         notes.append("The source has no alignment heads, so words are timed by the decoder's upper half.")
-    elif not heads_fit(config):
+    elif not config.heads_fit:
         heads = None
         notes.append(
             f"The source's alignment heads are another model's: its decoder has only {decoder.layers} layers of "
@@ -61,12 +61,6 @@ def generation_of(job: Job) -> tuple[Generation, list[str]]:
         alignment_heads=heads or default_alignment_heads(config),
     )
     return complete, notes
-
-
-def heads_fit(config: Config) -> bool:
-    """A distilled model may still name its teacher's alignment heads."""
-    heads, decoder = config.generation.alignment_heads or (), config.decoder
-    return all(0 <= layer < decoder.layers and 0 <= head < decoder.heads for layer, head in heads)
 
 
 def _within(tokens: tuple[int, ...] | None, vocabulary: int) -> tuple[int, ...]:

@@ -25,9 +25,13 @@ _LANGUAGE_CODE = re.compile(r"[a-z]{2,3}([-_][A-Za-z0-9]+)*")
 _TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
 
 
+def is_timestamp(name: str) -> bool:
+    return bool(_TIMESTAMP.fullmatch(name))
+
+
 def is_special(name: str) -> bool:
     """Whether decoding leaves it out. Timestamps are not special to transformers."""
-    return bool(_MARK.fullmatch(name)) and not _TIMESTAMP.fullmatch(name)
+    return bool(_MARK.fullmatch(name)) and not is_timestamp(name)
 
 
 def code_in(name: str) -> str:

@@ -49,7 +49,7 @@ class Checks:
     outcomes: list[Outcome] = field(default_factory=list)
     transcripts: list[Transcript] = field(default_factory=list)
     forced: list[tuple[Array, Array]] = field(default_factory=list)
-    """The reference's logits and the runtime's, on each window's own text."""
+    """For a lossy port's cost: the reference's logits and the runtime's, on each window's own text."""
     forced_otherwise: list[tuple[Array, Array]] = field(default_factory=list)
     """The same, on the texts of the other prompts."""
     approximated: float = 0.0
@@ -74,8 +74,9 @@ class Checks:
             wanted = reference.writes(name, prompt, most)
             self._hold(held, wanted)
             found = self._let_it_write(reference, wanted, runtime, most)
-            forced = self.forced if prompt is own else self.forced_otherwise
-            forced.append((reference.logits(wanted), runtime.logits(wanted)))
+            if self.lossy:
+                forced = self.forced if prompt is own else self.forced_otherwise
+                forced.append((reference.logits(wanted), runtime.logits(wanted)))
             if prompt is own:
                 own_texts = wanted, found
         if first and long:

@@ -104,7 +104,7 @@ def from_clips(
         items = [by_length[size] for size in sorted(by_length)[1::-1]]
         inputs = feed([kept[name].samples for name in items], [kept[name].text for name in items])
         cases.append(Case(PADDED, inputs, tuple(items), "batch", length=kept[items[0]].samples.size))
-        inputs = feed([speech, _other(speech)], [None, None])
+        inputs = feed([speech, other_speech(speech)], [None, None])
         cases.append(Case("a batch of different items", inputs, variation="batch", extreme=True, length=brief))
     cases += brief_variations(speech, lambda samples: feed([samples], [None]), heard.front_end, vary)
     if "length" in vary:
@@ -137,7 +137,7 @@ def _given(clips: Sequence[Clip], feed: Feed, rate: int, sizes: _Sizes, whole: b
     return given
 
 
-def _other(speech: Array) -> Array:
+def other_speech(speech: Array) -> Array:
     return np.asarray(speech[::-1] * np.float32(0.4))
 
 
@@ -150,7 +150,7 @@ def brief_variations(
     for name, gain in gains.items() if "level" in vary else ():
         yield Case(name, feed(speech * np.float32(gain) + 0), variation="level", extreme=True, length=speech.size)
     if "repeat" in vary:
-        earlier = (feed(_other(speech)),)
+        earlier = (feed(other_speech(speech)),)
         yield Case(
             trying.SECOND_CALL, feed(speech), variation="repeat", earlier=earlier, extreme=True, length=speech.size
         )
@@ -160,7 +160,7 @@ def _long(
     speech: Array, feed: Feed, reference: Runner, brief: int, extent: Extent | None, longest: int
 ) -> Iterator[Case]:
     def resized(length: int) -> Arrays:
-        return feed([np.resize(np.concatenate([speech, _other(speech)]), length)], [None])
+        return feed([np.resize(np.concatenate([speech, other_speech(speech)]), length)], [None])
 
     length = trying.longest_cheap(reference, resized, brief, extent, trying.LONGEST_SAMPLES, at_least=2 * longest)
     if length:

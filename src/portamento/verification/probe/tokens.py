@@ -11,6 +11,7 @@ from portamento.speech.audio import Clip
 from portamento.tensors import Array
 from portamento.verification.probe import trying
 from portamento.verification.probe.recordings import Piece, windows
+from portamento.verification.probe.speech import other_speech
 from portamento.verification.timing import is_constant
 
 # A model that is untrained, or has fallen into a loop, never ends its text. Speech stays below this rate.
@@ -68,7 +69,7 @@ def from_decoder(clips: Sequence[Clip], decoder: Decoder, vary: Collection[Varia
 
 
 def _variations(decoder: Decoder, speech: Array, opening: list[int], written: list[int]) -> list[Case]:
-    backwards = speech[::-1] * np.float32(0.4)
+    backwards = other_speech(speech)
     full_window = np.resize(np.concatenate([speech, backwards]), decoder.window_samples)
     own = [*opening, *written]
     longest = [*opening, *longest_text(decoder, opening)]

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,12 @@ from portamento.families.whisper.onnx_export import optimum, sherpa
 from portamento.families.whisper.onnx_export.int8 import Int8Weights
 from portamento.families.whisper.onnx_export.network import ACTIVATIONS, Network
 from portamento.families.whisper.onnx_export.weights import Float16Weights, FloatWeights
+from portamento.families.whisper.openai_limits import refuse_other_features
 from portamento.families.whisper.source import canonical_of, generation_of, require_ids
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.families.whisper.transformers.files import CONFIG, folder_files, tokenizer_files
 from portamento.formats.text import json_text
 from portamento.recipes.ledger import Plan
-from portamento.speech.log_mel import LogMel
 from portamento.targets.graphs import lossy_scheme, refuse_chunks
 from portamento.targets.target import Bundle, Job
 
@@ -82,16 +81,6 @@ def plan_optimum(job: Job) -> Bundle:
     return Bundle(export.plan, [], texts, copies, write=export.writer(graphs, "onnx"))
 
 
-def _refuse_other_features(features: LogMel) -> None:
-    fixed = asdict(LogMel(features.mels))
-    for name, value in asdict(features).items():
-        if value != fixed[name]:
-            raise PortamentoError(
-                f"this model's features have {name} {value}, and sherpa-onnx always uses {fixed[name]}",
-                "Use --to onnx or --to transformers, which have a setting for it.",
-            )
-
-
 def _sherpa_notes(config: Config, word_times: bool) -> list[str]:
     notes = ["The lists of suppressed tokens are left out: sherpa-onnx has no place for them."]
     generation = config.generation
@@ -109,7 +98,7 @@ def plan_sherpa(job: Job) -> Bundle:
     assert job.model is not None
     export = _Export(job, "sherpa-onnx")
     config = export.config
-    _refuse_other_features(config.features)
+    refuse_other_features(config, "sherpa-onnx", "Use --to onnx or --to transformers, which have a setting for it.")
     ids = require_ids(job)
     tokenizer = tokenizer_of(job.model)
     timing_heads: sherpa.Heads = ()

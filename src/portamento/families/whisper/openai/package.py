@@ -61,11 +61,7 @@ def decoding_notes(config: Config, library: str) -> list[str]:
     """The arguments that stand for the source's decoding settings, where those aren't the package's defaults."""
     assert config.ids is not None
     own, default = config.generation, default_generation(config.ids)
-    end = config.ids.end
-
-    def text_in(tokens: tuple[int, ...] | None) -> list[int]:
-        return sorted({token for token in tokens or () if 0 <= token <= end})
-
+    text_in = config.ids.text_among
     notes = []
     arguments = []
     if own.language and config.ids.languages:

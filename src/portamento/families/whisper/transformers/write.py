@@ -5,7 +5,7 @@ from typing import Any
 from portamento.errors import PortamentoError
 from portamento.families.library.exporters import companions_in, with_dtype_of
 from portamento.families.whisper.config import OUTPUT_LAYER
-from portamento.families.whisper.source import canonical_of, heads_fit
+from portamento.families.whisper.source import canonical_of
 from portamento.families.whisper.tokenizer_files import COMPANIONS
 from portamento.families.whisper.transformers.files import (
     PREPROCESSOR,
@@ -65,7 +65,7 @@ def _own_files(job: Job, model: Model, saved: Saved) -> Files:
     notes: list[str] = []
     if saved.settings is None or saved.folder is None:
         texts, notes = generation_file(job)
-    elif not heads_fit(config):
+    elif not config.heads_fit:
         notes.append(f"{GENERATION} goes along as it is, but its alignment heads are not in this model's decoder.")
     if not saved.states_features or saved.folder is None:
         texts[PREPROCESSOR] = json_text(preprocessor_settings(config))
