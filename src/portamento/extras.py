@@ -20,6 +20,7 @@ EXTRA_OF = {
     "onnx": "onnx",
     "onnx_ir": "onnx",
     "onnxruntime": "onnx",
+    "onnxscript": "onnx",
     "coremltools": "coreml",
     "ctranslate2": "ctranslate2",
     "faster_whisper": "ctranslate2",

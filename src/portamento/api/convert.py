@@ -1,33 +1,37 @@
 """`convert`: plan, write beside the output, verify, and only then move it into place."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from portamento.conversion.earlier import own_cards, written_earlier
+from portamento.api.delivery import Delivery
+from portamento.conversion.earlier import own_cards
 from portamento.conversion.gather import gather, open_sources
 from portamento.conversion.planning import Request, plan_conversion
-from portamento.conversion.record import write_record
 from portamento.conversion.result import Conversion
 from portamento.conversion.targets import destination_of, is_one_file
-from portamento.conversion.written import check_written, require_room, write_bundle
 from portamento.errors import PortamentoError, some
+from portamento.exporting.code import code_source
+from portamento.exporting.run import export_request
+from portamento.exporting.source import is_code, is_live
+from portamento.exporting.stored import stored_source
 from portamento.formats.guard import claim, guarded
-from portamento.formats.staging import check_output, staged
+from portamento.formats.staging import check_output
 from portamento.formats.writing import CONTAINERS
 from portamento.recipes.recipe import load_recipe
-from portamento.report.data import as_data
-from portamento.report.files import check_report, check_report_beside, write_report
+from portamento.report.files import check_report, check_report_beside
 from portamento.sources.adapter_files import find_adapter
 from portamento.sources.adapting import own_adapter, with_adapter
 from portamento.sources.named import Weights
-from portamento.sources.probes import levels_of, listed, probe_of
+from portamento.sources.probes import levels_of, probe_of
 from portamento.sources.source import Place, load_options_of
+from portamento.targets.runtimes import RUNTIMES
 
 
 @guarded()
 def convert(
-    source: Place | Sequence[Place],
+    source: Any,
     output: Place,
     to: str,
     *,
@@ -48,6 +52,7 @@ def convert(
     gradients: bool = False,
     device: str | Sequence[str] | None = None,
     vary: str | Sequence[str] | None = None,
+    state: Mapping[str, str] | None = None,
     require: str | Sequence[str] | None = None,
     budget: float | None = None,
     report: Place | None = None,
@@ -61,8 +66,8 @@ def convert(
     """Write `source` for the target `to`, and verify it. A port that fails is a result, and nothing is written.
 
     Args:
-        source: A file, a folder, a Hub id, or for a container your class. Several are joined under prefixes, or
-            averaged with `average`.
+        source: A file, a folder, a Hub id, your class as `FILE.py:NAME`, or a live torch module. Several stored
+            ones are joined under prefixes, or averaged with `average`.
         output: The file or folder to write. `force` replaces a file, or an earlier port's files in a folder.
         to: A library, a runtime or a container, such as `flax`, `onnx` or `safetensors`.
         recipe: A file of rules that rename and reshape tensors.
@@ -72,6 +77,7 @@ def convert(
         shard_size: Shard above this size, such as `2GB`.
         chunk_size: Export for streaming, with `left_chunks` of context.
         adapter: A PEFT adapter, as a folder or a Hub id, which is merged into the source.
+        state: For a step model: the output that is fed back into each state input.
         verify: False writes without checking. The arguments after it are those of `portamento.verify`.
 
     Example:
@@ -83,50 +89,48 @@ def convert(
     check_report_beside(report, output)
     check_report(report)
     load_options = load_options_of(take, config, vocab, settings)
-    probe = probe_of(audio, text, inputs, device, gradients, manifest, vary)
+    probe = probe_of(audio, text, inputs, device, gradients, manifest, vary, state)
     required = levels_of(require)
     if required and not verify:
         raise PortamentoError("--require and --no-verify were both given", "Give one.")
     rules = load_recipe(Path(recipe)) if recipe else None
     peft = find_adapter(adapter)
-    opened = open_sources(listed(source), weights, load_options, to, peft)
+    sources = list(source) if isinstance(source, Iterable) and is_live(source) and not callable(source) else [source]
+    runtime = RUNTIMES.get(to.strip().lower())
     one_file = is_one_file(to) and shard_size is None
-    read = [file for one in opened for file in one.files] + (peft.files if peft else [])
-    check_output(output, read, force, may_be_folder=not one_file)
-    check_report(report)
+    request = Request(
+        options or {}, dtype, quantize, shard_size, chunk_size, left_chunks, budget, verify, own_cards(output)
+    )
+    delivery = Delivery(output, one_file, report, required, rules, peft)
 
+    def make_way(files: Iterable[Path]) -> None:
+        check_output(output, [*files, *(peft.files if peft else [])], force, may_be_folder=not one_file)
+        check_report(report)
+
+    if runtime and is_code(sources):
+        exporting = export_request(runtime, request, rules)
+        code = code_source(sources[0], weights, load_options, probe, peft)
+        make_way(code.reference.files)
+        return delivery.of_export(code, exporting, probe)
+
+    opened = open_sources(sources, weights, load_options, to, peft)
+    make_way(file for one in opened for file in one.files)
     gathered = gather(opened, load_options, average)
     # A container takes a PEFT state dict as it is, and a recipe was written for its names.
     if peft is None and rules is None and to.strip().lower() not in CONTAINERS:
         peft = own_adapter(gathered)
+        delivery = replace(delivery, adapter=peft)
     gathered = with_adapter(gathered, peft, load_options)
+    if runtime and (stored := stored_source(gathered, opened, runtime, load_options, probe, request)):
+        return delivery.of_export(stored, export_request(runtime, request, rules), probe)
+
+    if probe.state:
+        raise PortamentoError(
+            f"--state is for a step model of your own, exported to {some(RUNTIMES)}",
+            "Leave it out. A WeNet model streams with --chunk-size.",
+        )
     destination, plan = destination_of(to, gathered, load_options), gathered.plan
     if rules:
         plan = plan.then(rules.apply(plan.tensors, Path(str(recipe)).name, strict=True))
-    request = Request(
-        options or {}, dtype, quantize, shard_size, chunk_size, left_chunks, budget, verify, own_cards(output)
-    )
     planned = plan_conversion(gathered, plan, destination, request, load_options, probe)
-    result = planned.result
-    result.notes += [note for one in opened for note in one.notes]
-    if result.quantisation and not result.quantisation.met:
-        result.fail_on_cost(result.quantisation)
-        result.conclude()
-    else:
-        require_room(planned, output, verify)
-        with staged(output, written_earlier) as stage:
-            write_bundle(planned.bundle, stage.path, result, verify, one_file)
-            stage.check()  # now that the files' names are known, and before the long verification
-            check_report_beside(report, output, stage.path)
-            if verify:
-                check_written(planned, stage.path, probe, budget)
-                result.conclude(required)
-            if result.passed is not False:
-                if stage.path.is_dir():
-                    write_record(stage.path, as_data(result), opened, rules, peft)
-                stage.commit()
-                result.output = output
-                if stage.kept:
-                    result.notes.append(f"Kept in {output}, and not part of this port: {some(stage.kept, 8)}.")
-    write_report(report, result, result.ledger)
-    return result
+    return delivery.of_plan(planned, opened, request, probe)

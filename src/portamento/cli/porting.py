@@ -37,7 +37,7 @@ def convert(
             "--to",
             metavar="TARGET",
             help="A library: transformers, torchaudio, flax, wenet, paddle, diffusers, ace-step, openai-whisper. "
-            "A runtime: onnx, sherpa-onnx, bpu, coreml, ctranslate2, whisper-cpp, mlx. "
+            "A runtime: onnx, sherpa-onnx, bpu, coreml, litert, ctranslate2, whisper-cpp, mlx. "
             "A container: safetensors, torch, npz, pdparams, msgpack.",
         ),
     ],
@@ -58,6 +58,7 @@ def convert(
     gradients: flags.Gradients = False,
     device: flags.Device = None,
     vary: flags.Vary = None,
+    state: flags.State = None,
     require: flags.Require = None,
     budget: flags.Budget = None,
     report: flags.Report = None,
@@ -94,6 +95,7 @@ def convert(
             gradients=gradients,
             device=device,
             vary=vary or None,
+            state=state_pairs(state),
             require=require,
             budget=budget,
             report=report,

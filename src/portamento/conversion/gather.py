@@ -15,6 +15,7 @@ from portamento.sources.adapter_files import AdapterFiles
 from portamento.sources.named import Weights, checkpoint_of, notes_of, with_classes
 from portamento.sources.source import Place, Source, take_from
 from portamento.sources.user_code import class_named
+from portamento.targets.runtimes import RUNTIMES
 from portamento.tensors import Checkpoint
 
 
@@ -56,6 +57,11 @@ def _prefixed(given: Place) -> tuple[str, Place]:
 def open_sources(
     given: Sequence[Place], weights: Weights, load_options: LoadOptions, to: str, adapter: AdapterFiles | None = None
 ) -> list[Opened]:
+    if live := [type(one).__name__ for one in given if not isinstance(one, (str, os.PathLike))]:
+        raise PortamentoError(
+            f"--to {to} takes a file, a folder or a Hub id, and not a live {live[0]}",
+            f"A live torch module goes to {', '.join(RUNTIMES)}. For another target, save it first.",
+        )
     split = [_prefixed(one) for one in given]
     if adapter and (
         any(prefix for prefix, _ in split) or (len(split) > 1 and any(class_named(one) for _, one in split))
@@ -67,9 +73,8 @@ def open_sources(
     for _, source in split:
         if class_named(source) and to.strip().lower() not in CONTAINERS:
             raise PortamentoError(
-                f"--to {to} doesn't take a class such as {source}, of which only the tensors can be written",
-                f"Targets that suit it: {', '.join(CONTAINERS)}.",
-                f"For a graph, use its framework's exporter, and then: portamento verify {source} PORT",
+                f"--to {to} doesn't take a class such as {source}",
+                f"Targets that suit it: {', '.join((*CONTAINERS, *RUNTIMES))}.",
             )
     sources = with_classes([source for _, source in split], weights, load_options, adapter=adapter)
     opened = []

@@ -1,6 +1,7 @@
 """`portamento.json`: where a port came from, and how it was checked."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 
 def write_record(
-    folder: Path, data: dict[str, Any], opened: list[Opened], rules: Recipe | None, adapter: AdapterFiles | None
+    folder: Path, data: dict[str, Any], opened: Sequence[Opened], rules: Recipe | None, adapter: AdapterFiles | None
 ) -> None:
     """`data` is the conversion's result, as --json prints it."""
     record = {
@@ -62,6 +63,8 @@ def write_record(
         "libraries": extras.versions(),
         "written": {name: describe_file(folder / name) for name in files_under(folder) if name != NAME},
     }
+    if data["export"]:
+        record["export"] = data["export"]
     if adapter:
         record["adapter"] = {file.name: describe_file(file) for file in adapter.files}
     (folder / NAME).write_text(json_text(record), encoding="utf-8")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
+from portamento.conversion.exported import Export
 from portamento.measure.sensitivity import Choice
 from portamento.model import Divergence
 from portamento.recipes.ledger import Entry, SourcePart
@@ -18,6 +19,8 @@ class Conversion(Verdict):
     ledger: list[Entry] = field(default_factory=list)
     parts: list[SourcePart] = field(default_factory=list)
     """What became of the source's files, metadata and settings. The notes name those that were left out."""
+    export: Export | None = None
+    """How it went through the framework's own exporters. None where a family's builder wrote it."""
 
     def adopt(self, verdict: Verdict) -> None:
         """Take over what verifying the written files found, beside what planning and writing did."""

@@ -10,6 +10,7 @@ from portamento.model import LoadOptions
 from portamento.recipes.adapters import refuse_lora
 from portamento.sources.source import Source, unknown_architecture
 from portamento.targets.containers import CONTAINERS
+from portamento.targets.runtimes import RUNTIMES
 from portamento.targets.target import Target
 
 # As whisper.cpp and MLX call them.
@@ -92,13 +93,17 @@ def destinations() -> dict[str, Destination]:
     found: dict[str, dict[str | None, Target]] = {}
     for family, target in sorted(_exporters(), key=lambda one: one[1].runtime):
         found.setdefault(target.name, {})[family] = target
+    for name in RUNTIMES:
+        found.setdefault(name, {})
     return {name: Destination(name, exporters) for name, exporters in found.items()}
 
 
 def is_one_file(to: str) -> bool:
     """Whether this value of --to writes a file, and not a folder, when it isn't sharded."""
-    found = destinations().get(to.strip().lower())
-    return found is not None and found.can("one_file")
+    name = to.strip().lower()
+    if name in RUNTIMES:
+        return RUNTIMES[name].one_file
+    return name in destinations() and destinations()[name].can("one_file")
 
 
 def destination_of(to: str, source: Source, load_options: LoadOptions) -> Destination:

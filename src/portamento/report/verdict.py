@@ -12,6 +12,7 @@ from portamento.errors import some
 from portamento.measure.sensitivity import Choice
 from portamento.model import Cost
 from portamento.recipes.ledger import Entry, SourcePart
+from portamento.report.export import print_export
 from portamento.report.faults import print_faults
 from portamento.report.mended import print_fix
 from portamento.report.text import assumed, count, ledger_lines, plain, section, table
@@ -132,6 +133,7 @@ def print_verdict(
             _print_rows(console, title, rows)
     if ledger:
         section(console, "Tensors", ledger_lines(ledger))
+    print_export(console, getattr(verdict, "export", None))
     section(console, "Carried", describe_carried(getattr(verdict, "parts", ())))
     for label, side in (("Reference", verdict.reference), ("Port", verdict.port)):
         section(console, label, [side.name] if side else [])

@@ -1,0 +1,1 @@
+"""Make any torch module ready for an exporter."""

@@ -1,0 +1,1 @@
+"""Export any torch module through its framework's exporters, and keep the first result that is right."""

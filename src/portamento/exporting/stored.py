@@ -1,0 +1,36 @@
+"""A stored model that no family's builder takes: a library's folder, or a graph whose precision is to change."""
+
+from portamento.conversion.gather import Gathered, Opened
+from portamento.conversion.planning import Request
+from portamento.exporting.source import ExportSource
+from portamento.families import LIBRARY
+from portamento.families.library.exporters import companions_in
+from portamento.model import LoadOptions
+from portamento.recipes.ledger import unchanged
+from portamento.sources.artifacts import open_artifact
+from portamento.targets.runtimes import Runtime
+from portamento.verification.probe import Probe
+
+
+def stored_source(
+    gathered: Gathered,
+    opened: list[Opened],
+    runtime: Runtime,
+    load_options: LoadOptions,
+    probe: Probe,
+    request: Request,
+) -> ExportSource | None:
+    """None if a family has a builder for it, or if it is nothing that can be exported."""
+    whole = gathered.whole
+    family = gathered.family(load_options)
+    if family and any(target.name == runtime.name for target in family.exporters()):
+        return None
+    if whole.format == runtime.format:
+        reference = open_artifact(whole.path, load_options, probe)
+        return ExportSource(reference, whole.path, opened, unchanged(dict(whole)).ledger)
+    if gathered.family(load_options, [LIBRARY.name]) is not LIBRARY:
+        return None
+    model = gathered.read(LIBRARY, load_options)
+    copies = companions_in(model.config.folder) if model.config.folder and runtime.file else {}
+    ledger = gathered.plan.then(LIBRARY.checked(model)).ledger
+    return ExportSource(LIBRARY.artifact(model), None, opened, ledger, copies=copies)
