@@ -77,3 +77,14 @@ class Lowering:
 class Lowered:
     choice: Choice | None
     notes: tuple[str, ...] = ()
+
+
+class Stopped(Exception):
+    """A route's failure, where the route itself knows which part of the model it failed on."""
+
+    def __init__(self, problem: str, layer: str = "", file: str = "", line: int | None = None) -> None:
+        super().__init__(problem, layer, file, line)
+        self.problem = problem
+        self.layer = layer
+        self.file = file
+        self.line = line
