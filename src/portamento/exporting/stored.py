@@ -2,12 +2,11 @@
 
 from portamento.conversion.gather import Gathered, Opened
 from portamento.conversion.planning import Request
+from portamento.exporting.graph_source import graph_source
 from portamento.exporting.source import ExportSource
 from portamento.families import LIBRARY
 from portamento.families.library.exporters import companions_in
 from portamento.model import LoadOptions
-from portamento.recipes.ledger import unchanged
-from portamento.sources.artifacts import open_artifact
 from portamento.targets.runtimes import Runtime
 from portamento.verification.probe import Probe
 
@@ -26,8 +25,7 @@ def stored_source(
     if family and any(target.name == runtime.name for target in family.exporters()):
         return None
     if whole.format == runtime.format:
-        reference = open_artifact(whole.path, load_options, probe)
-        return ExportSource(reference, whole.path, opened, unchanged(dict(whole)).ledger)
+        return graph_source(gathered, opened, runtime, load_options, probe, request)
     if gathered.family(load_options, [LIBRARY.name]) is not LIBRARY:
         return None
     model = gathered.read(LIBRARY, load_options)
