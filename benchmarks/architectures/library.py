@@ -14,25 +14,25 @@ from benchmarks.architectures.architecture import Architecture, MakeInputs, feat
 TOKENS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"abcdefghijklmnopqrstuvwxyz'"]
 LETTERS = ["<pad>", "<unk>", " ", *"abcdefghijklmnopqrstuvwxyz'"]
 
-TRANSFORMER = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
-WAV2VEC2 = TRANSFORMER | dict(
-    conv_dim=(16, 16, 16),
-    conv_kernel=(20, 8, 8),
-    conv_stride=(10, 8, 4),
-    num_conv_pos_embeddings=8,
-    num_conv_pos_embedding_groups=2,
-    vocab_size=len(TOKENS),
-    classifier_proj_size=16,
-)
-LABELS = dict(id2label=dict(enumerate(["yes", "no", "up", "down", "other"])))
-SEANET = dict(hidden_size=16, num_filters=4, upsampling_ratios=[8, 5], codebook_size=16, sampling_rate=16000)
-VOCODER = dict(
-    upsample_initial_channel=32,
-    upsample_rates=[4, 4],
-    upsample_kernel_sizes=[8, 8],
-    resblock_kernel_sizes=[3],
-    resblock_dilation_sizes=[[1, 3]],
-)
+TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+WAV2VEC2 = TRANSFORMER | {
+    "conv_dim": (16, 16, 16),
+    "conv_kernel": (20, 8, 8),
+    "conv_stride": (10, 8, 4),
+    "num_conv_pos_embeddings": 8,
+    "num_conv_pos_embedding_groups": 2,
+    "vocab_size": len(TOKENS),
+    "classifier_proj_size": 16,
+}
+LABELS = {"id2label": dict(enumerate(["yes", "no", "up", "down", "other"]))}
+SEANET = {"hidden_size": 16, "num_filters": 4, "upsampling_ratios": [8, 5], "codebook_size": 16, "sampling_rate": 16000}
+VOCODER = {
+    "upsample_initial_channel": 32,
+    "upsample_rates": [4, 4],
+    "upsample_kernel_sizes": [8, 8],
+    "resblock_kernel_sizes": [3],
+    "resblock_dilation_sizes": [[1, 3]],
+}
 SPEECH = waveform("input_values", 9600)
 CODEC = waveform("input_values", 1280, channel=True)
 
@@ -110,48 +110,64 @@ def _with_mask(make: MakeInputs) -> MakeInputs:
 
 
 RAW = _extractor("Wav2Vec2")
-DATA2VEC = WAV2VEC2 | dict(num_conv_pos_embeddings=2, conv_pos_kernel_size=5)
-CONFORMER = WAV2VEC2 | dict(conv_depthwise_kernel_size=5)
-SEW_D = WAV2VEC2 | dict(position_buckets=16)
-BERT = TRANSFORMER | dict(vocab_size=len(TOKENS), feature_projection_input_dim=32, conv_depthwise_kernel_size=5)
-PARAKEET = dict(
-    vocab_size=len(LETTERS),
-    pad_token_id=len(LETTERS) - 1,
-    encoder_config=TRANSFORMER | dict(num_mel_bins=16, subsampling_factor=4, subsampling_conv_channels=8),
-)
-MMS = WAV2VEC2 | dict(adapter_attn_dim=4, do_stable_layer_norm=True, feat_extract_norm="layer", conv_bias=True)
-AST = TRANSFORMER | LABELS | dict(num_mel_bins=32, max_length=100)
-WHISPER = LABELS | dict(
-    d_model=16,
-    encoder_layers=1,
-    encoder_attention_heads=2,
-    encoder_ffn_dim=32,
-    num_mel_bins=16,
-    max_source_positions=50,
-    classifier_proj_size=16,
-)
-XVECTOR = WAV2VEC2 | dict(tdnn_dim=(16, 16, 32), tdnn_kernel=(5, 3, 1), tdnn_dilation=(1, 2, 1), xvector_output_dim=16)
-DIARISER = WAV2VEC2 | dict(num_labels=3, use_weighted_layer_sum=True)
-ENCODEC = SEANET | dict(num_lstm_layers=1, target_bandwidths=[8.0])
-DAC = dict(encoder_hidden_size=4, decoder_hidden_size=16, downsampling_ratios=[4, 8], n_codebooks=2, codebook_size=16)
+DATA2VEC = WAV2VEC2 | {"num_conv_pos_embeddings": 2, "conv_pos_kernel_size": 5}
+CONFORMER = WAV2VEC2 | {"conv_depthwise_kernel_size": 5}
+SEW_D = WAV2VEC2 | {"position_buckets": 16}
+BERT = TRANSFORMER | {"vocab_size": len(TOKENS), "feature_projection_input_dim": 32, "conv_depthwise_kernel_size": 5}
+PARAKEET = {
+    "vocab_size": len(LETTERS),
+    "pad_token_id": len(LETTERS) - 1,
+    "encoder_config": TRANSFORMER | {"num_mel_bins": 16, "subsampling_factor": 4, "subsampling_conv_channels": 8},
+}
+MMS = WAV2VEC2 | {"adapter_attn_dim": 4, "do_stable_layer_norm": True, "feat_extract_norm": "layer", "conv_bias": True}
+AST = TRANSFORMER | LABELS | {"num_mel_bins": 32, "max_length": 100}
+WHISPER = LABELS | {
+    "d_model": 16,
+    "encoder_layers": 1,
+    "encoder_attention_heads": 2,
+    "encoder_ffn_dim": 32,
+    "num_mel_bins": 16,
+    "max_source_positions": 50,
+    "classifier_proj_size": 16,
+}
+XVECTOR = WAV2VEC2 | {
+    "tdnn_dim": (16, 16, 32),
+    "tdnn_kernel": (5, 3, 1),
+    "tdnn_dilation": (1, 2, 1),
+    "xvector_output_dim": 16,
+}
+DIARISER = WAV2VEC2 | {"num_labels": 3, "use_weighted_layer_sum": True}
+ENCODEC = SEANET | {"num_lstm_layers": 1, "target_bandwidths": [8.0]}
+DAC = {
+    "encoder_hidden_size": 4,
+    "decoder_hidden_size": 16,
+    "downsampling_ratios": [4, 8],
+    "n_codebooks": 2,
+    "codebook_size": 16,
+}
 MIMI = TRANSFORMER | SEANET
-MIMI |= dict(num_key_value_heads=2, codebook_dim=8, vector_quantization_hidden_dimension=8)
-MIMI |= dict(num_quantizers=3, upsample_groups=16, sliding_window=20)
-UNIVNET = dict(
-    model_in_channels=8,
-    model_hidden_channels=8,
-    num_mel_bins=16,
-    resblock_kernel_sizes=[3, 3],
-    resblock_stride_sizes=[4, 4],
-    resblock_dilation_sizes=[[1, 3], [1, 3]],
-    kernel_predictor_num_blocks=1,
-    kernel_predictor_hidden_channels=16,
-)
-VITS = VOCODER | dict(vocab_size=len(LETTERS), hidden_size=16, num_hidden_layers=1, ffn_dim=32, flow_size=16)
-VITS |= dict(spectrogram_bins=17, depth_separable_num_layers=1, duration_predictor_num_flows=2)
-VITS |= dict(prior_encoder_num_flows=1, prior_encoder_num_wavenet_layers=1, posterior_encoder_num_wavenet_layers=1)
-MOONSHINE = dict(hidden_size=32, intermediate_size=32, encoder_num_hidden_layers=1, encoder_num_attention_heads=2)
-MOONSHINE |= dict(decoder_num_attention_heads=2)
+MIMI |= {"num_key_value_heads": 2, "codebook_dim": 8, "vector_quantization_hidden_dimension": 8}
+MIMI |= {"num_quantizers": 3, "upsample_groups": 16, "sliding_window": 20}
+UNIVNET = {
+    "model_in_channels": 8,
+    "model_hidden_channels": 8,
+    "num_mel_bins": 16,
+    "resblock_kernel_sizes": [3, 3],
+    "resblock_stride_sizes": [4, 4],
+    "resblock_dilation_sizes": [[1, 3], [1, 3]],
+    "kernel_predictor_num_blocks": 1,
+    "kernel_predictor_hidden_channels": 8,
+}
+VITS = VOCODER | {"vocab_size": len(LETTERS), "hidden_size": 16, "num_hidden_layers": 1, "ffn_dim": 32, "flow_size": 16}
+VITS |= {"spectrogram_bins": 17, "depth_separable_num_layers": 1, "duration_predictor_num_flows": 2}
+VITS |= {"prior_encoder_num_flows": 1, "prior_encoder_num_wavenet_layers": 1, "posterior_encoder_num_wavenet_layers": 1}
+MOONSHINE = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "encoder_num_hidden_layers": 1,
+    "encoder_num_attention_heads": 2,
+}
+MOONSHINE |= {"decoder_num_attention_heads": 2}
 
 LIBRARY = {
     "data2vec-audio": _entry("CTC", "Data2VecAudioForCTC", DATA2VEC, SPEECH, _ctc_processor),
@@ -188,7 +204,7 @@ LIBRARY = {
     "mimi": _entry("codec", "MimiModel", MIMI, CODEC, _extractor("Encodec", sampling_rate=16000)),
     # SpeechT5's vocoder is published with no processor.
     "hifi-gan": _entry(
-        "vocoder", "SpeechT5HifiGan", VOCODER | dict(model_in_dim=16), features("spectrogram", 24, 16), None
+        "vocoder", "SpeechT5HifiGan", VOCODER | {"model_in_dim": 16}, features("spectrogram", 24, 16), None
     ),
     "univnet": _entry(
         "vocoder",
