@@ -37,5 +37,7 @@ class Export:
     inputs: dict[str, list[int | str]] = field(default_factory=dict)
     """Their shapes, with a free axis by its name."""
     outputs: list[str] = field(default_factory=list)
+    state: dict[str, str] = field(default_factory=dict)
+    """For a step model: the output that is fed back into each of these inputs."""
     lengths: list[Length] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)

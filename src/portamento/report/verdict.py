@@ -131,9 +131,10 @@ def print_verdict(
     for title, rows in (("Layer", verdict.layers), ("Loss or gradient", verdict.gradients)):
         if rows:
             _print_rows(console, title, rows)
-    if ledger:
+    export = getattr(verdict, "export", None)
+    if ledger and not (export and export.route is None):  # with no file, nothing became of any tensor
         section(console, "Tensors", ledger_lines(ledger))
-    print_export(console, getattr(verdict, "export", None))
+    print_export(console, export)
     section(console, "Carried", describe_carried(getattr(verdict, "parts", ())))
     for label, side in (("Reference", verdict.reference), ("Port", verdict.port)):
         section(console, label, [side.name] if side else [])

@@ -46,6 +46,8 @@ class Probe:
     vary: tuple[Variation, ...] = VARIATIONS
     state: dict[str, str] = field(default_factory=dict)
     """For a model that takes a stream a step at a time: the output that is fed back into each of these inputs."""
+    reference_state: dict[str, str] = field(default_factory=dict)
+    """The same for the reference, in its own names, where it is known to be a step model too."""
     files: list[Path] = field(default_factory=list)
     """All that it is read from, which no output may replace."""
     sample_rate: int | None = None

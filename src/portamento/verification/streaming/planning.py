@@ -50,6 +50,7 @@ class Planner:
         self._model, self._reference, self._port, self._probe = reference, reference.runner, port, probe
         self._signatures = Signature.of(reference.runner), Signature.of(port)
         self._reference_state, self._state = split_state(probe.state, *self._signatures)
+        self._reference_state |= probe.reference_state
         self._troubles: tuple[list[str], list[str]] = [], []
         """What the reference and the port raised."""
 

@@ -18,8 +18,8 @@ class Flat(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, call: Call, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         super().__init__()
         for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(self)[table] = getattr(model, table)
-        vars(self).update(_model=model, _call=call, _inputs=tuple(inputs), _outputs=tuple(outputs))
+            self.__dict__[table] = getattr(model, table)
+        self.__dict__.update(_model=model, _call=call, _inputs=tuple(inputs), _outputs=tuple(outputs))
         self.training = False
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
