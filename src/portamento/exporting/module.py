@@ -8,20 +8,26 @@ from portamento.backends.export import Exportable
 from portamento.backends.structure import call_with
 from portamento.errors import PortamentoError
 from portamento.exporting.attempts import Attempt
-from portamento.exporting.naming import input_names, output_names
+from portamento.exporting.naming import Names
 from portamento.exporting.source import ExportSource
-from portamento.model import Overrides, Runner
+from portamento.model import LoadedModel, Overrides
+from portamento.model.altered import Altered
 
 
-def require_torch(reference: Runner) -> None:
-    if reference.framework != "torch":
+def load_reference(source: ExportSource, device: str | None) -> LoadedModel:
+    """In evaluation mode, whatever mode the user's module is left in."""
+    reference = source.reference.load(device)
+    if reference.runner.framework != "torch":
         raise PortamentoError(
-            f"only a PyTorch model can be exported so, and this is {reference.description}",
+            f"only a PyTorch model can be exported so, and this is {reference.runner.description}",
             "Use its own framework's exporter, and then: portamento verify SOURCE PORT",
         )
+    if reference.runner.training:
+        return replace(reference, runner=Altered(reference.runner, Overrides(evaluate=True)))
+    return reference
 
 
-def exportable_of(source: ExportSource, reference: Runner, attempt: Attempt, options: Mapping[str, Any]) -> Exportable:
+def exportable_of(source: ExportSource, names: Names, attempt: Attempt, options: Mapping[str, Any]) -> Exportable:
     """With a new copy of the model, since an exporter may leave its marks on one."""
     from portamento.backends.torch.export.copying import inference_copy
     from portamento.backends.torch.export.flat import Flat
@@ -31,9 +37,7 @@ def exportable_of(source: ExportSource, reference: Runner, attempt: Attempt, opt
     def call(model: Any, tensors: Mapping[str, Any]) -> Any:
         return call_with(model, model.forward, {**tensors, **constants})
 
-    results = reference.run(attempt.example, overrides=Overrides(evaluate=reference.training))
-    inputs = input_names(reference.input_names(attempt.example))
-    outputs = output_names((name for name in results if name not in reference.auxiliary), inputs.values())
+    inputs, outputs = names.inputs, names.outputs
     return Exportable(
         Flat(inference_copy(source.reference.native()), call, list(inputs), list(outputs)),
         {inputs[name]: values for name, values in attempt.example.items()},

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from portamento.backends.export import BATCH
-from portamento.conversion.exported import Export, Length
+from portamento.conversion.exported import Export
 from portamento.conversion.planning import Request
 from portamento.conversion.result import Conversion
 from portamento.errors import PortamentoError
-from portamento.exporting.attempts import fixed_attempts, free_attempts
-from portamento.exporting.axes import Shapes, find_shapes
+from portamento.exporting.attempts import Attempt, fixed_attempts, free_attempts
+from portamento.exporting.axes import find_shapes
 from portamento.exporting.example import example_for
-from portamento.exporting.module import require_torch
+from portamento.exporting.module import load_reference
 from portamento.exporting.precision import lower, scheme_for
 from portamento.exporting.search import Candidate, Search, clear, verify_written
 from portamento.exporting.source import ExportSource
+from portamento.exporting.streams import one_call, step_call
+from portamento.exporting.telling import describe, no_route, only_fixed
 from portamento.formats.scratch import Scratch
-from portamento.model import Divergence
 from portamento.model.facts import typed_choices
 from portamento.recipes.recipe import Recipe
 from portamento.targets.runtimes import FIXED_LENGTH, Runtime
@@ -63,7 +63,7 @@ def export(source: ExportSource, request: ExportRequest, probe: Probe, place: Pa
         with Scratch() as folder:
             exact = Path(folder, f"float32.{request.runtime.format}")
             if kept := _export_in_float32(source, request, probe, exact, result):
-                _lower(source, request, kept.attempt.probe, request.runtime.graph_in(exact), place, result)
+                _lower(source, request, kept.probe, request.runtime.graph_in(exact), place, result)
     return result
 
 
@@ -82,57 +82,35 @@ def _lower(
 def _export_in_float32(
     source: ExportSource, request: ExportRequest, probe: Probe, place: Path, result: Conversion
 ) -> Candidate | None:
-    reference = source.reference.load(probe.devices[0])
-    require_torch(reference.runner)
+    reference = load_reference(source, probe.devices[0])
     request.runtime.routes()  # a missing extra is told before the model is run
-    shapes = find_shapes(reference.runner, example_for(reference, probe))
-    search = Search(source, reference.runner, request.runtime, request.options, request.verify)
-    result.export = Export(stops=search.stops)
     asked = request.options.get(FIXED_LENGTH)
-    kept = None if asked else search.first_right(free_attempts(shapes, probe), place)
-    if kept is None:
-        length = None if isinstance(asked, bool) else asked
+    length = None if isinstance(asked, bool) else asked
+    step = step_call(reference.runner, probe) if probe.state else None
+    if step:
+        if length:
+            raise PortamentoError(
+                f"--option {FIXED_LENGTH}={length} doesn't go with --state", "Give a chunk that long."
+            )
+        probe = one_call(step)
+        result.notes += step.notes
+    search = Search(source, reference.runner, request.runtime, request.options, request.verify, step)
+    result.export = Export(stops=search.stops)
+    shapes = find_shapes(reference.runner, example_for(reference, probe))
+    if step and step.growing:
+        kept = search.first_right([Attempt(step.later, step.growing, probe)], place)
+    elif asked or not (kept := search.first_right(free_attempts(shapes, probe), place)):
         kept = search.first_right(fixed_attempts(shapes, probe, length), place)
-        accepted = request.runtime.usually_fixed if asked is None else asked
+        accepted = bool(request.runtime.usually_fixed or step) if asked is None else asked
         if kept and shapes.timing and not accepted:
             clear(place)
-            result.fail("outputs", _only_fixed(kept, shapes))
+            result.fail("outputs", only_fixed(kept, shapes, search.stops))
             return None
     if kept is None:
-        result.fail("outputs", _no_route(search))
+        result.fail("outputs", no_route(search.stops))
         return None
-    _describe(kept, shapes, result.export)
+    describe(kept, shapes, result.export)
     result.notes += kept.written.notes
     if kept.verdict is not None and not request.scheme:
         result.adopt(kept.verdict)
     return kept
-
-
-def _only_fixed(kept: Candidate, shapes: Shapes) -> Divergence:
-    assert shapes.timing and shapes.time
-    fix = f"Accept that with --option {FIXED_LENGTH}={shapes.timing.length}, or give another length."
-    evidence = f"By {kept.route.name}, it is right for exactly {shapes.timing.length:,} {shapes.time.name}."
-    return Divergence(_stopping_layer([]), "only a fixed length works", fix, (evidence,))
-
-
-def _stopping_layer(layers: list[str]) -> str:
-    return next(filter(None, layers), "the model")
-
-
-def _no_route(search: Search) -> Divergence:
-    fix = "Write the line that is named in another way, or export the model without that layer."
-    return Divergence(_stopping_layer([stop.layer for stop in search.stops]), "no route gives a right export", fix)
-
-
-def _describe(kept: Candidate, shapes: Shapes, export: Export) -> None:
-    axes = kept.written.axes
-    export.route = kept.route.name
-    export.outputs = list(kept.outputs)
-    for name, shape in kept.inputs.items():
-        free = {axis.places[name]: axis.name for axis in axes if name in axis.places}
-        export.inputs[name] = [free.get(at, length) for at, length in enumerate(shape)]
-    export.lengths = [Length(axis.name, axis.least, axis.most, axis.multiple) for axis in axes]
-    if shapes.time and all(axis.name == BATCH for axis in axes):
-        name, at = next(iter(shapes.time.places.items()))
-        length = kept.attempt.example[name].shape[at]
-        export.lengths.append(Length(shapes.time.name, length, length))

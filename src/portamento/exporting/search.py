@@ -10,11 +10,12 @@ from portamento import progress
 from portamento.backends.export import Exportable, Route, Written
 from portamento.conversion.exported import Stop
 from portamento.errors import MissingExtra, PortamentoError, raise_if_out_of_memory
-from portamento.exporting import stops
 from portamento.exporting.attempts import Attempt
 from portamento.exporting.module import exportable_of
+from portamento.exporting.naming import Names, names_for
 from portamento.exporting.silence import silenced
 from portamento.exporting.source import ExportSource
+from portamento.exporting.streams import StepCall, over_a_stream
 from portamento.model import CannotRun, LoadOptions, Runner
 from portamento.sources.artifacts import open_artifact
 from portamento.targets.runtimes import Runtime
@@ -27,10 +28,10 @@ from portamento.verification.verdict import Verdict
 class Candidate:
     route: Route
     attempt: Attempt
-    inputs: Mapping[str, tuple[int, ...]]
-    """The shapes that it was exported on, by the file's names."""
-    outputs: tuple[str, ...]
+    names: Names
     written: Written
+    probe: Probe
+    """What its verdict is on."""
     verdict: Verdict | None
     """None with --no-verify."""
 
@@ -74,8 +75,8 @@ class Search:
     runtime: Runtime
     options: Mapping[str, Any]
     verify: bool
+    step: StepCall | None = None
     stops: list[Stop] = field(default_factory=list)
-    wrong: list[Verdict] = field(default_factory=list)
 
     def first_right(self, attempts: Iterable[Attempt], place: Path) -> Candidate | None:
         """Its files are at `place`."""
@@ -88,26 +89,31 @@ class Search:
         return None
 
     def _try(self, route: Route, attempt: Attempt, place: Path) -> Candidate | None:
-        exportable = exportable_of(self.source, self.reference, attempt, self.options)
+        from portamento.exporting import stops  # which needs torch
+
+        names = names_for(self.reference, attempt.example, self.step.output_names if self.step else {})
+        exportable = exportable_of(self.source, names, attempt, self.options)
         written = self._write(route, exportable, place)
-        if written is None:
+        if isinstance(written, Exception):
+            self.stops.append(stops.raised(route, exportable, written))
             return None
         add_companions(self.source, place)
-        try:
-            verdict = verify_written(self.source, place, attempt.probe, None) if self.verify else None
-        except (MissingExtra, MemoryError, OSError):
-            raise
-        except (PortamentoError, CannotRun) as error:  # the file doesn't load, or doesn't run
-            self.stops.append(stops.raised(route, exportable, error))
-            return None
-        if verdict is not None and not (verdict.passed and verdict.levels.outputs == "passed"):
-            self.stops.append(stops.diverged(route, exportable, verdict))
-            self.wrong.append(verdict)
-            return None
-        shapes = {name: values.shape for name, values in exportable.inputs.items()}
-        return Candidate(route, attempt, shapes, exportable.outputs, written, verdict)
+        probes = [attempt.probe, over_a_stream(self.step, names)] if self.step else [attempt.probe]
+        verdict = None
+        for probe in probes if self.verify else ():
+            try:
+                verdict = verify_written(self.source, place, probe, None)
+            except (MissingExtra, MemoryError, OSError):
+                raise
+            except (PortamentoError, CannotRun) as error:  # the file doesn't load, or doesn't run
+                self.stops.append(stops.unusable(route, exportable, error))
+                return None
+            if not verdict.passed or verdict.levels.outputs != "passed":
+                self.stops.append(stops.diverged(route, exportable, verdict))
+                return None
+        return Candidate(route, attempt, names, written, probes[-1], verdict)
 
-    def _write(self, route: Route, exportable: Exportable, place: Path) -> Written | None:
+    def _write(self, route: Route, exportable: Exportable, place: Path) -> Written | Exception:
         graph = make_room(self.runtime, place)
         try:
             with progress.task(f"Exporting by {route.name}"), silenced():
@@ -116,5 +122,4 @@ class Search:
             raise
         except Exception as error:  # an exporter may raise anything
             raise_if_out_of_memory(error)
-            self.stops.append(stops.raised(route, exportable, error))
-            return None
+            return error

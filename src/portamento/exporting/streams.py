@@ -7,6 +7,7 @@ import numpy as np
 
 from portamento.backends.export import FreeAxis
 from portamento.errors import PortamentoError, some, suggest
+from portamento.exporting.naming import Names
 from portamento.model import Arrays, CannotRun, Runner
 from portamento.speech.audio import around_the_peak
 from portamento.verification.probe import Probe
@@ -21,6 +22,8 @@ _GIVE_A_CALL = "Give one call's inputs, with zeros for its states: --inputs FILE
 class StepCall:
     """Inputs go by the names that `forward` has for them."""
 
+    probe: Probe
+    """As the user gave it."""
     first: Arrays
     """A chunk, and the states that a stream starts with."""
     later: Arrays
@@ -54,13 +57,17 @@ def step_call(reference: Runner, probe: Probe) -> StepCall:
             "The file has no defaults, so start a stream with the state that the model would make."
         )
     names = {output: _output_name(name, output, asked) for name, output in state.items()}
-    return StepCall(first, later, state, names, _growing(first, later), tuple(notes))
+    return StepCall(probe, first, later, state, names, _growing(first, later), tuple(notes))
 
 
-def over_a_stream(probe: Probe, call: StepCall, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> Probe:
-    """`inputs` and `outputs` give the file's name for each of the model's."""
-    state = {inputs[name]: outputs[output] for name, output in call.state.items()}
-    return replace(probe, inputs=call.first, audio=[], texts=[], spans=[], state=state, reference_state=dict(call.state))
+def one_call(call: StepCall) -> Probe:
+    return replace(call.probe, inputs=call.later, audio=[], texts=[], spans=[], state={})
+
+
+def over_a_stream(call: StepCall, names: Names) -> Probe:
+    state = {names.inputs[name]: names.outputs[output] for name, output in call.state.items()}
+    inputs = None if call.probe.inputs is None else call.first  # with none, a waveform is the probe's speech
+    return replace(call.probe, inputs=inputs, state=state, reference_state=dict(call.state))
 
 
 def _own_name(signature: Signature, name: str, output: str) -> str:

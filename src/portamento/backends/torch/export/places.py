@@ -22,7 +22,11 @@ from portamento.backends.export import Exportable
 from portamento.backends.torch.export.program import example_of
 from portamento.backends.torch.noise import name_of
 
-_NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parents[3], Path(inspect.__file__).with_name("contextlib.py"))
+_NOT_THE_MODEL = (
+    Path(torch.__file__).parent,
+    Path(__file__).parents[3],
+    Path(inspect.__file__).with_name("contextlib.py"),
+)
 # As Python and torch.export write a frame, and as TorchScript does.
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)|^(\S[^\n(]*\.py)\((\d+)\):', re.MULTILINE)
 _OPERATOR = re.compile(r"(?:aten|prims?)(?:::|\.)(\w+)|(?:node|op|operator|function):? '?(\w+)", re.IGNORECASE)
