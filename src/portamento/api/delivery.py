@@ -17,9 +17,11 @@ from portamento.formats.staging import Stage, staged
 from portamento.recipes.recipe import Recipe
 from portamento.report.data import as_data
 from portamento.report.files import check_report_beside, write_report
+from portamento.room import require_disk
 from portamento.sources.adapter_files import AdapterFiles
 from portamento.sources.classes import showing_tracebacks
 from portamento.sources.source import Place
+from portamento.tensors.dtypes import FLOAT32
 from portamento.verification.probe import Probe
 from portamento.verification.verdict import Level
 
@@ -52,6 +54,8 @@ class Delivery:
         return result
 
     def of_export(self, source: ExportSource, request: ExportRequest, probe: Probe) -> Conversion:
+        nbytes = sum(tensor.size for tensor in source.reference.weights().values()) * FLOAT32.itemsize
+        require_disk(self.output, nbytes, "the port", "Free some space, or write it to another disk.")
         with staged(self.output, written_earlier) as stage, showing_tracebacks(source.reference):
             result = export(source, request, probe, stage.path)
             if request.verify or result.first_divergence:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from portamento.backends.export import Exportable
+from portamento.backends.modules import in_precision
 from portamento.backends.structure import call_with
 from portamento.errors import PortamentoError
 from portamento.exporting.attempts import Attempt
@@ -12,6 +13,7 @@ from portamento.exporting.naming import Names
 from portamento.exporting.source import ExportSource
 from portamento.model import LoadedModel, Overrides
 from portamento.model.altered import Altered
+from portamento.tensors.dtypes import FLOAT32
 
 
 def load_reference(source: ExportSource, device: str | None) -> LoadedModel:
@@ -40,9 +42,15 @@ def exportable_of(source: ExportSource, names: Names, attempt: Attempt, options:
     inputs, outputs = names.inputs, names.outputs
     return Exportable(
         Flat(inference_copy(source.reference.native()), call, list(inputs), list(outputs)),
-        {inputs[name]: values for name, values in attempt.example.items()},
+        {inputs[name]: in_precision(values, FLOAT32) for name, values in attempt.example.items()},
         tuple(outputs.values()),
         tuple(replace(axis, places={inputs[name]: at for name, at in axis.places.items()}) for axis in attempt.axes),
         options,
         source.metadata,
     )
+
+
+def tensors_read_by(source: ExportSource, names: Names, attempt: Attempt) -> dict[str, bool]:
+    from portamento.backends.torch.export.usage import tensors_read
+
+    return tensors_read(exportable_of(source, names, attempt, {}))

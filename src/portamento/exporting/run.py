@@ -12,7 +12,8 @@ from portamento.errors import PortamentoError
 from portamento.exporting.attempts import Attempt, fixed_attempts, free_attempts
 from portamento.exporting.axes import find_shapes
 from portamento.exporting.example import example_for
-from portamento.exporting.module import load_reference
+from portamento.exporting.ledger import as_exported
+from portamento.exporting.module import load_reference, tensors_read_by
 from portamento.exporting.precision import lower, scheme_for
 from portamento.exporting.search import Candidate, Search, clear, verify_written
 from portamento.exporting.source import ExportSource
@@ -110,6 +111,7 @@ def _export_in_float32(
         result.fail("outputs", no_route(search.stops))
         return None
     describe(kept, shapes, result.export)
+    result.ledger = as_exported(source.ledger, tensors_read_by(source, kept.names, kept.attempt))
     result.notes += kept.written.notes
     if kept.verdict is not None and not request.scheme:
         result.adopt(kept.verdict)

@@ -128,7 +128,7 @@ def _feedback(asked: Mapping[str, str], given: Arrays, outputs: Arrays) -> dict[
     found |= likely_outputs({name: values.shape for name, values in members.items()}, spare, {})
     if lacking := [name for name in to_find if not any(f"{one}.".startswith(f"{name}.") for one in found)]:
         raise PortamentoError(
-            f"--state {lacking[0]}={asked[lacking[0]]}: the model's outputs have no names, and none is plainly that one",
+            f"--state {lacking[0]}={asked[lacking[0]]}: the outputs have no names, and none is plainly that one",
             f"Give its position, from 0. The outputs are {some(outputs, MOST_LISTED)}.",
         )
     return found
