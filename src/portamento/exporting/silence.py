@@ -11,7 +11,7 @@ from pathlib import Path
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    if os.environ.get("PORTAMENTO_DEBUG"):
+    if os.environ.get("PORTAMENTO_EXPORT_LOG"):
         yield
         return
     with ExitStack() as undo:

@@ -44,7 +44,7 @@ def only_fixed(kept: Candidate, shapes: Shapes, stops: Sequence[Stop]) -> Diverg
 def no_route(stops: Sequence[Stop]) -> Divergence:
     fix = "Write that line with other operators, or export the model without that step and do it in your own code."
     if not any(stop.line for stop in stops):
-        fix = "Export the model's parts one by one, to find which it is. PORTAMENTO_DEBUG=1 shows the exporters' logs."
+        fix = "Export the model's parts one by one to find the cause. PORTAMENTO_EXPORT_LOG=1 shows the logs."
     return _at_the_likeliest(stops, "no route gives a right export", fix, ())
 
 
