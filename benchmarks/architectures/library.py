@@ -161,6 +161,8 @@ UNIVNET = {
 VITS = VOCODER | {"vocab_size": len(LETTERS), "hidden_size": 16, "num_hidden_layers": 1, "ffn_dim": 32, "flow_size": 16}
 VITS |= {"spectrogram_bins": 17, "depth_separable_num_layers": 1, "duration_predictor_num_flows": 2}
 VITS |= {"prior_encoder_num_flows": 1, "prior_encoder_num_wavenet_layers": 1, "posterior_encoder_num_wavenet_layers": 1}
+# With noise, a file could not be compared with the model in its own runtime.
+VITS |= {"noise_scale": 0.0, "noise_scale_duration": 0.0}
 MOONSHINE = {
     "hidden_size": 32,
     "intermediate_size": 32,
