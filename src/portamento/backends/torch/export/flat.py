@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from portamento.backends.outputs import Outputs
+from portamento.backends.torch.export.spectra import RealOperators, demote_complex_weights, traced_input
 
 Call = Callable[[torch.nn.Module, Mapping[str, torch.Tensor]], Any]
 """Calls the model with its inputs, by the names that its runner knows them by."""
@@ -17,15 +18,18 @@ class Flat(torch.nn.Module):
 
     def __init__(self, model: torch.nn.Module, call: Call, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         super().__init__()
+        demote_complex_weights(model)
         for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             self.__dict__[table] = getattr(model, table)
         self.__dict__.update(_model=model, _call=call, _inputs=tuple(inputs), _outputs=tuple(outputs))
         self.training = False
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        result = self._call(self._model, dict(zip(self._inputs, tensors, strict=True)))
-        values = Outputs(result, _as_tensor, lambda value: isinstance(value, torch.nn.Module)).values
-        return tuple(_real(values[name]) for name in self._outputs)
+        inputs = dict(zip(self._inputs, map(traced_input, tensors), strict=True))
+        with RealOperators():
+            result = self._call(self._model, inputs)
+            values = Outputs(result, _as_tensor, lambda value: isinstance(value, torch.nn.Module)).values
+            return tuple(_real(values[name]) for name in self._outputs)
 
 
 def _as_tensor(value: Any) -> torch.Tensor | None:
