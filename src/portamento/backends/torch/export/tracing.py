@@ -1,0 +1,98 @@
+"""How a model's Python is run while an exporter watches."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.nn.modules import transformer
+from torch.overrides import TorchFunctionMode
+
+from portamento.backends.torch.export.builtins import SymbolicBuiltins
+from portamento.backends.torch.export.checks import checks_on_numbers_passed, passing_answer
+from portamento.backends.torch.export.scalars import Scalars, settings_in
+
+Rewrites = Mapping[str, Callable[..., Any]]
+"""By the name of a torch function or method, what to call in its place. That may return NotImplemented."""
+
+
+class Rewriting(TorchFunctionMode):
+    def __init__(self, rewrites: Rewrites) -> None:
+        super().__init__()
+        self._rewrites = rewrites
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        rewrite = self._rewrites.get(getattr(function, "__name__", ""))
+        result = rewrite(*args, **kwargs) if rewrite else NotImplemented
+        return function(*args, **kwargs) if result is NotImplemented else result
+
+
+def _causal_if_told(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """torch looks at the mask's values, only to choose a quicker kernel."""
+    return is_causal is True
+
+
+@contextmanager
+def plain_layers() -> Iterator[None]:
+    """No gradients, no compiled code, and none of attention's fused kernels, which no exporter knows."""
+    with ExitStack() as undo:
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        undo.enter_context(patch.object(transformer, "_detect_is_causal_mask", _causal_if_told))
+        undo.enter_context(torch.no_grad())
+        yield
+
+
+class _Lengths(TorchFunctionMode):
+    """Answers the questions about values that need no data."""
+
+    def __init__(self, scalars: Scalars, builtins: SymbolicBuiltins) -> None:
+        super().__init__()
+        self._scalars = scalars
+        self._builtins = builtins
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        caller = sys._getframe(1)
+        self._builtins.lend(caller.f_globals, caller.f_code.co_filename)
+        spelled = getattr(function, "__name__", "")
+        if spelled == "__bool__" and (known := self._scalars.truth(args[0])) is not None:
+            return known
+        if spelled in ("__bool__", "equal", "allclose") and (answer := passing_answer(caller)) is not None:
+            return answer
+        if spelled in ("item", "__index__", "__int__") and (number := self._scalars.number(args[0])) is not args[0]:
+            return number if spelled == "item" else int(number)
+        name = spelled[2:-2] if spelled.startswith("__") else spelled
+        result = function(*self._scalars.with_sizes(name, args), **kwargs)
+        self._scalars.follow(name, args, kwargs, result)
+        return result
+
+
+@contextmanager
+def lengths_followed(module: torch.nn.Module, rewrites: Rewrites) -> Iterator[None]:
+    """While torch.export calls `module`, what its code works out from lengths stays a formula of them."""
+    settings = list(settings_in(module))
+    forward = module.forward
+
+    def followed(*tensors: torch.Tensor) -> Any:
+        scalars = Scalars()
+        for layer, name, value in settings:  # torch.export has put its own tensors there by now
+            scalars.learn(getattr(layer, name), value)
+        with (
+            SymbolicBuiltins() as builtins,
+            checks_on_numbers_passed(),
+            Rewriting(rewrites),
+            _Lengths(scalars, builtins),
+        ):
+            for kind in {type(layer) for layer in module.modules()} | {type(vars(module).get("_model", module))}:
+                code = inspect.unwrap(inspect.getattr_static(kind, "forward"))
+                if inspect.isfunction(code):
+                    builtins.lend(code.__globals__, code.__code__.co_filename)
+            return forward(*tensors)
+
+    with patch.dict(vars(module), forward=followed):
+        yield
