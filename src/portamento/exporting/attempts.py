@@ -1,12 +1,19 @@
 """The shapes that a model is exported with, from the freest to one fixed length."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from portamento.backends.export import FreeAxis
-from portamento.exporting.axes import Shapes
-from portamento.model import Arrays
+from portamento.errors import PortamentoError
+from portamento.exporting.axes import FreeLength, Shapes
+from portamento.model import Arrays, Case
+from portamento.targets.runtimes import FIXED_LENGTH
 from portamento.verification.probe import Probe
+from portamento.verification.probe.trying import accepts
+
+_EXAMPLE_BATCH = 2  # exporters take an axis of 1 for a constant
+_DEFAULT_SECONDS = 5
+_DEFAULT_FRAMES = 500
 
 
 @dataclass(frozen=True)
@@ -20,13 +27,57 @@ class Attempt:
 
 
 def free_attempts(shapes: Shapes, probe: Probe) -> Iterator[Attempt]:
-    if shapes.time and shapes.batch:
-        yield Attempt(shapes.example, (shapes.batch, shapes.time), probe)
-    if shapes.time:
-        yield Attempt(shapes.example, (shapes.time,), probe)
+    """A model of one length may still have a free batch."""
+    choices = [shapes.lengths]
+    if shapes.along and shapes.others:
+        choices.append((shapes.along,))
+    for free in choices:
+        if shapes.batch:
+            yield _free(shapes, free, shapes.batch, probe)
+        if free:
+            yield _free(shapes, free, None, probe)
+
+
+def _free(shapes: Shapes, free: Sequence[FreeLength], batch: FreeAxis | None, probe: Probe) -> Attempt:
+    example = shapes.with_padding(shapes.unpadded(free, _EXAMPLE_BATCH if batch else None), free)
+    axes = tuple(length.axis for length in free)
+    return Attempt(example, (batch, *axes) if batch else axes, probe)
 
 
 def fixed_attempts(shapes: Shapes, probe: Probe, length: int | None) -> Iterator[Attempt]:
     """`length` is the one that the user asked for."""
-    example = shapes.timing.resize(shapes.example, length) if shapes.timing and length else shapes.example
-    yield Attempt(example, (), replace(probe, inputs=example, audio=[], texts=[], spans=[]))
+    given, along = shapes.given[0].inputs, shapes.along
+    if along is None:
+        if length and length not in given[shapes.main].shape:
+            raise PortamentoError(
+                f"--option {FIXED_LENGTH}={length} can't be met: the model takes only {given[shapes.main].shape}",
+                "Leave it out.",
+            )
+        yield Attempt(shapes.with_padding(given, shapes.others), (), probe)
+        return
+    length = length or _default_length(along, probe)
+    cases = [_of_length(case, along, length) for case in shapes.given]
+    if not accepts(shapes.reference, cases[0].inputs):
+        raise PortamentoError(
+            f"the model doesn't take {length:,} {along.unit}",
+            f"Give a length that it takes, such as --option {FIXED_LENGTH}={along.lengths.up(length + 1)}",
+        )
+    fixed = replace(probe, inputs=cases[0].inputs, traced=None, audio=[], texts=[], spans=[], further=cases[1:])
+    yield Attempt(shapes.with_padding(cases[0].inputs, shapes.lengths), (), fixed)
+
+
+def _of_length(case: Case, along: FreeLength, length: int) -> Case:
+    if along.of(case.inputs) == length:
+        return case
+    return Case(f"{case.name}, as {length:,} {along.unit}", along.resized(case.inputs, length), length=length)
+
+
+def _default_length(along: FreeLength, probe: Probe) -> int:
+    """That of the user's inputs. A recording's own length is an accident, so a round one stands for it."""
+    given = along.timing.length
+    if probe.inputs is not None or probe.traced or probe.samples:
+        return given
+    if along.unit == "samples":
+        return along.lengths.up(_DEFAULT_SECONDS * probe.rate)
+    leading = 10 ** (len(str(given)) - 1)
+    return along.lengths.up(min(given // leading * leading, _DEFAULT_FRAMES))

@@ -11,7 +11,7 @@ from portamento.conversion.result import Conversion
 from portamento.errors import PortamentoError
 from portamento.exporting.attempts import Attempt, fixed_attempts, free_attempts
 from portamento.exporting.axes import find_shapes
-from portamento.exporting.example import example_for
+from portamento.exporting.example import given_cases
 from portamento.exporting.ledger import as_exported
 from portamento.exporting.module import load_reference, tensors_read_by
 from portamento.exporting.precision import lower, scheme_for
@@ -97,7 +97,7 @@ def _export_in_float32(
         result.notes += step.notes
     search = Search(source, reference.runner, request.runtime, request.options, request.verify, step)
     result.export = Export(stops=search.stops)
-    shapes = find_shapes(reference.runner, example_for(reference, probe))
+    shapes = find_shapes(reference.runner, given_cases(reference, probe))
     if step and step.growing:
         kept = search.first_right([Attempt(step.later, step.growing, probe)], place)
     elif asked or not (kept := search.first_right(free_attempts(shapes, probe), place)):

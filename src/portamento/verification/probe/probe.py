@@ -41,6 +41,8 @@ class Probe:
     """Arguments of a live model that aren't arrays."""
     traced: list[Case] | None = None
     """The cases of a trace that was given as the inputs."""
+    further: list[Case] = field(default_factory=list)
+    """Cases to run after the others, whatever `vary` says."""
     devices: tuple[str | None, str | None] = (None, None)
     gradients: bool = False
     vary: tuple[Variation, ...] = VARIATIONS
@@ -94,6 +96,9 @@ class Probe:
 
     def cases(self, reference: LoadedModel, port: LoadedModel | None = None, whole: bool = False) -> list[Case]:
         """With `whole`, every layer is kept on all of each input, however large, as a trace needs."""
+        return [*self._usual_cases(reference, port, whole), *self.further]
+
+    def _usual_cases(self, reference: LoadedModel, port: LoadedModel | None, whole: bool) -> list[Case]:
         models = [reference, port] if port else [reference]
         if self.traced:
             return self._wanted(self.traced)
