@@ -46,7 +46,7 @@ class _Call:
 
 
 @cache
-def _is_the_models(file: str) -> bool:
+def is_the_models(file: str) -> bool:
     return not file.startswith("<") and not any(Path(file).is_relative_to(folder) for folder in _NOT_THE_MODEL)
 
 
@@ -85,7 +85,7 @@ class Places:
         for frame, line in frames:
             if layer is None:
                 layer = self._layers.get(id(frame.f_locals.get("self")))
-            if _is_the_models(frame.f_code.co_filename):
+            if is_the_models(frame.f_code.co_filename):
                 lines.append((frame.f_code.co_filename, line))
             if frame.f_locals.get("self") is self._exportable.module and frame.f_code.co_name == "forward":
                 return Place(layer or "", *lines[0]) if lines else Place(layer or "")
