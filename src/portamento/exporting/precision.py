@@ -1,17 +1,21 @@
 """`--dtype float16` and `--quantize int8` for any graph."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from portamento.backends.export import Lowered, Lowering
 from portamento.errors import PortamentoError
+from portamento.exporting.calibration import calibration_for
 from portamento.exporting.search import add_companions, make_room
 from portamento.exporting.source import ExportSource
 from portamento.model import LoadOptions
+from portamento.model.randomness import stilled
 from portamento.recipes.precision import parse_dtype
 from portamento.sources.artifacts import open_artifact
 from portamento.targets.runtimes import Runtime
+from portamento.tasks.audio import GeneratedAudio
 from portamento.verification.probe import Probe
 
 
@@ -39,11 +43,11 @@ def lower(
     options: Mapping[str, Any],
 ) -> Lowered:
     """From the float32 graph at `exact` to a lossy one in `place`."""
-    reference = source.reference.load()
-    graph = open_artifact(exact, LoadOptions(), probe).load()
-    cases = probe.cases(reference, graph)
-    feeds = [case.inputs for case in cases if not case.derived and not case.extreme]
+    graph = source.reference if source.graph else open_artifact(exact, LoadOptions(), probe)
+    calibration = calibration_for(source.reference, graph, probe)
+    task = calibration.task
     output = make_room(runtime, place)
-    lowered = runtime.lower(Lowering(exact, output, scheme, feeds, reference.task, budget, options))
+    with stilled() if isinstance(task, GeneratedAudio) and task.without_noise else nullcontext():
+        lowered = runtime.lower(Lowering(exact, output, scheme, calibration.feeds, task, budget, options))
     add_companions(source, place)
     return lowered

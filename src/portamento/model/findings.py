@@ -50,10 +50,11 @@ class Transcript:
 class Cost:
     """What a lossy port gives up against the reference at full precision."""
 
-    measure: Literal["labels", "signal"]
+    measure: Literal["labels", "signal", "spectra"]
     fraction: float
-    """The share of labels changed, or the error's amplitude over the signal's."""
+    """The share of labels changed, the error's amplitude over the signal's, or the error in loudness over the loudness."""
     snr_db: float
+    """For spectra it is theirs, and not the waveform's."""
     budget: float
     passed: bool
     output: str = ""

@@ -76,6 +76,8 @@ class LoadedModel:
     """Takes what it needs from a file of inputs, and refuses what it can't be fed."""
     examples: tuple[Arrays, ...] = ()
     """Inputs to try if the user gives none and there is no front end."""
+    calibration: tuple[Arrays, ...] = ()
+    """Further inputs of ordinary use, for choosing each layer's precision."""
     default_shapes: Mapping[str, Shape] = field(default_factory=dict)
     """Of a graph's inputs, where it takes several shapes and prefers one."""
     complete: Callable[[Arrays, Sequence[str | None]], Arrays] | None = None

@@ -1,6 +1,9 @@
 """The random numbers of a run, made here so that they are the same in every framework and precision."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Literal
 
 import numpy as np
@@ -11,6 +14,22 @@ from portamento.tensors.size import numeric
 
 Distribution = Literal["normal", "uniform"]
 
+_still = ContextVar("still", default=False)
+
+
+@contextmanager
+def stilled() -> Iterator[None]:
+    """Within this, every draw is its distribution's mean."""
+    token = _still.set(True)
+    try:
+        yield
+    finally:
+        _still.reset(token)
+
+
+def is_stilled() -> bool:
+    return _still.get()
+
 
 class Draws:
     """One call's noise. A draw depends on its distribution and size, and on how many like it came before.
@@ -20,9 +39,12 @@ class Draws:
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[Distribution, int]] = Counter()
+        self._still = is_stilled()
 
     def draw(self, distribution: Distribution, shape: Shape) -> Array:
         """In float32: standard normal, or uniform from 0 to 1."""
+        if self._still:
+            return np.full(shape, 0.0 if distribution == "normal" else 0.5, FLOAT32)
         size = int(np.prod(shape))
         self._counts[distribution, size] += 1
         random = np.random.default_rng([distribution == "normal", size, self._counts[distribution, size]])

@@ -66,8 +66,10 @@ def _cases(names: Sequence[str]) -> str:
 
 
 def describe_cost(cost: Cost) -> str:
-    what = f"of {cost.labels} changed, near-ties aside" if cost.measure == "labels" else "of the signal is error"
     where = f" in {cost.output}" if cost.output else ""
+    if cost.measure == "spectra":
+        return f"{cost.fraction:.2%} of the spectrum is error{where}, phase and timing aside (budget {cost.budget:.2%})"
+    what = f"of {cost.labels} changed, near-ties aside" if cost.measure == "labels" else "of the signal is error"
     return f"{cost.fraction:.2%} {what}{where} (SNR {cost.snr_db:.1f} dB; budget {cost.budget:.2%})"
 
 

@@ -89,6 +89,7 @@ def _open_live(model: Any, probe: Probe, adapter: AdapterFiles | None) -> Artifa
 def open_graph(checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact:
     require_onnx("running an ONNX file")
     from portamento.backends.onnx.artifact import OnnxArtifact
+    from portamento.sources.piper import open_voice
 
     claimed = (family.open_graph(checkpoint, load_options) for family in FAMILIES.values())
     if artifact := next(filter(None, claimed), None):
@@ -98,7 +99,7 @@ def open_graph(checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact:
             f"{checkpoint.path.parent} holds several checkpoints: {some(checkpoint.graphs)}",
             "Give the file that you mean. If they are one model, the config.json that says which kind is missing.",
         )
-    return OnnxArtifact(checkpoint)
+    return open_voice(checkpoint) or OnnxArtifact(checkpoint)
 
 
 def with_inferred_config(model: Model, probe: Probe) -> Model:

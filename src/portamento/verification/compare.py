@@ -16,7 +16,7 @@ from portamento.verification.coverage import coverage_of, require_a_signal
 from portamento.verification.decoding import check_decoding
 from portamento.verification.faults.search import Faults, find_faults
 from portamento.verification.gradients import Gradients, check_gradients
-from portamento.verification.in_use import check_in_use
+from portamento.verification.in_use import check_in_use, generated
 from portamento.verification.matching.links import Mapped
 from portamento.verification.networks import Attempt, Models, loaded_bytes
 from portamento.verification.overflow import check_overflow
@@ -195,7 +195,9 @@ def _overflow(models: Models, attempt: Attempt) -> Outcome:
     rounding = attempt.port.rounding
     if rounding is None or rounding.in_float16 is None or attempt.port.obstacle:
         return NOT_RUN
-    return check_overflow(attempt.main, models.port.runner, rounding.in_float16, rounding.scheme != "float16")
+    # A waveform that has only moved in phase or in time is far from the reference's, and is not ruined.
+    may_move = rounding.scheme != "float16" or generated(models, attempt) is not None
+    return check_overflow(attempt.main, models.port.runner, rounding.in_float16, may_move)
 
 
 def _only_if_failed(outcome: Outcome) -> Outcome:

@@ -1,8 +1,9 @@
 """What a lossy port gives up, on every output, run as its users will run it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from portamento.errors import PortamentoError
 from portamento.model import Case, Cost, Divergence, LoadedModel, Outcome, Runner, Task, Transcript
@@ -32,19 +33,24 @@ class Costed:
     """What the port's users will get."""
 
 
-def run_as_they_are(comparison: Comparison, reference: Runner, port: Runner) -> Results:
-    """Both models with their rounding in, on the ordinary cases among those that were compared."""
+def run_as_they_are(comparison: Comparison, reference: Runner, port: Runner, anew: bool = False) -> Results:
+    """Both models with their rounding in, on the ordinary cases among those that were compared.
+
+    Unless they are run `anew`, the comparison's own runs serve where they can.
+    """
+    reference_ran = reference is comparison.reference and not anew
+    port_ran = port is comparison.port and not anew
     cases = [run.case for run in comparison.port_runs.values() if not run.case.extreme]
     needed = {case.name for case in cases} | {name for case in cases for name in case.items}
     baseline = {
-        name: run if reference is comparison.reference else run_case(reference, run.case, comparison.spool, NO_LAYERS)
+        name: run if reference_ran else run_case(reference, run.case, comparison.spool, NO_LAYERS)
         for name, run in comparison.reference_runs.items()
         if name in needed
     }
     results = defaultdict(list)
     for case in cases:
         known = comparison.port_runs[case.name]
-        found: Run = known if port is comparison.port else run_case(port, case, comparison.spool, NO_LAYERS)
+        found: Run = known if port_ran else run_case(port, case, comparison.spool, NO_LAYERS)
         wanted = baseline[case.name]
         if error := found.error or ("" if case.items else wanted.error):
             raise PortamentoError(
@@ -59,7 +65,7 @@ def run_as_they_are(comparison: Comparison, reference: Runner, port: Runner) -> 
     return results
 
 
-def _cost(task: Task, name: str, results: list[Aligned], budget: float | None) -> Cost:
+def _cost(task: Task, name: str, budget: float | None, results: list[Aligned]) -> Cost:
     reference: list[Array] = [part for one in results for part in one.reference]
     port: list[Array] = [part for one in results for part in one.port]
     if [part.shape for part in reference] != [part.shape for part in port]:
@@ -69,10 +75,14 @@ def _cost(task: Task, name: str, results: list[Aligned], budget: float | None) -
 
 
 def _output_cost(task: Task, name: str, results: list[tuple[Case, Aligned]], budget: float | None) -> Cost:
+    return over_cases(partial(_cost, task, name, budget), results)
+
+
+def over_cases(measure: Callable[[list[Aligned]], Cost], results: list[tuple[Case, Aligned]]) -> Cost:
     """Over the cases without padding, unless padding makes it much worse."""
     unpadded = [one for case, one in results if not case.items]
     padded = [one for case, one in results if case.items]
-    costs = [_cost(task, name, group, budget) for group in (unpadded, padded) if group]
+    costs = [measure(group) for group in (unpadded, padded) if group]
     harmed = not costs[-1].passed and costs[-1].fraction > _PADDING_DOES_HARM * costs[0].fraction
     return costs[-1] if harmed else costs[0]
 
@@ -96,7 +106,11 @@ def check_cost(comparison: Comparison, results: Results, reference: LoadedModel,
 
 
 def over_budget(cost: Cost, layer: str) -> Divergence:
-    what = f"of {cost.labels} changed" if cost.measure == "labels" else "of the signal's amplitude is error"
+    what = {
+        "labels": f"of {cost.labels} changed",
+        "signal": "of the signal's amplitude is error",
+        "spectra": "of the audio's spectrum is error in its worst second",
+    }[cost.measure]
     evidence = f"{cost.fraction:.2%} {what}, and the budget is {cost.budget:.2%}."
     fix = "Keep more precision, or accept the cost with a larger --budget."
     return Divergence(layer, "cost over budget", fix, (evidence,))

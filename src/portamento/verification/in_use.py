@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from portamento.model import Cost, Outcome, Transcript
 from portamento.model.findings import NOT_RUN
 from portamento.model.task import Judgement
+from portamento.tasks import SIGNAL
 from portamento.verification import cost, streaming
+from portamento.verification.audio_cost import AudioOutputs, audio_outputs, check_audio_cost
 from portamento.verification.networks import MAIN, REFERENCE, Attempt, Models, network
 from portamento.verification.task import check_task, main_row
 from portamento.verification.tolerance import LOOSEST_OUTPUT
@@ -22,6 +24,11 @@ class InUse:
     cost: Cost | None = None
     runtime: str = ""
     """The real one, if it wrote the transcripts where a stand-in showed the layers."""
+
+
+def generated(models: Models, attempt: Attempt) -> AudioOutputs | None:
+    """For a model that generates audio."""
+    return audio_outputs(attempt.main) if models.reference.task is SIGNAL else None
 
 
 def check_in_use(models: Models, attempt: Attempt, budget: float | None, overflow: Outcome) -> InUse:
@@ -49,7 +56,11 @@ def _cost(models: Models, attempt: Attempt, budget: float | None, overflow: Outc
         part: cost.run_as_they_are(comparison, network(baseline, part), network(models.port, part))
         for part, comparison in attempt.networks.items()
     }
-    costed = cost.check_cost(attempt.main, results.pop(MAIN), models.reference, budget)
+    if audio := generated(models, attempt):
+        runners = baseline.runner, models.port.runner
+        costed = check_audio_cost(audio, attempt.main, results.pop(MAIN), runners, budget)
+    else:
+        costed = cost.check_cost(attempt.main, results.pop(MAIN), models.reference, budget)
     alike = reference.rounding and port.rounding and reference.rounding.scheme == port.rounding.scheme
     if alike and not attempt.still_rounded and costed.cost and costed.cost.snr_db > _SAME_ROUNDING_DB:
         return cost.Costed(NOT_RUN)
@@ -62,4 +73,6 @@ def _cost(models: Models, attempt: Attempt, budget: float | None, overflow: Outc
 def _own_runtime(models: Models, attempt: Attempt, budget: float | None) -> Outcome:
     cases = streaming.single_steps(attempt.main.port, [run.case for run in attempt.main.port_runs.values()])
     port = attempt.port
-    return port.original.check_own_runtime(cases, models.port.task, budget if port.rounding else LOOSEST_OUTPUT)
+    audio = generated(models, attempt) if port.rounding else None
+    task = audio.task if audio and 0 in audio.task.waveforms else models.port.task
+    return port.original.check_own_runtime(cases, task, budget if port.rounding else LOOSEST_OUTPUT)

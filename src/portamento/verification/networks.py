@@ -111,6 +111,10 @@ class Models:
             return model
         return self._stream.port(model) if side == PORT else self._stream.reference(model)
 
+    def as_port(self, model: LoadedModel) -> LoadedModel:
+        """Another model of the port's inputs and outputs, made level as that is."""
+        return self._levelled(PORT, model)
+
     def _hinting(self, port: LoadedModel) -> AbstractContextManager[None]:
         return nullcontext() if self._stream or port.front_end else suggesting_state(port.runner)
 

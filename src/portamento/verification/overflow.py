@@ -25,8 +25,8 @@ _RUINED = 0.25  # of a layer's size; float16's rounding stays far below this, an
 _UNDERFLOW_FIX = "Compute that layer in float32, or raise its epsilon or floor: float16 has nothing below 6e-8."
 
 
-def check_overflow(comparison: Comparison, port: Runner, in_float16: Overrides, rounded_further: bool) -> Outcome:
-    """`port` is the model as it is. `rounded_further`: its weights have fewer bits still, which may ruin it too."""
+def check_overflow(comparison: Comparison, port: Runner, in_float16: Overrides, may_move: bool) -> Outcome:
+    """`port` is the model as it is. If its outputs `may_move` far for another reason, only NaN is ruin."""
     first, *others = comparison.port_runs.values()
     # Audio past full scale is a fair test of a formula, and not of a range.
     quiet = [run for run in others if run.case.variation == "level" and run.case.name != LOUD]
@@ -45,7 +45,7 @@ def check_overflow(comparison: Comparison, port: Runner, in_float16: Overrides, 
             name = _in_reference(comparison, layer)
             return failed(Divergence(name, MASK_OVERFLOW, MASK_FIX, (evidence,), layer, run.case.name))
         narrow_layers |= {name for name, tensor in narrow.items() if tensor.dtype == FLOAT16}
-        if fault := _ruin(comparison, run, narrow, only_nans=rounded_further or run is not first):
+        if fault := _ruin(comparison, run, narrow, only_nans=may_move or run is not first):
             return failed(_with_its_mask(fault, comparison, port, run, in_float16))
     return _check_ranges(comparison, narrow_layers)
 

@@ -4,13 +4,29 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from onnx import helper
 
-from portamento.model.randomness import Draws
+from portamento.model.randomness import Draws, is_stilled
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32
 
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+_LEAST_SPREAD = 1e-20  # C++ leaves a normal distribution of no spread undefined
+
+
+def fix_noise(model: ir.Model) -> None:
+    """For a trial copy that onnxruntime runs whole: each new session draws the same, or none while noise is stilled."""
+    nodes = (node for node in ir.traversal.RecursiveGraphIterator(model.graph) if node.op_type in RANDOM)
+    for seed, node in enumerate(nodes, 1):
+        settings = {"seed": float(seed)}
+        if is_stilled() and "Normal" in node.op_type:
+            settings["scale"] = _LEAST_SPREAD
+        elif is_stilled() and "Uniform" in node.op_type:
+            low, high = node.attributes.get_float("low", 0.0), node.attributes.get_float("high", 1.0)
+            settings["low"] = settings["high"] = (low + high) / 2
+        for name, value in settings.items():
+            node.attributes[name] = ir.AttrFloat32(name, value)
 
 
 def _dropout(x: Array, ratio: Array | None, training: bool, draws: Draws) -> list[Array]:

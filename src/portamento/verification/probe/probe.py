@@ -19,6 +19,7 @@ from portamento.model import (
     Variation,
 )
 from portamento.speech.audio import WHOLE, Clip, Span, around_the_peak, bundled_clip, read_clip
+from portamento.speech.calibration import calibration_clips
 from portamento.speech.features import network_inputs
 from portamento.tensors import Array
 from portamento.verification.probe.arrays import from_inputs
@@ -57,6 +58,8 @@ class Probe:
     samples: int | None = None
     stated_rates: list[int] = field(default_factory=list)
     """The sample rates that such models state for themselves, the reference's first."""
+    calibrating: bool = False
+    """The cases are for choosing each layer's precision, which takes varied speech, and little of it."""
     assumptions: list[Assumption] = field(default_factory=list)
     """What had to be guessed to make the cases. Like `notes`, it is known once they are made."""
     notes: list[str] = field(default_factory=list)
@@ -86,9 +89,11 @@ class Probe:
         given = zip(self.audio, texts, self.spans or [WHOLE] * len(texts), strict=True)
         read = [read_clip(path, front_end.sample_rate, least_samples, text, span) for path, text, span in given]
         read.sort(key=lambda clip: is_constant(clip.samples))
-        if read and not is_constant(read[0].samples):
-            return read
-        return [bundled_clip(front_end.sample_rate), *read]
+        if not read or is_constant(read[0].samples):
+            read.insert(0, bundled_clip(front_end.sample_rate))
+        if self.calibrating:
+            return [Clip(read[0].name, samples) for samples in calibration_clips(read, front_end.sample_rate)]
+        return read
 
     def known_speech(self, front_end: FrontEnd) -> Clip:
         """A clip whose words are known: the user's if there is one, which suits the model's language."""
