@@ -52,7 +52,7 @@ class Cost:
 
     measure: Literal["labels", "signal", "spectra"]
     fraction: float
-    """The share of labels changed, the error's amplitude over the signal's, or the error in loudness over the loudness."""
+    """The share of labels changed, or the error over the whole: in amplitude, or for spectra in loudness."""
     snr_db: float
     """For spectra it is theirs, and not the waveform's."""
     budget: float

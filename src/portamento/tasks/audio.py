@@ -1,4 +1,4 @@
-"""A model that generates audio. Two waveforms can differ in every sample and sound the same, so spectra are compared."""
+"""A model that generates audio. Waveforms can differ in every sample and sound the same, so spectra are compared."""
 
 import math
 from collections.abc import Sequence
