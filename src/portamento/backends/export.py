@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from portamento.errors import PortamentoError
 from portamento.measure.sensitivity import Choice
 from portamento.model import Arrays, Task
 
@@ -77,6 +78,10 @@ class Lowering:
 class Lowered:
     choice: Choice | None
     notes: tuple[str, ...] = ()
+
+
+class BadOption(PortamentoError):
+    """A route can't follow the user's options, and no other could."""
 
 
 class Stopped(Exception):

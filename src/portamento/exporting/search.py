@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from portamento import progress
-from portamento.backends.export import Exportable, Route, Written
+from portamento.backends.export import BadOption, Exportable, Route, Written
 from portamento.conversion.exported import Stop
 from portamento.errors import MissingExtra, PortamentoError, raise_if_out_of_memory
 from portamento.exporting.attempts import Attempt
@@ -118,7 +118,7 @@ class Search:
         try:
             with progress.task(f"Exporting by {route.name}"), silenced():
                 return route.write(exportable, graph)
-        except (MissingExtra, MemoryError, OSError):
+        except (BadOption, MissingExtra, MemoryError, OSError):
             raise
         except Exception as error:  # an exporter may raise anything
             raise_if_out_of_memory(error)

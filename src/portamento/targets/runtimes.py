@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from portamento import extras
+from portamento.backends.coreml.options import OPTIONS as COREML_OPTIONS
 from portamento.backends.export import Lowered, Lowering, Route
 from portamento.targets.graphs import CPU_OPTION
 
@@ -50,7 +51,7 @@ class Runtime:
 
 _ONNX = Runtime("onnx", "onnx", ("onnx", "onnx_ir", "onnxruntime"), _LENGTH_OPTION | CPU_OPTION, file="model.onnx")
 
-_COREML = Runtime("coreml", "coreml", ("coremltools",), _LENGTH_OPTION, usually_fixed=True)
+_COREML = Runtime("coreml", "coreml", ("coremltools",), _LENGTH_OPTION | COREML_OPTIONS, usually_fixed=True)
 
 _LITERT = Runtime("litert", "tflite", ("ai_edge_litert",), _LENGTH_OPTION, one_file=True, usually_fixed=True)
 

@@ -13,7 +13,7 @@ from portamento.backends.coreml.tape import operation_of, recorder_of
 from portamento.backends.coreml.unrounded import float_constants
 from portamento.errors import PortamentoError, some
 from portamento.formats.coreml.flow import MOVES
-from portamento.formats.coreml.program import CoreMLCheckpoint, Operation, Variable, meant, numpy_type
+from portamento.formats.coreml.program import RESERVED_SUFFIX, CoreMLCheckpoint, Operation, Variable, meant, numpy_type
 from portamento.model import PLAIN, Arrays, CannotRun, Layer, Overrides, Runner, Tap
 from portamento.model.declared import DeclaredInput
 from portamento.model.randomness import nudged, one_ulp_away
@@ -69,13 +69,19 @@ class MilRunner(Runner):
     def bind(self, inputs: Arrays) -> Arrays:
         """By name, or in the declared order where none of the names is the program's."""
         declared = self.program.inputs
+        inputs = {self._own_name(name): values for name, values in inputs.items()}
         if not set(declared) <= set(inputs) and (len(inputs) != len(declared) or set(inputs) & set(declared)):
             raise CannotRun(f"the program takes {some(declared)}, and was given {some(inputs)}")
         named = inputs if set(declared) <= set(inputs) else dict(zip(declared, inputs.values(), strict=True))
         for name, given in declared.items():
+            if not np.ndim(named[name]) and given.takes((1,)):  # Core ML has no input without an axis
+                named[name] = np.reshape(named[name], 1)
             if not given.takes(np.shape(named[name])):
                 raise CannotRun(f"its input {name} takes {given.shapes()}, and was given {np.shape(named[name])}")
         return {name: named[name] for name in declared}
+
+    def _own_name(self, name: str) -> str:
+        return name + RESERVED_SUFFIX if name + RESERVED_SUFFIX in self.program.inputs else name
 
     def declines(self, inputs: Arrays) -> str:
         try:
@@ -94,9 +100,9 @@ class MilRunner(Runner):
 
     def input_names(self, inputs: Arrays) -> dict[str, str]:
         declared = self.program.inputs
-        if len(inputs) == len(declared) and set(inputs).isdisjoint(declared):
+        if len(inputs) == len(declared) and declared.keys().isdisjoint(map(self._own_name, inputs)):
             return dict(zip(inputs, declared, strict=True))
-        return super().input_names(inputs)
+        return {name: self._own_name(name) for name in inputs}
 
     def constants(self, inputs: Arrays) -> Tensors:
         found = {name: one for name, one in float_constants(self.checkpoint).items() if name not in self.checkpoint}
@@ -104,7 +110,7 @@ class MilRunner(Runner):
         wanted = {name for name, (_, out) in self._made.items() if name not in varying and out.dtype.startswith("fp")}
         if not wanted:
             return found
-        values = self._entered(inputs, PLAIN)
+        values = self.entered(inputs, PLAIN)
         for _, operation in self.machine.run(values, PLAIN, {}):
             for name in wanted.intersection(variable.name for variable in operation.outputs):
                 found[name] = Held(self._given_out(name, values, PLAIN))
@@ -143,7 +149,8 @@ class MilRunner(Runner):
         key = "x" if "x" in carried else next(iter(carried), None)
         return (self._made[self._taps[layer]][0], key, carried[key]) if key else None
 
-    def _entered(self, inputs: Arrays, overrides: Overrides) -> Arrays:
+    def entered(self, inputs: Arrays, overrides: Overrides = PLAIN) -> Arrays:
+        """The inputs as the machine holds them."""
         declared, bound = self.program.inputs, self.bind(inputs)
         with model_errors(), np.errstate(over="ignore"):
             return {name: self.machine.stored(bound[name], declared[name].variable, overrides.dtype) for name in bound}
@@ -192,7 +199,7 @@ class MilRunner(Runner):
         def constant(name: str) -> Array | None:
             return self.machine.constant(name, overrides) if name in self._constants else None
 
-        tape, values = Tape(), self._entered(inputs, overrides)
+        tape, values = Tape(), self.entered(inputs, overrides)
         ends = {layer: self._made[variable][0] for layer, variable in self._taps.items()}
         last = ends.get(overrides.until or "")
         sealed = {*agreed, *overrides.substitute}
@@ -209,7 +216,7 @@ class MilRunner(Runner):
         return tape
 
     def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
-        values = self._entered(inputs, overrides)
+        values = self.entered(inputs, overrides)
         returned = set(self.outputs.values())
         results = {name: self._given_out(name, values, overrides) for name in returned if name not in self._made}
         entrances = {layer: self._entrance(layer) for layer in overrides.watch}

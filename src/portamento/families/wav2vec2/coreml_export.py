@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from portamento.backends.coreml.builder import Builder
+from portamento.backends.coreml.options import ios_of
 from portamento.backends.coreml.quantise import INT8, parts_of, quantise
 from portamento.errors import PortamentoError
 from portamento.families import FAMILIES
@@ -14,7 +15,7 @@ from portamento.families.wav2vec2.config import MASK_EMBEDDING
 from portamento.families.wav2vec2.coreml_program import Wav2Vec2Program, own_name
 from portamento.formats.coreml import spec
 from portamento.formats.coreml.bundle import write_package
-from portamento.formats.coreml.program import MOST_CHOICES, OPSETS, Input, Program, Variable
+from portamento.formats.coreml.program import MOST_CHOICES, Input, Program, Variable
 from portamento.model import Model
 from portamento.speech.calibration import calibration_clips
 from portamento.speech.features import network_inputs
@@ -48,17 +49,6 @@ def _audio(options: Mapping[str, Any], shortest: int) -> Input:
     return Input(Variable("audio", "fp32", (1, None)), (1, default), ranges, tuple((1, length) for length in choices))
 
 
-def _ios(job: Job) -> int:
-    given = job.options.get("deployment_target", "18")
-    offered = {str(ios): ios for ios in OPSETS.values() if ios > 15 or not job.quantize}  # int8 came with iOS 16
-    if (ios := offered.get(given.removeprefix("ios").strip().removesuffix(".0"))) is None:
-        raise PortamentoError(
-            f"--option deployment_target can't be {given}{' with int8 weights' if job.quantize else ''}",
-            f"Choose one of: {', '.join(f'ios{name}' for name in offered)}.",
-        )
-    return ios
-
-
 def _check(job: Job, model: Model) -> None:
     if job.dtype == "bfloat16":
         raise PortamentoError("Core ML doesn't compute in bfloat16", "Use --dtype float16, or leave it out.")
@@ -73,7 +63,7 @@ def plan(job: Job) -> Bundle:
     assert model is not None
     spec.protos()  # a missing extra should stop us before the long work
     _check(job, model)
-    family, config, ios = FAMILIES[model.family], model.config, _ios(job)
+    family, config, ios = FAMILIES[model.family], model.config, ios_of(options, bool(job.quantize))
     audio, tensors = _audio(options, config.least_samples), family.comparable(model)
     eps = model.audio.normalize_eps if options.get("normalize") else None
     bundle = Bundle(family.canonical(model).without([MASK_EMBEDDING], "used only in training"), [])

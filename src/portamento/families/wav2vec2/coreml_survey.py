@@ -8,7 +8,7 @@ import numpy as np
 
 from portamento.families.wav2vec2.config import POSITIONS
 from portamento.formats.coreml.flow import MOVES, Flow
-from portamento.formats.coreml.program import CoreMLCheckpoint, Operation
+from portamento.formats.coreml.program import ROUTE, CoreMLCheckpoint, Operation
 from portamento.model import Arrays
 from portamento.tensors import Checkpoint, Shape
 from portamento.tensors.dtypes import is_float
@@ -229,7 +229,7 @@ class _Surveyor:
 
 
 def survey(checkpoint: Checkpoint) -> Survey | None:
-    if not isinstance(checkpoint, CoreMLCheckpoint):
+    if not isinstance(checkpoint, CoreMLCheckpoint) or ROUTE in checkpoint.program.metadata:
         return None
     floats = [name for name, given in checkpoint.program.inputs.items() if given.variable.dtype.startswith("fp")]
     for name in floats:

@@ -1,9 +1,8 @@
 """How a wav2vec2 model is written for each library and runtime. A graph's builder is imported when it is asked for."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field
-
+from portamento.backends.coreml.options import OPTIONS as PROGRAM_OPTIONS
 from portamento.backends.onnx import require_onnx
 from portamento.errors import PortamentoError
 from portamento.families.wav2vec2 import torchaudio_files, transformers_files, write
@@ -13,16 +12,7 @@ from portamento.targets.folders import weight_file
 from portamento.targets.graphs import ONNX_OPTIONS
 from portamento.targets.target import Bundle, Job, Target, WeightFile
 
-_SAMPLES = Annotated[int, Field(gt=0, lt=2**31)]
-_COREML_OPTIONS: dict[str, Any] = {
-    "min_length": _SAMPLES,
-    "max_length": _SAMPLES,
-    "default_length": _SAMPLES,
-    "lengths": tuple[_SAMPLES, ...],
-    "deployment_target": str,
-    "normalize": bool,
-    "quantize_all": bool,
-}
+_COREML_OPTIONS: dict[str, Any] = PROGRAM_OPTIONS | {"normalize": bool, "quantize_all": bool}
 
 
 def _refuse_causal(job: Job) -> None:

@@ -104,12 +104,14 @@ def read(path: Path, compiled: bool) -> CoreMLCheckpoint:
     )
 
 
-def write_package(program: Program, folder: Path) -> None:
+def write_package(program: Program, folder: Path, original: CoreMLCheckpoint | None = None) -> None:
+    """`original` is what the program was made from. If that is a package, its description is kept."""
+    described = next((path for path in original.files if path.suffix == ".mlmodel"), None) if original else None
     data = folder / "Data" / _OWNER
     (data / "weights").mkdir(parents=True)
     with (data / "weights" / "weight.bin").open("wb") as file:
         blobs = BlobWriter(file)
-        (data / _SPEC).write_bytes(spec.serialise(program, blobs))
+        (data / _SPEC).write_bytes(spec.serialise(program, blobs, described))
         blobs.finish()
     items = {
         str(uuid.uuid5(uuid.NAMESPACE_URL, name)).upper(): {

@@ -6,7 +6,7 @@ from dataclasses import replace
 from portamento.formats.coreml.program import Argument, Block, Operation, Program
 
 
-def _renamed(given: Argument, names: Mapping[str, str]) -> Argument:
+def renamed(given: Argument, names: Mapping[str, str]) -> Argument:
     if isinstance(given, tuple):
         return tuple(names.get(item, item) if isinstance(item, str) else item for item in given)
     return names.get(given, given) if isinstance(given, str) else given
@@ -25,7 +25,7 @@ class _Hoister:
         blocks = enumerate(operation.blocks)
         return replace(
             operation,
-            arguments={key: _renamed(given, outer) for key, given in operation.arguments.items()},
+            arguments={key: renamed(given, outer) for key, given in operation.arguments.items()},
             blocks=tuple(self._block(block, outer, f"{scope}{operation.name}.{index}.") for index, block in blocks),
         )
 

@@ -21,6 +21,12 @@ MOST_CHOICES = 128
 
 ABOUT = ("author", "license", "shortDescription", "versionString")
 
+ROUTE = "portamento_route"
+"""The key of the metadata which says that a program was exported from a module, and by no family's builder."""
+
+RESERVED_SUFFIX = "_workaround"
+"""coremltools adds it to a name that is a word of MIL's own, such as `state`."""
+
 NARROW_BITS = {"int4": 4, "uint1": 1, "uint2": 2, "uint3": 3, "uint4": 4, "uint6": 6}
 _FLOATS = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
 _FLOATS |= {"fp8e4m3fn": "float8_e4m3fn", "fp8e5m2": "float8_e5m2"}

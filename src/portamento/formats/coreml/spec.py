@@ -32,7 +32,7 @@ _TYPES = {1: "bool", 2: "string", 10: "fp16", 11: "fp32", 12: "fp64", 13: "bf16"
 _TYPES |= dict(enumerate(["int8", "int16", "int32", "int64", "int4"], 21))
 _TYPES |= dict(enumerate(["uint8", "uint16", "uint32", "uint64", "uint4", "uint2", "uint1", "uint6", "uint3"], 31))
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
-_FIELDS = {"bool": "bools", "string": "strings", "fp32": "floats", "int32": "ints"}
+_FIELDS = {"bool": "bools", "string": "strings", "fp32": "floats", "int32": "ints", "int16": "ints", "uint16": "ints"}
 _INLINE = 10  # values; Apple's converter puts larger weights in the blob file
 
 
@@ -163,7 +163,18 @@ def _operation_proto(operation: Operation, blobs: BlobWriter) -> dict[str, Any]:
             bound = [{"name": one} if isinstance(one, str) else {"value": _value_proto(one, blobs)} for one in items]
             inputs[key] = {"arguments": bound}
     outputs = [{"name": one.name, "type": _type_proto(one.dtype, one.shape)} for one in operation.outputs]
-    return {"type": operation.kind, "inputs": inputs, "outputs": outputs, "attributes": attributes}
+    blocks = [_block_proto(block, operation, blobs) for block in operation.blocks]
+    return {"type": operation.kind, "inputs": inputs, "outputs": outputs, "attributes": attributes, "blocks": blocks}
+
+
+def _block_proto(block: Block, owner: Operation, blobs: BlobWriter) -> dict[str, Any]:
+    """A loop's blocks take what the loop gives. A branch's take nothing."""
+    taken = zip(block.inputs, owner.outputs, strict=False)
+    return {
+        "inputs": [{"name": name, "type": _type_proto(like.dtype, like.shape)} for name, like in taken],
+        "outputs": block.outputs,
+        "operations": [_operation_proto(one, blobs) for one in block.operations],
+    }
 
 
 def _feature_proto(variable: Variable, given: Input | None = None) -> dict[str, Any]:
@@ -177,7 +188,8 @@ def _feature_proto(variable: Variable, given: Input | None = None) -> dict[str, 
     return {"name": variable.name, "type": {"multiArrayType": array}}
 
 
-def serialise(program: Program, blobs: BlobWriter) -> bytes:
+def serialise(program: Program, blobs: BlobWriter, original: Path | None = None) -> bytes:
+    """`original` is the model file that the program was made from, which describes its inputs and outputs."""
     opset = next(name for name, ios in OPSETS.items() if ios == program.ios)
     made = {output.name: output for operation in program.operations for output in operation.outputs}
     inputs = [given.variable for given in program.inputs.values()]
@@ -190,11 +202,13 @@ def serialise(program: Program, blobs: BlobWriter) -> bytes:
     description = {
         "input": [_feature_proto(given.variable, given) for given in program.inputs.values()],
         "output": [_feature_proto(made[name]) for name in program.outputs],
-        "metadata": {"userDefined": program.metadata},
+        "metadata": {"userDefined": program.metadata, **program.about},
     }
     model = protos().Model_pb2.Model(
         specificationVersion=int(opset.removeprefix("CoreML")) + 1,
         description=description,
         mlProgram={"version": 1, "functions": {"main": function}},
     )
+    if original:
+        model.description.CopyFrom(protos().Model_pb2.Model.FromString(original.read_bytes()).description)
     return bytes(model.SerializeToString(deterministic=True))

@@ -63,6 +63,10 @@ def _along(values: Any, axis: int | None, rank: int) -> Array:
     return np.reshape(values, [-1 if axis is not None and n == axis % rank else 1 for n in range(rank)])
 
 
+def softplus_parametric(x: Array, alpha: Array, beta: Array) -> Array:
+    return np.asarray(_along(alpha, 1, x.ndim) * np.logaddexp(_along(beta, 1, x.ndim) * x, 0))
+
+
 def quantize(input: Array, scale: Array, output_dtype: str, zero_point: Any = 0, axis: int | None = None) -> Array:
     grid = np.iinfo(output_dtype)
     codes = np.rint(input / _along(scale, axis, input.ndim)) + _along(zero_point, axis, input.ndim)
@@ -91,8 +95,9 @@ _RENAMED = {"sub": "subtract", "mul": "multiply", "real_div": "divide", "floor_d
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _of_x(getattr(np, name)) for name in _UNARY.split()},
     **{name: _of_both(getattr(np, _RENAMED.get(name, name))) for name in (*_BINARY.split(), *_RENAMED)},
-    "atan": _of_x(np.arctan),
+    **{f"a{name}": _of_x(getattr(np, f"arc{name}")) for name in ("cos", "sin", "tan", "tanh")},
     "cast": lambda x, dtype: x,  # every result is cast to its declared type anyway
+    "clamped_relu": lambda x, alpha, beta: np.minimum(np.where(x >= 0, x, alpha * x), beta),
     "clip": lambda x, alpha, beta: np.clip(x, alpha, beta),
     "dequantize": dequantize,
     "einsum": lambda values, equation: np.einsum(equation, *values, optimize=True),
@@ -102,6 +107,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "identity": lambda x: x,
     "inverse": lambda x, epsilon=1e-4: 1 / (x + epsilon),
     "leaky_relu": lambda x, alpha: np.where(x >= 0, x, alpha * x),
+    "linear_activation": lambda x, alpha, beta=0.0: alpha * x + beta,
     "log": lambda x, epsilon=1e-45: np.log(x + epsilon),
     "prelu": lambda x, alpha: np.where(x >= 0, x, alpha.reshape(-1, *[1] * (x.ndim - 2)) * x),
     "quantize": quantize,
@@ -109,12 +115,15 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "relu6": lambda x: np.clip(x, 0, 6),
     "round": _of_x(np.rint),
     "rsqrt": lambda x, epsilon=1e-12: 1 / np.sqrt(x + epsilon),
+    "scaled_tanh": lambda x, alpha, beta: alpha * np.tanh(beta * x),
     "select": lambda cond, a, b: np.where(cond, a, b),
     "sigmoid": sigmoid,
     "sigmoid_hard": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
     "silu": lambda x: x * sigmoid(x),
     "softmax": softmax,
     "softplus": lambda x: np.logaddexp(x, 0),
+    "softplus_parametric": softplus_parametric,
     "softsign": lambda x: x / (1 + np.abs(x)),
     "threshold": lambda x, alpha: np.maximum(x, alpha),
+    "thresholded_relu": lambda x, alpha: np.where(x >= alpha, x, 0),
 }

@@ -1,19 +1,14 @@
-"""Matrix products, norms, attention and the LSTM."""
+"""Matrix products, norms and attention."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from portamento.backends.coreml.mil import activations
 from portamento.backends.coreml.mil.shapes import axes_of
 from portamento.tensors import Array
-
-_GATES: dict[str, Callable[[Array], Array]] = {
-    **{name: activations.OPERATORS[name] for name in ("sigmoid", "tanh", "relu")},
-    "linear": lambda x: x,
-    "hard_sigmoid": lambda x: np.clip(0.2 * x + 0.5, 0, 1),
-}
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -61,6 +56,17 @@ def batch_norm(
     return _affine(x - mean.reshape(shape), variance.reshape(shape), gamma, beta, epsilon, shape)
 
 
+def l2_norm(x: Array, epsilon: float = 1e-6) -> Array:
+    """Over the last three axes."""
+    return np.asarray(x / np.sqrt(np.square(x).sum((-3, -2, -1), np.float64, keepdims=True) + epsilon))
+
+
+def local_response_norm(x: Array, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Array:
+    widths = [(0, 0), (size // 2, (size - 1) // 2), *[(0, 0)] * (x.ndim - 2)]
+    near = sliding_window_view(np.pad(np.square(x), widths), int(size), 1).sum(-1)
+    return np.asarray(x / (k + alpha / size * near) ** beta)
+
+
 def scaled_dot_product_attention(query: Array, key: Array, value: Array, attn_mask: Array | None = None) -> Array:
     scores = query * query.shape[-1] ** -0.5 @ key.mT
     if attn_mask is not None:
@@ -68,49 +74,16 @@ def scaled_dot_product_attention(query: Array, key: Array, value: Array, attn_ma
     return np.asarray(activations.softmax(scores) @ value)
 
 
-def lstm(
-    x: Array,
-    initial_h: Array,
-    initial_c: Array,
-    weight_ih: Array,
-    weight_hh: Array,
-    bias: Array | None = None,
-    peephole: Array | None = None,
-    weight_ih_back: Any = None,
-    weight_hh_back: Any = None,
-    bias_back: Array | None = None,
-    peephole_back: Array | None = None,
-    direction: str = "forward",
-    output_sequence: bool = False,
-    recurrent_activation: str = "sigmoid",
-    cell_activation: str = "tanh",
-    activation: str = "tanh",
-    clip: float | None = None,
-) -> list[Array]:
-    """`x` is (time, batch, inputs). The gates are packed as input, forget, output, cell."""
-    gate, entry, exit_ = (_GATES[name.lower()] for name in (recurrent_activation, cell_activation, activation))
-    width = weight_hh.shape[1]
-
-    def sweep(steps: Array, side: slice, into: Array, across: Array, shift: Any, peep: Any) -> list[Array]:
-        h, c, seen = initial_h[:, side], initial_c[:, side], []
-        peeps = np.zeros((3, 1), x.dtype) if peep is None else peep.reshape(3, width)
-        for given in linear(steps, into, shift):
-            i, f, o, z = np.split(given + h @ across.T, 4, axis=1)
-            c = gate(f + peeps[1] * c) * c + gate(i + peeps[0] * c) * entry(z)
-            c = c if clip is None else np.clip(c, -clip, clip)
-            seen.append(h := gate(o + peeps[2] * c) * exit_(c))
-        return [np.stack(seen if output_sequence else seen[-1:]), h, c]
-
-    # By itself, a reversed LSTM gives its outputs in the order that it made them.
-    steps = {"forward": x, "bidirectional": x, "reverse": x[::-1]}[direction]
-    first = sweep(steps, slice(width), weight_ih, weight_hh, bias, peephole)
-    if direction != "bidirectional":
-        return first
-    seen, h, c = sweep(x[::-1], slice(width, None), weight_ih_back, weight_hh_back, bias_back, peephole_back)
-    return [np.concatenate(both, axis=-1) for both in zip(first, (seen[::-1], h, c), strict=True)]
-
-
 OPERATORS: dict[str, Callable[..., Any]] = {
     one.__name__: one
-    for one in (batch_norm, instance_norm, layer_norm, linear, lstm, matmul, scaled_dot_product_attention)
+    for one in (
+        batch_norm,
+        instance_norm,
+        l2_norm,
+        layer_norm,
+        linear,
+        local_response_norm,
+        matmul,
+        scaled_dot_product_attention,
+    )
 }

@@ -8,7 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from portamento.backends.coreml.mil import activations, control, layers, noise, resizing, shapes, windows
+from portamento.backends.coreml.mil import (
+    activations,
+    control,
+    layers,
+    noise,
+    picking,
+    recurrent,
+    resizing,
+    shapes,
+    windows,
+)
 from portamento.errors import PortamentoError, some
 from portamento.formats.coreml.constants import EXPANDERS
 from portamento.formats.coreml.program import (
@@ -31,6 +41,8 @@ OPERATORS: dict[str, Callable[..., Any]] = (
     activations.OPERATORS
     | control.OPERATORS
     | layers.OPERATORS
+    | picking.OPERATORS
+    | recurrent.OPERATORS
     | resizing.OPERATORS
     | shapes.OPERATORS
     | windows.OPERATORS

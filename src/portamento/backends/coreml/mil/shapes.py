@@ -1,5 +1,6 @@
 """Operators that move, pick or reduce values."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -120,10 +121,13 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "expand_dims": lambda x, axes: np.expand_dims(x, axes.tolist()),
     "fill": lambda shape, value=0.0: np.full(shape, value),
     "fill_like": lambda ref_tensor, value=0.0: np.full(ref_tensor.shape, value),
+    "flatten2d": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
     "gather_along_axis": lambda x, indices, axis=0, validate_indices=False: np.take_along_axis(x, indices, int(axis)),
     "range_1d": lambda end, start, step: np.arange(start, end, step),
     "reduce_argmax": _place_of(np.argmax),
     "reduce_argmin": _place_of(np.argmin),
+    "reduce_l1_norm": _reduction(lambda x, **how: _sum(np.abs(x), **how)),
+    "reduce_log_sum": _reduction(lambda x, **how: np.log(_sum(x, **how))),
     "reduce_l2_norm": _reduction(lambda x, **how: np.sqrt(_sum(x * x, **how))),
     "reduce_log_sum_exp": _reduction(np.logaddexp.reduce),
     "reduce_max": _reduction(np.max),

@@ -134,4 +134,19 @@ def avg_pool(
     return np.asarray(_pooled(x, (0, 0), *how).sum(-1) / counts)
 
 
-OPERATORS: dict[str, Callable[..., Array]] = {one.__name__: one for one in (avg_pool, conv, conv_transpose, max_pool)}
+def l2_pool(
+    x: Array, kernel_sizes: Array, pad_type: str, strides: Any = None, pad: Any = None, ceil_mode: bool = False
+) -> Array:
+    return np.asarray(np.sqrt(_pooled(x * x, (0, 0), kernel_sizes, strides, pad_type, pad, ceil_mode).sum(-1)))
+
+
+def sliding_windows(x: Array, axis: int, size: int, stride: int = 1) -> Array:
+    """Along any axis, which becomes (windows, size)."""
+    axis = int(axis) % x.ndim
+    view = np.moveaxis(sliding_window_view(x, int(size), axis), -1, axis + 1)
+    return view.take(np.arange(0, view.shape[axis], stride), axis)
+
+
+OPERATORS: dict[str, Callable[..., Array]] = {
+    one.__name__: one for one in (avg_pool, conv, conv_transpose, l2_pool, max_pool, sliding_windows)
+}
