@@ -6,6 +6,7 @@ from portamento.exporting.graph_source import graph_source
 from portamento.exporting.source import ExportSource
 from portamento.families import LIBRARY
 from portamento.families.library.exporters import companions_in
+from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.model import LoadOptions
 from portamento.targets.runtimes import Runtime
 from portamento.verification.probe import Probe
@@ -21,6 +22,9 @@ def stored_source(
 ) -> ExportSource | None:
     """None if a family has a builder for it, or if it is nothing that can be exported."""
     whole = gathered.whole
+    # The tensors of a plain export keep some of their names, but a Core ML program alone is a family's layout.
+    if whole.format == runtime.format and not isinstance(whole, CoreMLCheckpoint):
+        return graph_source(gathered, opened, runtime, load_options, probe, request)
     family = gathered.family(load_options)
     if family and any(target.name == runtime.name for target in family.exporters()):
         return None

@@ -1,6 +1,6 @@
 """Choose each layer's precision from measurements. Nothing here knows what a scheme is, or what runs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ SPARE_TIME = 1.2
 """Time that is spent on accuracy even within the budget, over the fastest choice's: other voices are harder."""
 
 _ENOUGH = 0.25  # of the budget
+_NO_PRICE = 1e-12  # of a layer that does no work on these inputs
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,15 @@ def damage_measure(
     return measure, held.budget
 
 
+@dataclass(frozen=True)
+class Option:
+    """A scheme, for one layer."""
+
+    scheme: str
+    price: float
+    """What the layer then takes, in time or in size, in a unit that all layers share."""
+
+
 def choose(
     work: Mapping[str, float],
     schemes: Sequence[Scheme],
@@ -92,54 +102,77 @@ def choose(
 
     `damage` runs the model with some layers at these schemes, by index, and the rest exact.
     """
-    exact, known = len(schemes) - 1, {}
+    options = {layer: [Option(one.name, amount * one.time) for one in schemes] for layer, amount in work.items()}
+    return choose_among(options, work, damage, budget)
+
+
+def choose_among(
+    options: Mapping[str, Sequence[Option]],
+    sizes: Mapping[str, float],
+    damage: Callable[[Mapping[str, int]], Damage],
+    budget: float,
+) -> Choice:
+    """As `choose`, where each layer has its own options, from the cheapest to the exact one.
+
+    `sizes` are what the share that is quantised is counted in.
+    """
+    known: dict[tuple[str, int], float] = {}
+    levels = dict.fromkeys(options, 0)
+    whole = sum(sizes.values())
+
+    def is_exact(layer: str, level: int) -> bool:
+        return level == len(options[layer]) - 1
 
     def alone(layer: str, level: int) -> float:
-        if level < exact and (layer, level) not in known:
+        if not is_exact(layer, level) and (layer, level) not in known:
             known[layer, level] = damage({layer: level}).smooth
         return known.get((layer, level), 0.0)
 
-    def share(levels: Mapping[str, int]) -> float:
-        return sum(work[layer] for layer, level in levels.items() if level < exact) / sum(work.values())
+    def quantised() -> float:
+        return sum(sizes[layer] for layer, level in levels.items() if not is_exact(layer, level))
+
+    def price() -> float:
+        return sum(options[layer][level].price for layer, level in levels.items())
+
+    def added(layer: str, level: int) -> float:
+        return options[layer][level].price - options[layer][levels[layer]].price
 
     def worth(layer: str, level: int) -> float:
-        """Squared damage removed for time added. A scheme that isn't measured yet is hoped to remove it all."""
-        now = levels[layer]
-        gain = alone(layer, now) ** 2 - known.get((layer, level), 0.0) ** 2
-        return gain / (work[layer] * (schemes[level].time - schemes[now].time))
+        """Squared damage removed for the price added. A scheme that isn't measured yet is hoped to remove it all."""
+        gain = alone(layer, levels[layer]) ** 2 - known.get((layer, level), 0.0) ** 2
+        return gain / max(added(layer, level), _NO_PRICE)
 
-    def time(levels: Mapping[str, int]) -> float:
-        return sum(work[layer] * schemes[level].time for layer, level in levels.items())
+    def steps(most_price: float) -> Iterator[tuple[str, int]]:
+        spare_price = most_price - price()
+        spare_size = quantised() - LEAST_SHARE * whole
+        for layer, now in levels.items():
+            for level in range(now + 1, len(options[layer])):
+                leaves_enough = not is_exact(layer, level) or sizes[layer] <= spare_size
+                if leaves_enough and added(layer, level) <= spare_price and worth(layer, level) > 0:
+                    yield layer, level
 
-    def improve(by: float, most_time: float) -> bool:
+    def improve(by: float, most_price: float) -> bool:
         """Take the best steps until damage should be `by` times what it is. Independent errors add in squares."""
         total = sum(alone(layer, level) ** 2 for layer, level in levels.items())
         wanted, before = total * by**2, dict(levels)
-        while total > wanted:
-            tried = {(name, n): levels | {name: n} for name in work for n in range(levels[name] + 1, exact + 1)}
-            steps = [
-                s for s, to in tried.items() if share(to) >= LEAST_SHARE and time(to) <= most_time and worth(*s) > 0
-            ]
-            if not steps:
-                break
-            layer, level = max(steps, key=lambda step: worth(*step))
-            if level < exact and (layer, level) not in known:
+        while total > wanted and (best := max(steps(most_price), key=lambda step: worth(*step), default=None)):
+            layer, level = best
+            if not is_exact(layer, level) and best not in known:
                 alone(layer, level)
                 continue
             total -= alone(layer, levels[layer]) ** 2 - alone(layer, level) ** 2
             levels[layer] = level
         return levels != before
 
-    levels = dict.fromkeys(work, 0)
-    with progress.task("Measuring what each layer costs", len(work)) as advance:
-        for layer in work:
+    with progress.task("Measuring what each layer costs", len(options)) as advance:
+        for layer in options:
             alone(layer, 0)
             advance(1)
     with progress.task("Choosing each layer's precision"):
-        found, spare = damage(levels), SPARE_TIME * time(levels)
+        found, spare = damage(levels), SPARE_TIME * price()
         while found.smooth > budget * _ENOUGH and improve(min(budget * _ENOUGH / found.smooth, 0.9), spare):
             found = damage(levels)
         while found.cost > budget and improve(min(budget / found.cost, 0.9), np.inf):
             found = damage(levels)
-    chosen = [LayerChoice(layer, schemes[level].name, alone(layer, 0)) for layer, level in levels.items()]
-    return Choice(chosen, found.cost, budget, share(levels), found.cost <= budget)
+    chosen = [LayerChoice(layer, options[layer][level].scheme, alone(layer, 0)) for layer, level in levels.items()]
+    return Choice(chosen, found.cost, budget, quantised() / whole, found.cost <= budget)

@@ -9,7 +9,7 @@ from pathlib import Path
 from portamento.conversion.parts.kinds import Kind, is_file, is_folder, kind_of
 from portamento.formats import limits
 from portamento.model import LoadOptions, Model
-from portamento.recipes.ledger import Fate, SourcePart
+from portamento.recipes.ledger import Fate, Plan, SourcePart
 from portamento.sources.source import Adapted
 from portamento.targets.target import Bundle, Target
 from portamento.tensors import Checkpoint
@@ -70,6 +70,21 @@ def account_for_files(
     if model:
         parts += _outside(model, known, fates, load_options)
     return parts
+
+
+def account_for_copies(
+    source: Checkpoint, copies: dict[str, Path], load_options: LoadOptions, own_cards: Sequence[Path] | None
+) -> list[SourcePart]:
+    """For a graph, whose files are only copied. Its cards are added to `copies`, unless `own_cards` is None."""
+    folder = _folder_of(source)
+    fates = {_absolute(path): _COPIED for path in copies.values()}
+    members = [source.path / name for name in _OF_A_PROGRAM if source.path.is_dir()]
+    fates |= {_absolute(path): _WEIGHTS for path in (source.path, *source.files, *members)}
+    own = source.named_by_folder or _has_its_config(folder, None, load_options)
+    if own and own_cards is not None:
+        fates |= _carry_cards(folder, source, Bundle(Plan(), [], copies=copies), fates, own_cards)
+    listed = _listed(folder, fates) if own else _beside_a_bare_file(folder, source.path, fates)
+    return [SourcePart("file", name, *fate) for name, fate in _shortened(listed)]
 
 
 def _origin(path: Path, origins: Mapping[Path, Path]) -> Path:
