@@ -1,34 +1,39 @@
-"""From a torch module to ONNX, by each of torch's exporters."""
+"""From a torch module to ONNX, by each of torch's exporters.
 
+torch.export comes first, though it is the slower: it records what it assumed of each length, so a graph that is wrong
+at a length that the verifier never tries can still be found out.
+"""
+
+import inspect
 from pathlib import Path
-
-import torch
 
 from portamento import extras
 from portamento.backends.export import Exportable, Route, Written
-from portamento.backends.torch.export.program import example_of, program_of
-
-OPSET = 18
+from portamento.formats.scratch import Scratch
 
 
 def _by_torch_export(exportable: Exportable, path: Path) -> Written:
-    names = {"input_names": list(exportable.inputs), "output_names": list(exportable.outputs)}
-    exported = torch.onnx.export(program_of(exportable), opset_version=OPSET, verbose=False, **names)
-    exported.save(path)
-    return Written(exportable.axes)
+    from portamento.backends.onnx.from_torch.exported import write_program
+
+    return Written(write_program(exportable, path))
 
 
 def _by_torchscript(exportable: Exportable, path: Path) -> Written:
-    free = {
-        name: {axis.places[name]: axis.name for axis in exportable.axes if name in axis.places}
-        for name in exportable.inputs
-    }
-    names = {"input_names": list(exportable.inputs), "output_names": list(exportable.outputs)}
-    example = example_of(exportable)
-    torch.onnx.export(exportable.module, example, path, dynamo=False, opset_version=OPSET, dynamic_axes=free, **names)
+    from portamento.backends.onnx.from_torch.finishing import finish, save
+    from portamento.backends.onnx.from_torch.torchscript import traced
+
+    with Scratch() as folder:
+        model = traced(exportable, Path(folder))
+        finish(model, exportable)
+        save(model, path)
     return Written(exportable.axes)
 
 
 def routes() -> list[Route]:
     extras.require("onnxscript", "exporting to ONNX")
-    return [Route("torch.export", _by_torch_export), Route("TorchScript", _by_torchscript)]
+    import torch
+
+    found = [Route("torch.export", _by_torch_export)]
+    if "dynamo" in inspect.signature(torch.onnx.export).parameters:  # the switch goes when TorchScript does
+        found.append(Route("TorchScript", _by_torchscript))
+    return found

@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import is_fake
 
 aten = torch.ops.aten
@@ -34,8 +35,9 @@ def recurrences_kept() -> Iterator[None]:
     """For whatever traces a program again. Meanwhile their default decompositions compute nothing: don't use them."""
     with ExitStack() as undo:
         for operator in RECURRENCES:
-            real = partial(operator._op_dk, _COMPOSITE)
+            kernel = partial(_shapes_only, partial(operator._op_dk, _COMPOSITE))
             undo.callback(operator._dispatch_cache.clear)
-            undo.enter_context(patch.dict(operator.py_kernels, {_COMPOSITE: partial(_shapes_only, real)}))
+            undo.enter_context(patch.dict(operator.py_kernels, {_COMPOSITE: kernel}))
+            undo.enter_context(patch.dict(decomposition_table, {operator: kernel}))
             operator._dispatch_cache.clear()
         yield

@@ -58,6 +58,8 @@ class _Lengths(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         caller = sys._getframe(1)
+        while caller.f_back and caller.f_code.co_name == "__torch_function__":  # other modes, which passed the call on
+            caller = caller.f_back
         self._builtins.lend(caller.f_globals, caller.f_code.co_filename)
         spelled = getattr(function, "__name__", "")
         if spelled == "__bool__" and (known := self._scalars.truth(args[0])) is not None:
