@@ -55,6 +55,7 @@ def program_of(exportable: Exportable, rewrites: Rewrites | None = None) -> Expo
     for node in list(program.graph.nodes):
         if node.target in _CHECKS:
             program.graph.erase_node(node)
+    program.graph.eliminate_dead_code()
     program.graph_module.recompile()
     if exportable.axes:
         shape_env_of(program).frozen = False  # or what a later decomposition assumes would go unrecorded
