@@ -17,6 +17,7 @@ EXTRA_OF = {
     "paddle": "paddle",
     "mlx": "mlx",
     "ai_edge_litert": "litert",
+    "litert_torch": "litert-export",
     "onnx": "onnx",
     "onnx_ir": "onnx",
     "onnxruntime": "onnx",
@@ -32,15 +33,25 @@ EXTRA_OF = {
 }
 
 
+def missing(package: str, purpose: str, why: str) -> MissingExtra:
+    return MissingExtra(
+        f"{purpose} needs {package}, which can't be imported ({why})",
+        f"Install it with: pip install 'portamento[{EXTRA_OF[package.partition('.')[0]]}]'",
+    )
+
+
 def require(package: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(package)
     except (ImportError, OSError) as error:
         raise_if_out_of_memory(error)
-        raise MissingExtra(
-            f"{purpose} needs {package}, which can't be imported ({first_line(error)})",
-            f"Install it with: pip install 'portamento[{EXTRA_OF[package.partition('.')[0]]}]'",
-        ) from error
+        raise missing(package, purpose, first_line(error)) from error
+
+
+def require_installed(package: str, purpose: str) -> None:
+    """For a package that only a child process is to import."""
+    if importlib.util.find_spec(package) is None:
+        raise missing(package, purpose, "it isn't installed")
 
 
 def optional(package: str) -> ModuleType | None:
