@@ -12,7 +12,8 @@ from portamento.backends.litert import editing
 from portamento.backends.litert.converter.job import Job
 from portamento.backends.litert.converter.process import PURPOSE, convert
 from portamento.backends.litert.finishing import add_metadata, name_ends
-from portamento.backends.litert.rewrites.tracing import traced
+from portamento.backends.litert.unrolling import refuse_long_loops
+from portamento.backends.torch.export.program import program_of
 from portamento.formats.scratch import Scratch
 
 _NARROWED = "Its int64 inputs and outputs are int32 inside, so their values have to fit 32 bits."
@@ -20,11 +21,14 @@ _NARROWED = "Its int64 inputs and outputs are int32 inside, so their values have
 
 def _wide_outputs(program: torch.export.ExportedProgram) -> list[bool]:
     (results,) = program.graph.output_node().args
-    return [node.meta["val"].dtype == torch.int64 for node in results if node.name in program.graph_signature.user_outputs]
+    return [
+        node.meta["val"].dtype == torch.int64 for node in results if node.name in program.graph_signature.user_outputs
+    ]
 
 
 def _by_litert_torch(exportable: Exportable, path: Path, optimise: bool) -> Written:
-    program = traced(exportable)
+    refuse_long_loops(exportable)
+    program = program_of(exportable)
     inputs = {name: values.dtype == np.int64 for name, values in exportable.inputs.items()}
     outputs = dict(zip(exportable.outputs, _wide_outputs(program), strict=True))
     with Scratch() as folder:

@@ -9,15 +9,14 @@ from ai_edge_litert.interpreter import Interpreter
 from litert_torch import fx_infra
 from litert_torch._convert import core, fx_passes, litert_converter, signature
 
-from portamento.backends.litert.converter import loops
+from portamento.backends.litert.converter.builtins import BUILTINS
 from portamento.backends.litert.converter.job import Job, Reply
 from portamento.backends.litert.rewrites.convs import CONVS
 from portamento.backends.litert.rewrites.folding import fold_constants
 from portamento.backends.litert.rewrites.operators import OPERATORS
 from portamento.backends.litert.rewrites.pooling import POOLS
+from portamento.backends.litert.rewrites.recurrences import RECURRENT
 from portamento.errors import first_line, raise_if_out_of_memory
-
-loops.register()
 
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 _NOT_THE_MODEL = re.compile(r"[/\\](torch|portamento[/\\](backends|exporting))[/\\]|^<")
@@ -27,7 +26,7 @@ _MLIR_PROBLEM = re.compile(r"(?:failed to legalize|'[\w.]+' op )[^\n]*")
 
 def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     table = fx_infra.decomp.pre_convert_decomp()
-    table.update(CONVS | POOLS | OPERATORS)
+    table.update(CONVS | POOLS | OPERATORS | RECURRENT | BUILTINS)
     program = fx_infra.safe_run_decompositions(program, table, can_skip=False)
     fold_constants(program)
     return program

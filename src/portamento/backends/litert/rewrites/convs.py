@@ -1,4 +1,4 @@
-"""Transposed convs. The converter fills `output_padding` with zeros, where torch has real values."""
+"""Convs and padding. The converter fills a transposed conv's `output_padding` with zeros, where torch has real values."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -85,10 +85,35 @@ def convolution(
     return padded(whole, crops) + bias.reshape(-1, *[1] * axes)
 
 
+def padded_by_name(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: str = "valid",
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Tensor:
+    """A conv with the padding "same" or "valid"."""
+    if x.ndim < weight.ndim:
+        return padded_by_name(x[None], weight, bias, stride, padding, dilation, groups)[0]
+    kernel = weight.shape[FIRST_SPATIAL_AXIS:]
+    stride, dilation, zeros = (per_axis(one, len(kernel)) for one in (stride, dilation, 0))
+    if padding == "same":
+        reaches = [gap * (size - 1) for gap, size in zip(dilation, kernel, strict=True)]
+        x = padded(x, [(reach // 2, reach - reach // 2) for reach in reaches])
+    return aten.convolution(x, weight, bias, stride, zeros, dilation, False, zeros, groups)
+
+
 def constant_pad(x: Tensor, widths: list[int], value: float = 0) -> Any:
     if min(widths, default=0) >= 0:
         return NotImplemented
     return padded(x, list(zip(widths[::2], widths[1::2], strict=True))[::-1], value)
 
 
-CONVS = {aten.convolution.default: convolution, aten.constant_pad_nd.default: constant_pad}
+CONVS = {
+    aten.convolution.default: convolution,
+    aten.conv1d.padding: padded_by_name,
+    aten.conv2d.padding: padded_by_name,
+    aten.constant_pad_nd.default: constant_pad,
+}

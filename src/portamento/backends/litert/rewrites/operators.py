@@ -30,6 +30,16 @@ def _embedding(table: Tensor, indices: Tensor, padding_idx: int = -1, *training:
     return NotImplemented if padding_idx == -1 else aten.embedding(table, indices)
 
 
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    """Along one axis it is a plain gather, as in reflected padding and in upsampling."""
+    given = [(axis, places) for axis, places in enumerate(indices) if places is not None]
+    if len(given) != 1 or given[0][1].dtype not in (torch.int64, torch.int32):
+        return NotImplemented
+    axis, places = given[0]
+    picked = x.index_select(axis, torch.where(places < 0, places + x.shape[axis], places).flatten())
+    return picked.reshape(*x.shape[:axis], *places.shape, *x.shape[axis + 1 :])
+
+
 def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
     """torch's own decomposition stores an index for every element of the result."""
     axis %= x.ndim
@@ -93,6 +103,8 @@ OPERATORS = {
     aten.cat.default: _cat,
     aten.copy.default: _copy,
     aten.embedding.default: _embedding,
+    aten.index.Tensor: _index,
+    aten._unsafe_index.Tensor: _index,
     aten.unfold.default: _unfold,
     aten.sort.default: _sort,
     aten.sort.stable: _sort,

@@ -1,17 +1,18 @@
 """GRUs, LSTMs and plain RNNs as one loop for each layer and direction.
 
-torch.export and the converter would both unroll them, which takes minutes for a few hundred frames.
+The converter would unroll them, which takes minutes for a few hundred frames.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-CELLS = {torch.gru: "gru", torch.lstm: "lstm", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
+aten = torch.ops.aten
 
 _MOST_UNROLLED_FRAMES = 4  # so a stream's step has no loop, which GPU delegates and microcontrollers like
 
@@ -66,7 +67,7 @@ def _shapes(gates: Tensor, state: list[Tensor], weights: list[Tensor], cell: str
     return [gates.new_empty((len(gates), *state[0].shape)), *(one.new_empty(one.shape) for one in state)]
 
 
-def recurrent_layers(
+def _layers(
     cell: str,
     x: Tensor,
     first: Tensor | Sequence[Tensor],
@@ -98,3 +99,8 @@ def recurrent_layers(
             lasts.append(last)
         x = torch.cat(results, -1) if bidirectional else results[0]
     return (x.transpose(0, 1) if batch_first else x), *map(torch.stack, zip(*lasts, strict=True))
+
+
+_CELLS = {aten.gru.input: "gru", aten.lstm.input: "lstm", aten.rnn_tanh.input: "tanh", aten.rnn_relu.input: "relu"}
+
+RECURRENT = {operator: partial(_layers, cell) for operator, cell in _CELLS.items()}

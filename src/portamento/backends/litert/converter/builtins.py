@@ -1,4 +1,4 @@
-"""Teach litert-torch our recurrent loop. It becomes one WHILE."""
+"""Operators that LiteRT has and litert-torch doesn't reach: WHILE, TOPK_V2 and GATHER."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,12 @@ from typing import Any
 import jax
 import torch
 from litert_torch.backend import jax_bridge, lowerings
+from torch import Tensor
 
 from portamento.backends.litert.rewrites.recurrences import Arithmetic, advance
+
+aten = torch.ops.aten
+tfl = torch.ops.tfl
 
 _IN_JAX = Arithmetic(jax.lax.logistic, jax.lax.tanh, jax.nn.relu)
 
@@ -28,5 +32,18 @@ def _loop(gates: Any, state: Sequence[Any], weights: Sequence[Any], cell: str, b
     return [hidden, *last]
 
 
-def register() -> None:
-    lowerings.lower(torch.ops.portamento.litert_loop.default)(jax_bridge.wrap(_loop))
+lowerings.lower(torch.ops.portamento.litert_loop.default)(jax_bridge.wrap(_loop))
+
+
+def _top(x: Tensor, k: int, axis: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
+    """The converter's own way ends in a sort, for which LiteRT has no kernel."""
+    last = x.transpose(axis, -1)
+    values, indices = tfl.topk_v2(last if largest else -last, k)
+    return (values if largest else -values).transpose(axis, -1), indices.long().transpose(axis, -1)
+
+
+def _select(x: Tensor, axis: int, indices: Tensor) -> Any:
+    return tfl.gather(x, indices.flatten().int(), axis % x.ndim) if x.ndim else NotImplemented
+
+
+BUILTINS = {aten.topk.default: _top, aten.index_select.default: _select}
