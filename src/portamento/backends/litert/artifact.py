@@ -15,7 +15,7 @@ from portamento.tasks import SIGNAL
 from portamento.tensors import Rounded, Tensor, Tensors
 
 
-def _signature_for(program: Program, inputs: Arrays | None) -> Signature:
+def signature_for(program: Program, inputs: Arrays | None) -> Signature:
     """The first that takes the user's inputs: by their names if any does, and else by their shapes."""
 
     def misfit(signature: Signature) -> tuple[bool, bool]:
@@ -34,7 +34,7 @@ class LiteRtArtifact(Artifact):
     @classmethod
     def of(cls, checkpoint: TfliteCheckpoint, inputs: Arrays | None) -> "LiteRtArtifact":
         program = read_program(checkpoint)
-        return cls(checkpoint.path, program, _signature_for(program, inputs))
+        return cls(checkpoint.path, program, signature_for(program, inputs))
 
     def _remarks(self) -> list[str]:
         name, signature, found = self._path.name, self._signature, []

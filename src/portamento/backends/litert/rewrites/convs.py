@@ -1,4 +1,4 @@
-"""Convs and padding. The converter fills a transposed conv's `output_padding` with zeros, where torch has real values."""
+"""Convs and padding. The converter fills a transposed conv's `output_padding` with zeros, which is wrong."""
 
 from collections.abc import Sequence
 from typing import Any
