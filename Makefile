@@ -37,11 +37,14 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 # PyPI's torchaudio links to CUDA, and its models run without those libraries;
 # openai-whisper asks for Triton, which it needs only on a GPU;
 # transformers 4, the last with Flax classes, can't share an environment with transformers 5.
-$(VENV)/.dev: $(VENV)/.demo
+# The extra litert-export is kept apart too, so that the other tests run with today's pydantic and typing-extensions.
+$(VENV)/.dev: $(VENV)/.demo tests/exporting/litert-export.txt
 	$(PIP) -c constraints.txt -e '.[all,dev]'
 	$(PIP) --no-deps -c constraints.txt torchaudio==2.11.0 openai-whisper
 	rm -f $(VENV)/lib/python*/site-packages/torchaudio/lib/*.so
 	$(PIP) --no-deps --upgrade --target $(VENV)/transformers4 transformers==4.57.6 'huggingface_hub<1' 'tokenizers==0.22.*'
+	rm -rf $(VENV)/litert-export
+	$(PIP) --no-deps --target $(VENV)/litert-export -r tests/exporting/litert-export.txt
 	$(COMPILE)
 	touch $@
 

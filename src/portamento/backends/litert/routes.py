@@ -21,9 +21,7 @@ _NARROWED = "Its int64 inputs and outputs are int32 inside, so their values have
 
 def _wide_outputs(program: torch.export.ExportedProgram) -> list[bool]:
     (results,) = program.graph.output_node().args
-    return [
-        node.meta["val"].dtype == torch.int64 for node in results if node.name in program.graph_signature.user_outputs
-    ]
+    return [node.meta["val"].dtype == torch.int64 for node in results]
 
 
 def _by_litert_torch(exportable: Exportable, path: Path, optimise: bool) -> Written:
