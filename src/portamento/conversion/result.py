@@ -32,8 +32,11 @@ class Conversion(Verdict):
         if self.levels.weights == "not_run":
             self.levels.weights = weights
 
-    def fail_on_cost(self, choice: Choice) -> None:
-        reachable = f"With {choice.share:.0%} of the {choice.of} in int8, the least cost found is {choice.cost:.2%}."
-        fix = f"Accept that with --budget {choice.cost * 1.1:.2g}, or leave --quantize out."
+    def fail_on_cost(self, choice: Choice, scheme: str = "int8") -> None:
+        flag = "--dtype" if scheme == "float16" else "--quantize"
+        reachable = (
+            f"With {choice.share:.0%} of the {choice.of} in {scheme}, the least cost found is {choice.cost:.2%}."
+        )
+        fix = f"Accept that with --budget {choice.cost * 1.1:.2g}, or leave {flag} out."
         evidence = (reachable, f"The budget is {100 * choice.budget:.3g}%.")
         self.fail("task", Divergence("output", "cost over budget", fix, evidence))

@@ -78,7 +78,7 @@ def _lower(
     result.notes += lowered.notes
     result.quantisation = lowered.choice
     if lowered.choice and not lowered.choice.met:
-        result.fail_on_cost(lowered.choice)
+        result.fail_on_cost(lowered.choice, request.scheme)
     elif request.verify:
         result.adopt(verify_written(source, place, probe, request.budget))
 
