@@ -122,8 +122,8 @@ def test_a_budget_that_no_choice_meets_writes_nothing(tmp_path):
 
 
 def test_a_graph_with_no_weights_is_refused(tmp_path):
-    source = save(tmp_path / "net.onnx", "y = Relu(x)", {})
-    with pytest.raises(PortamentoError, match="no float32 weights"):
+    source = save(tmp_path / "net.onnx", "y = Mul(x, gain)", {"gain": 0.5})
+    with pytest.raises(PortamentoError, match="nothing would be saved"):
         portamento.convert(source, tmp_path / "out", "onnx", dtype="float16", inputs=(FEATURES,))
 
 

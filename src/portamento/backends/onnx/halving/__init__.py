@@ -33,18 +33,15 @@ def _run(lowering: Lowering, trial: OnnxGraph) -> list[list[Any]]:
     return [session.run(feed) for feed in lowering.feeds]
 
 
-def _require_weights(graph: OnnxGraph, lowering: Lowering, halved_values: int) -> None:
-    if not halved_values:
-        why = "none that float16 can hold" if graph.weights() else "no float32 weights"
-        raise PortamentoError(f"{lowering.source.name} has {why}, so nothing would be saved", "Leave --dtype out.")
-
-
 def to_float16(lowering: Lowering) -> Lowered:
     graph = read_graph(read_file(lowering.source))
     candidates = Candidates(graph)
     layers = candidates.layers
     sizes = {name: sum(graph.tensors[weight].size for weight in layer.weights) for name, layer in layers.items()}
-    _require_weights(graph, lowering, sum(sizes.values()))
+    if not any(sizes.values()):
+        raise PortamentoError(
+            "the graph has no float32 weights that float16 can hold, so nothing would be saved", "Leave --dtype out."
+        )
 
     run = partial(_run, lowering)
     measure, budget = damage_of_outputs(run(graph.copy()), lowering.task, lowering.budget)

@@ -1,6 +1,6 @@
 """What a graph's wiring says of its values: which follow from its inputs, and which float16 must not touch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -73,7 +73,12 @@ def delicate_values(graph: OnnxGraph) -> set[ir.Value]:
     return set(upstream((_magnified(graph, node) for node in graph.nodes()), passes_errors_on))
 
 
-def angles(graph: OnnxGraph) -> set[ir.Value]:
-    """What goes into a sine as it is. Its error grows with the position, past any length that is measured."""
+def angles(graph: OnnxGraph, carried: Collection[ir.Value]) -> set[ir.Value]:
+    """What goes into a sine, and the positions and rates behind it. Its error grows past any measured length."""
     arguments = (node.inputs[0] for node in graph.nodes() if node.op_type in ("Sin", "Cos"))
-    return set(upstream(arguments, lambda node: node.op_type in (*MOVES, "Concat", "Cast")))
+
+    def makes_angles(node: ir.Node) -> bool:
+        of_positions = node.outputs[0] not in carried and node.op_type not in SIZES
+        return of_positions or node.op_type in (*MOVES, "Concat", "Cast")
+
+    return set(upstream(arguments, makes_angles))

@@ -65,7 +65,9 @@ def _fits(values: Array) -> bool:
 class Candidates:
     def __init__(self, graph: OnnxGraph) -> None:
         self._graph = graph
-        self._carried, self._delicate, self._angles = carried_values(graph), delicate_values(graph), angles(graph)
+        self._carried = carried_values(graph)
+        self._delicate = delicate_values(graph)
+        self._angles = angles(graph, self._carried)
         self._fitting: dict[ir.Value, bool] = {}
         self.layers: dict[str, Layer] = {}
         self._find_layers()
@@ -109,9 +111,10 @@ class Candidates:
             if self._carried.isdisjoint(node.outputs) and not any(value.is_graph_output() for value in node.outputs):
                 continue
             constants = self._constants_behind(node)
-            weighted = self._is_weighted(node)
-            if weighted and not self._angles.isdisjoint(node.outputs):
+            # A layer whose result goes into a sine, as a phase does, may be large. Rates of positions never are.
+            if not self._angles.isdisjoint(node.outputs) and sum(map(self._size, constants)) < _OWN_LAYER:
                 continue
+            weighted = self._is_weighted(node)
             stored = [one for one in constants if one not in taken and self._size(one) >= _LEAST_STORED]
             stored = [one for one in stored if self._fits(one) and (weighted or one not in self._delicate)]
             taken.update(stored)
