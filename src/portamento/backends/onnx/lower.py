@@ -2,6 +2,7 @@
 
 from portamento.backends.export import Lowered, Lowering
 from portamento.backends.onnx.graph import read_graph
+from portamento.backends.onnx.halving import to_float16
 from portamento.backends.onnx.int8 import to_int8
 from portamento.backends.onnx.twin import twin_of
 from portamento.errors import PortamentoError
@@ -16,7 +17,5 @@ def lower(lowering: Lowering) -> Lowered:
             "Give the float32 graph, or the model that it was made from.",
         )
     if lowering.scheme == "float16":
-        from portamento.backends.onnx.halving import to_float16
-
         return to_float16(lowering)
     return to_int8(graph, lowering)

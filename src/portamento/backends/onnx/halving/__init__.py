@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import onnx_ir as ir
-
 from portamento.backends.export import Lowered, Lowering
 from portamento.backends.onnx.draws import fix_noise
 from portamento.backends.onnx.graph import OnnxGraph, read_graph
@@ -14,7 +12,7 @@ from portamento.backends.onnx.halving.layers import Candidates
 from portamento.backends.onnx.halving.peaks import out_of_range
 from portamento.backends.onnx.halving.rewriting import halved
 from portamento.backends.onnx.sessions import WholeSession
-from portamento.backends.onnx.storing import store
+from portamento.backends.onnx.storing import nodes_of, store
 from portamento.errors import PortamentoError, some
 from portamento.formats.reading import read_file
 from portamento.measure.groups import choose_in_groups
@@ -63,7 +61,7 @@ def to_float16(lowering: Lowering) -> Lowered:
     choice = choose_in_groups(sizes, first, _SCHEMES, damage, budget)
     if choice.met:
         result = at({layer: _SCHEMES.index(scheme) for layer, scheme in choice.schemes.items()})
-        store(result, [ir.to_proto(node) for node in result.model.graph], {}, lowering.output)
+        store(result, nodes_of(result), {}, lowering.output)
     notes = []
     if beyond := [name for name, layer in layers.items() if layer.node in barred]:
         notes.append(f"These layers compute in float32, as their values are too large or too small: {some(beyond)}.")
