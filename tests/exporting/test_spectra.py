@@ -87,7 +87,7 @@ def test_transforms_of_any_size_along_any_axis(name):
         return parts[..., 0] if name == "rfft" else torch.view_as_complex(parts)
 
     parts = noise(3, 6, 7, 2)
-    for n, dim, norm in itertools.product([None, 4, 9, 1100], [1, -1], [None, "ortho", "forward"]):
+    for n, dim, norm in itertools.product([None, 4, 9, 1031, 1100], [1, -1], [None, "ortho", "forward"]):
         check(lambda parts, rest=(n, dim, norm): getattr(torch.fft, name)(signal(parts), *rest), parts)
     for suffix, s in itertools.product("2n", [None, (4, 9), (-1, 8)]):
         check(lambda parts, suffix=suffix, s=s: getattr(torch.fft, name + suffix)(signal(parts), s), parts)

@@ -5,6 +5,6 @@ TorchScript alike, keeps each node's layer and source line, and keeps torch's ow
 """
 
 from portamento.backends.torch.export.spectra.constants import demote_complex_weights
-from portamento.backends.torch.export.spectra.mode import RealOperators, traced_input
+from portamento.backends.torch.export.spectra.mode import RealOperators
 
-__all__ = ["RealOperators", "demote_complex_weights", "traced_input"]
+__all__ = ["RealOperators", "demote_complex_weights"]

@@ -59,11 +59,6 @@ class RealOperators(TorchFunctionMode):
         return result if isinstance(result, torch.Size) else tree_map(_wrap, result)
 
 
-def traced_input(tensor: torch.Tensor) -> torch.Tensor:
-    """Call it on each input of the graph, outside the mode. Any other true complex tensor is taken for a constant."""
-    return _wrap(_split(tensor))
-
-
 def _name(function: Any) -> str:
     name = getattr(function, "__name__", "")
     if name == "__get__":
@@ -121,6 +116,7 @@ def _constant_pair(compute: Callable[[], torch.Tensor]) -> Pair:
 
 
 def _unwrap(value: Any) -> Any:
+    """A true complex tensor is a constant: the graph's inputs are real, and all that is made of them is a stand-in."""
     if isinstance(value, StandIn):
         return value.pair
     if isinstance(value, complex):

@@ -20,6 +20,15 @@ class Pair:
         return Pair(function(self.real), function(self.imag))
 
 
+def each(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Of a pair or of a real tensor."""
+    return value.map(function) if isinstance(value, Pair) else function(value)
+
+
+def real_part(value: Any) -> Any:
+    return value.real if isinstance(value, Pair) else value
+
+
 def as_pair(value: Any) -> Pair:
     if isinstance(value, Pair):
         return value

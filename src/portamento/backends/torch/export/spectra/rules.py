@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from portamento.backends.torch.export.spectra import fourier, pairs, stft
 from portamento.backends.torch.export.spectra.constants import constant, untraced
-from portamento.backends.torch.export.spectra.pairs import Pair, as_pair
+from portamento.backends.torch.export.spectra.pairs import Pair, as_pair, each, real_part
 
 Function = Callable[..., Any]
 
@@ -36,8 +36,7 @@ def _on_each_part(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _shaped_as(function: Function, input: Any, other: Any) -> Any:
-    model = as_pair(other).real
-    return input.map(lambda part: function(part, model)) if isinstance(input, Pair) else function(input, model)
+    return each(input, lambda part: function(part, real_part(other)))
 
 
 def _join(function: Function, tensors: Any, *args: Any, **kwargs: Any) -> Pair:
@@ -73,7 +72,7 @@ def _layer(function: Function, input: Any, weight: Any, bias: Any = None, *args:
     result = pairs.product(lambda values, weights: function(values, weights, None, *args, **kwargs), (input, weight))
     if bias is None:
         return result
-    spatial_axes = as_pair(weight).real.ndim - 2
+    spatial_axes = real_part(weight).ndim - 2
     return pairs.add(result, as_pair(bias).map(lambda part: part.reshape(-1, *[1] * spatial_axes)))
 
 

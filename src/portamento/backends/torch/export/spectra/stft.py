@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from portamento.backends.torch.export.spectra.constants import constant, roots_of_unity
-from portamento.backends.torch.export.spectra.fourier import fit, mirror_weights
-from portamento.backends.torch.export.spectra.pairs import Pair, one_for_zero
+from portamento.backends.torch.export.spectra.matrices import fit
+from portamento.backends.torch.export.spectra.pairs import Pair, one_for_zero, real_part
 
 
 def stft(
@@ -31,7 +31,7 @@ def stft(
     hop = int(hop_length or n_fft // 4)
     is_complex = isinstance(input, Pair)
     bins = n_fft if is_complex or onesided is False else n_fft // 2 + 1
-    dtype = input.real.dtype if is_complex else input.dtype
+    dtype = real_part(input).dtype
     roots = roots_of_unity(bins, n_fft, n_fft) / (math.sqrt(n_fft) if normalized else 1)
     kernel = _kernel(roots, dtype) * _centred(window, win_length, n_fft, dtype)
 
@@ -71,7 +71,7 @@ def istft(
     dtype = input.real.dtype
     window = _centred(window, win_length, n_fft, dtype)
     # For a real result torch reads only the lower half of the bins, however many it is given.
-    weights = np.ones(n_fft) if return_complex else mirror_weights(n_fft)
+    weights = np.ones(n_fft) if return_complex else _mirror_weights(n_fft)
     weights /= math.sqrt(n_fft) if normalized else n_fft
     bins = len(weights)
     kernel = _kernel(weights[:, None] * roots_of_unity(bins, n_fft, n_fft), dtype) * window
@@ -94,6 +94,12 @@ def istft(
 
     signal = synthesise(spectrum.real, spectrum.imag)
     return Pair(signal, synthesise(spectrum.imag, -spectrum.real)) if return_complex else signal
+
+
+def _mirror_weights(size: int) -> np.ndarray:
+    """How many bins of the whole spectrum each bin of a real signal's half stands for."""
+    bins = np.arange(size // 2 + 1)
+    return np.where((bins == 0) | (2 * bins == size), 1.0, 2.0)
 
 
 def _kernel(roots: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
