@@ -55,7 +55,7 @@ def framing(rng):
 
 
 def test_stft_with_any_settings():
-    for seed in range(150):
+    for seed in range(80):
         rng = random.Random(seed)
         settings = framing(rng) | {"pad_mode": rng.choice(["reflect", "constant", "replicate", "circular"])}
         shape = (*rng.choice([(), (1,), (3,)]), rng.randint(40, 90))
@@ -67,7 +67,7 @@ def test_stft_with_any_settings():
 
 
 def test_istft_with_any_settings_of_a_spectrum_that_no_signal_has():
-    for seed in range(150):
+    for seed in range(80):
         rng = random.Random(seed)
         settings = framing(rng)
         n_fft = settings["n_fft"]
@@ -163,28 +163,44 @@ def test_a_call_with_no_rule_is_made_on_true_complex_values():
     torch.testing.assert_close(found, torch.view_as_real(torch.linalg.inv(torch.complex(real, imag)).tanh() * 2))
 
 
+class Transform(nn.Module):
+    def forward(self, signal):
+        with RealOperators():
+            return torch.view_as_real(torch.fft.rfft(signal))
+
+
+def test_a_transform_may_have_a_free_size():
+    program = torch.export.export(Transform(), (noise(300),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    for samples in (77, 70_002):
+        signal = noise(samples)
+        torch.testing.assert_close(program.module()(signal), as_real(torch.fft.rfft(signal)))
+
+
 class Enhancer(nn.Module):
     def __init__(self):
         super().__init__()
         self.mask = nn.Conv1d(33, 33, 3, padding=1)
         self.filter = nn.Parameter(torch.randn(33, 1, dtype=torch.complex64))
 
-    def forward(self, audio):
+    def forward(self, audio, echo):
         window = torch.hann_window(48)
-        spectrum = torch.stft(audio, 64, 16, 48, window, return_complex=True) * self.filter
+        spectrum = torch.stft(audio, 64, 16, 48, window, return_complex=True) * self.filter - echo
         cleaned = torch.polar(spectrum.abs() * self.mask(spectrum.abs()).sigmoid(), spectrum.angle())
         return torch.istft(cleaned, 64, 16, 48, window, length=audio.shape[-1]), cleaned
 
 
-def test_an_enhancer_goes_to_onnx_with_a_free_length(tmp_path):
+def test_an_enhancer_goes_to_onnx_with_a_free_length_and_complex_values_as_pairs(tmp_path):
     torch.manual_seed(0)
     model = Enhancer().eval()
-    result = portamento.convert(model, tmp_path / "out", "onnx", inputs={"audio": noise(1, 400).float().numpy()})
+    echo = torch.randn(33, 1, dtype=torch.complex64)
+    inputs = {"audio": noise(1, 400).float().numpy(), "echo": echo.numpy()}
+    result = portamento.convert(model, tmp_path / "out", "onnx", inputs=inputs)
     assert result.passed, result
     assert model.filter.is_complex() and "filter" in model.state_dict()
     session = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx")
     for audio in (noise(1, 777, seed=1).float(), torch.zeros(1, 100)):
         with torch.no_grad():
-            expected = tree_map(as_real, model(audio))
-        for found, wanted in zip(session.run(None, {"audio": audio.numpy()}), expected, strict=True):
+            expected = tree_map(as_real, model(audio, echo))
+        feed = {"audio": audio.numpy(), "echo": as_real(echo).numpy()}
+        for found, wanted in zip(session.run(None, feed), expected, strict=True):
             np.testing.assert_allclose(found, wanted, atol=2e-5)

@@ -11,7 +11,7 @@ from portamento.exporting.batches import find_batch, items_are_apart, rebatched
 from portamento.exporting.example import brief_length, generic_length
 from portamento.exporting.lengths import Range, find_range
 from portamento.model import Arrays, Case, Runner
-from portamento.tensors.dtypes import is_float
+from portamento.tensors.dtypes import is_inexact
 from portamento.verification.probe.trying import accepts
 from portamento.verification.timing import Timing, is_mask, is_waveform, main_input, shorter, timings
 
@@ -98,7 +98,7 @@ def _from_the_signal(inputs: Arrays, length: FreeLength) -> Arrays:
     main, axis = next(iter(timing.axes.items()))
     peak = np.unravel_index(np.abs(inputs[main]).argmax(), inputs[main].shape)[axis]
     start = int(np.clip(peak - length.brief // 2, 0, max(timing.length - length.brief, 0)))
-    signals = {name: at for name, at in timing.axes.items() if is_float(inputs[name].dtype)}
+    signals = {name: at for name, at in timing.axes.items() if is_inexact(inputs[name].dtype)}
     return inputs | {name: np.roll(inputs[name], -start, at) for name, at in signals.items()}
 
 
@@ -161,7 +161,7 @@ def _untied(shapes: Shapes, timing: Timing) -> Timing:
 
 def _measured(reference: Runner, inputs: Arrays, timing: Timing) -> FreeLength | None:
     name, axis = next(iter(timing.axes.items()))
-    unit = "frames" if is_float(inputs[name].dtype) else "tokens"
+    unit = "frames" if is_inexact(inputs[name].dtype) else "tokens"
     if is_waveform(inputs[name], axis):
         unit = "samples"
     resized = partial(timing.resize, timing.unpadded(inputs))

@@ -6,7 +6,7 @@ from itertools import islice, product
 import numpy as np
 
 from portamento.model import Arrays, Runner
-from portamento.tensors.dtypes import is_float
+from portamento.tensors.dtypes import is_inexact
 from portamento.verification.probe.trying import outputs_on
 from portamento.verification.timing import is_mask
 
@@ -27,7 +27,7 @@ def rebatched(inputs: Arrays, places: Mapping[str, int], size: int) -> Arrays:
         for index in range(len(given), size) if given.ndim > 1 and not is_mask(name, given) else ():
             if name == main:
                 items[index] = np.flip(items[index], int(np.argmax(items.shape[1:])))
-            if is_float(items.dtype):
+            if is_inexact(items.dtype):
                 items[index] *= items.dtype.type(_QUIETER**index)
         result[name] = np.ascontiguousarray(np.moveaxis(items, 0, axis))
     return result

@@ -13,7 +13,7 @@ from portamento.exporting.naming import Names
 from portamento.exporting.source import ExportSource
 from portamento.model import LoadedModel, Overrides
 from portamento.model.altered import Altered
-from portamento.tensors.dtypes import FLOAT32
+from portamento.tensors.dtypes import FLOAT32, as_real
 
 
 def load_reference(source: ExportSource, device: str | None) -> LoadedModel:
@@ -31,18 +31,22 @@ def load_reference(source: ExportSource, device: str | None) -> LoadedModel:
 
 def exportable_of(source: ExportSource, names: Names, attempt: Attempt, options: Mapping[str, Any]) -> Exportable:
     """With a new copy of the model, since an exporter may leave its marks on one."""
+    import torch
+
     from portamento.backends.torch.export.copying import inference_copy
     from portamento.backends.torch.export.flat import Flat
 
     constants = attempt.probe.constants
+    paired = [name for name, values in attempt.example.items() if values.dtype.kind == "c"]
 
     def call(model: Any, tensors: Mapping[str, Any]) -> Any:
-        return call_with(model, model.forward, {**tensors, **constants})
+        joined = {name: torch.view_as_complex(tensors[name]) for name in paired}
+        return call_with(model, model.forward, {**tensors, **joined, **constants})
 
     inputs, outputs = names.inputs, names.outputs
     return Exportable(
         Flat(inference_copy(source.reference.native()), call, list(inputs), list(outputs)),
-        {inputs[name]: in_precision(values, FLOAT32) for name, values in attempt.example.items()},
+        {inputs[name]: as_real(in_precision(values, FLOAT32)) for name, values in attempt.example.items()},
         tuple(outputs.values()),
         tuple(replace(axis, places={inputs[name]: at for name, at in axis.places.items()}) for axis in attempt.axes),
         options,

@@ -40,6 +40,16 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype.type.__name__ in EXTENDED
 
 
+def is_inexact(dtype: DType) -> bool:
+    """Float or complex, as a signal is."""
+    return dtype.kind == "c" or is_float(dtype)
+
+
+def as_real(values: np.ndarray) -> np.ndarray:
+    """Complex values get a last axis of (real, imaginary), which is how a graph has to take and return them."""
+    return np.stack([values.real, values.imag], axis=-1) if values.dtype.kind == "c" else values
+
+
 def is_half(dtype: DType) -> bool:
     return dtype.itemsize == 2 and is_float(dtype)
 

@@ -9,9 +9,9 @@ import numpy as np
 from portamento.model import Arrays, CannotRun, Case, Overrides, Runner
 from portamento.model.randomness import one_ulp_away
 from portamento.tensors import Array, Tensors
-from portamento.tensors.dtypes import FLOAT64, is_float
+from portamento.tensors.dtypes import FLOAT64, as_real, is_float
 from portamento.tensors.size import Size, gap, masked, numeric
-from portamento.verification.recording import GRADIENT, LOSS, Layers, as_real, is_output, listen
+from portamento.verification.recording import GRADIENT, LOSS, Layers, is_output, listen
 from portamento.verification.weight_noise import refolded_anew, rounded_otherwise
 
 Noise = dict[str, Size]

@@ -7,6 +7,7 @@ import numpy as np
 
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
 from portamento.tensors import Array, Tensor, Tensors
+from portamento.tensors.dtypes import as_real
 from portamento.verification.spool import Spool
 
 OUTPUT, LOSS, GRADIENT = "output/", "loss/", "gradient/"
@@ -14,11 +15,6 @@ OUTPUT, LOSS, GRADIENT = "output/", "loss/", "gradient/"
 Layers = Collection[str] | None
 """The layers to hear, by name. None is all of them."""
 NO_LAYERS: Layers = frozenset()
-
-
-def as_real(values: Array) -> Array:
-    """Complex values get a last axis of (real, imaginary), which is how a graph has to return them."""
-    return np.stack([values.real, values.imag], axis=-1) if values.dtype.kind == "c" else values
 
 
 def listen(runner: Runner, inputs: Arrays, tap: Tap, overrides: Overrides = PLAIN, layers: Layers = None) -> None:

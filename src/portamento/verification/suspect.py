@@ -12,6 +12,7 @@ import numpy as np
 
 from portamento.model import PLAIN, Arrays, CannotRun, Case, Overrides, Runner
 from portamento.tensors import Array
+from portamento.tensors.dtypes import as_real
 from portamento.tensors.size import Size, gap, masked, numeric, size_of
 from portamento.verification.finding import Finding
 from portamento.verification.judging import rounding_noise
@@ -19,7 +20,7 @@ from portamento.verification.layers import Comparison, Failure
 from portamento.verification.layout import aligned, best_layout
 from portamento.verification.operations.parting import Parting, Wrong, find_parting
 from portamento.verification.pairing import Pair, kind_of
-from portamento.verification.recording import as_real, is_output, is_within, record, tapped
+from portamento.verification.recording import is_output, is_within, record, tapped
 from portamento.verification.runs import Run, refusal
 from portamento.verification.tolerance import MULTIPLE, SUSPICIOUS, signal_of
 from portamento.verification.view import GONE, View

@@ -28,7 +28,7 @@ from portamento.model.declared import DeclaredInput
 from portamento.model.residency import return_freed_memory
 from portamento.model.tape import Tape
 from portamento.tensors import Array, Checkpoint, Held, Shape, Tensors
-from portamento.tensors.dtypes import FLOAT32, is_float
+from portamento.tensors.dtypes import FLOAT32, as_real, is_float
 from portamento.tensors.size import gap
 
 __all__ = ["OnnxRunner", "open_session"]
@@ -110,7 +110,7 @@ class OnnxRunner(Runner):
             if not isinstance(value.type, ir.TensorType):
                 raise CannotRun(f"the graph's input {name} is a {value.type}, and only arrays can be given")
             with np.errstate(over="ignore"):
-                bound[name] = np.asarray(named[name], value.type.dtype.numpy(), order="C")
+                bound[name] = np.asarray(as_real(np.asarray(named[name])), value.type.dtype.numpy(), order="C")
             if self.inputs[name] == (1,) and not bound[name].ndim:
                 bound[name] = bound[name].reshape(1)
         return bound

@@ -11,9 +11,10 @@ from portamento.model import PLAIN, Arrays, Overrides, Runner, Tap
 from portamento.model.altered import Altered
 from portamento.model.tape import Tape
 from portamento.tensors import Array
+from portamento.tensors.dtypes import as_real
 from portamento.verification.layout import best_layout
 from portamento.verification.pairing import Pair
-from portamento.verification.recording import as_real, tapped
+from portamento.verification.recording import tapped
 
 
 @dataclass(frozen=True)

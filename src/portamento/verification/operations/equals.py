@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from portamento.tensors import Array
+from portamento.tensors.dtypes import as_real
 from portamento.tensors.size import gap, masked, numeric, size_of
 from portamento.verification.layout import aligned
-from portamento.verification.recording import as_real
 from portamento.verification.tolerance import signal_of, unmasked
 
 _TINY = 1e-30

@@ -7,11 +7,11 @@ from functools import cache
 from portamento.model import CannotRun, Case, Overrides, Runner
 from portamento.model.tape import MOST_TAPE_BYTES, Edits, Step, Tape
 from portamento.tensors import Array
-from portamento.tensors.dtypes import is_float
+from portamento.tensors.dtypes import as_real, is_float
 from portamento.verification.operations.branch import Branch
 from portamento.verification.operations.equals import Pool, close
 from portamento.verification.operations.firsts import choose_firsts
-from portamento.verification.recording import as_real, is_output
+from portamento.verification.recording import is_output
 
 _LARGEST_VALUE = MOST_TAPE_BYTES // 16
 _MOST_AXES = 8  # a graph's integers up to this many are the arithmetic of shapes

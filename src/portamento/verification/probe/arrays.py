@@ -10,7 +10,7 @@ from portamento.errors import PortamentoError
 from portamento.model import Arrays, Case, Runner, Variation
 from portamento.speech.audio import around_the_peak, bundled_clip
 from portamento.tensors import Array
-from portamento.tensors.dtypes import is_float
+from portamento.tensors.dtypes import is_inexact
 from portamento.tensors.size import numeric
 from portamento.verification.probe import trying
 from portamento.verification.probe.extent import LARGE_BYTES, Extent, as_excerpt, extent_of, lengths_that_fit
@@ -55,7 +55,7 @@ def from_inputs(
 def _with_a_signal(inputs: Arrays, main: str, reference: Runner) -> Arrays:
     values, random = inputs[main], np.random.default_rng(0)
     signals: list[Array]
-    if not is_float(values.dtype):
+    if not is_inexact(values.dtype):
         signals = [np.asarray(random.integers(highest, size=values.shape)) for highest in (16, 4, 2)]
     else:
         noise = np.asarray(random.standard_normal(values.shape))
@@ -156,7 +156,7 @@ class _Variations:
         main = self._base[self._main]
         peak = np.unravel_index(np.abs(numeric(main)).argmax(), main.shape)[timing.axes[self._main]]
         start = int(np.clip(peak - steps, 0, self._length - 2 * steps - 1))
-        signals = {name: axis for name, axis in timing.axes.items() if is_float(self._base[name].dtype)}
+        signals = {name: axis for name, axis in timing.axes.items() if is_inexact(self._base[name].dtype)}
         return self._base | {name: np.roll(self._base[name], -start, axis) for name, axis in signals.items()}
 
     def _all_cases(self) -> list[Case]:
@@ -215,7 +215,7 @@ class _Variations:
         main = inputs[self._main]
         axis = self._timing.axes[self._main] if self._timing else int(np.argmax(main.shape or (1,)))
         other: Array = np.flip(main, axis) if main.ndim else main
-        if is_float(main.dtype):
+        if is_inexact(main.dtype):
             other = (numeric(other) * 0.4).astype(main.dtype)
         return inputs | {self._main: np.array(other, order="C")}
 
@@ -262,7 +262,7 @@ class _Variations:
         signals = [
             name
             for name, a in self._base.items()
-            if is_float(a.dtype) and a.shape == main.shape and not is_mask(self._names.get(name, name), a)
+            if is_inexact(a.dtype) and a.shape == main.shape and not is_mask(self._names.get(name, name), a)
         ]
         gains = {trying.SILENCE: 0.0, trying.QUIET: trying.QUIET_GAIN, trying.LOUD: trying.loud_gain(main)}
         for name, gain in gains.items() if signals else ():

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner
-from portamento.verification.recording import OUTPUT, as_real
+from portamento.tensors.dtypes import as_real
+from portamento.verification.recording import OUTPUT
 from portamento.verification.streaming.chunks import Cutting
 
 STATE = "state/"

@@ -11,7 +11,8 @@ from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
 from portamento.model.altered import Altered
 from portamento.model.tape import Tape
 from portamento.tensors import Array, Held, Tensors
-from portamento.verification.recording import OUTPUT, as_real
+from portamento.tensors.dtypes import as_real
+from portamento.verification.recording import OUTPUT
 from portamento.verification.runs import Replay
 from portamento.verification.streaming.chunks import Trim, along
 

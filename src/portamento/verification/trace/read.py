@@ -20,9 +20,9 @@ from portamento.model import (
 )
 from portamento.tasks import TASKS
 from portamento.tensors import Checkpoint, Computed, Tensor, Tensors
-from portamento.tensors.dtypes import is_half
+from portamento.tensors.dtypes import as_real, is_half
 from portamento.tensors.size import Size
-from portamento.verification.recording import as_real, is_output
+from portamento.verification.recording import is_output
 from portamento.verification.runs import Replay, Run
 from portamento.verification.trace import schema
 

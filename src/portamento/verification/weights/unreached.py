@@ -6,11 +6,11 @@ import numpy as np
 
 from portamento.model import Arrays, CannotRun, Overrides, Runner
 from portamento.model.randomness import nudged
-from portamento.tensors.dtypes import is_float
+from portamento.tensors.dtypes import as_real, is_float
 from portamento.tensors.size import size_of
 from portamento.verification.layers import Comparison
 from portamento.verification.noise import apart
-from portamento.verification.recording import OUTPUT, as_real
+from portamento.verification.recording import OUTPUT
 from portamento.verification.runs import Run
 from portamento.verification.streams import without_chunk
 

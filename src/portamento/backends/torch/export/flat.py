@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from portamento.backends.outputs import Outputs
-from portamento.backends.torch.export.spectra import RealOperators, demote_complex_weights, traced_input
+from portamento.backends.torch.export.spectra import RealOperators, demote_complex_weights
 
 Call = Callable[[torch.nn.Module, Mapping[str, torch.Tensor]], Any]
 """Calls the model with its inputs, by the names that its runner knows them by."""
@@ -25,9 +25,8 @@ class Flat(torch.nn.Module):
         self.training = False
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        inputs = dict(zip(self._inputs, map(traced_input, tensors), strict=True))
         with RealOperators():
-            result = self._call(self._model, inputs)
+            result = self._call(self._model, dict(zip(self._inputs, tensors, strict=True)))
             values = Outputs(result, _as_tensor, lambda value: isinstance(value, torch.nn.Module)).values
             return tuple(_real(values[name]) for name in self._outputs)
 
