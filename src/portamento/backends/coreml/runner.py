@@ -20,7 +20,7 @@ from portamento.model.randomness import nudged, one_ulp_away
 from portamento.model.runner import model_errors
 from portamento.model.tape import Tape
 from portamento.tensors import Array, Held, Tensors
-from portamento.tensors.dtypes import FLOAT16, DType, is_float
+from portamento.tensors.dtypes import FLOAT16, DType, as_real, is_float
 
 _SETTINGS = ("epsilon", "alpha", "beta", "mode")
 
@@ -69,7 +69,7 @@ class MilRunner(Runner):
     def bind(self, inputs: Arrays) -> Arrays:
         """By name, or in the declared order where none of the names is the program's."""
         declared = self.program.inputs
-        inputs = {self._own_name(name): values for name, values in inputs.items()}
+        inputs = {self._own_name(name): as_real(np.asarray(values)) for name, values in inputs.items()}
         if not set(declared) <= set(inputs) and (len(inputs) != len(declared) or set(inputs) & set(declared)):
             raise CannotRun(f"the program takes {some(declared)}, and was given {some(inputs)}")
         named = inputs if set(declared) <= set(inputs) else dict(zip(declared, inputs.values(), strict=True))

@@ -7,7 +7,7 @@ from portamento.errors import some
 from portamento.model import Arrays, CannotRun
 from portamento.model.declared import DeclaredInput
 from portamento.tensors import Array
-from portamento.tensors.dtypes import DTYPES, FLOAT32
+from portamento.tensors.dtypes import DTYPES, FLOAT32, as_real
 
 
 class Interface:
@@ -42,6 +42,8 @@ class Interface:
         bound = {}
         for name, declared in self.declared().items():
             values = named[name].reshape(1) if declared.shape == (1,) and not named[name].ndim else named[name]
+            if declared.dtype.kind != "c":
+                values = as_real(values)
             if len(declared.shape) != values.ndim:
                 raise CannotRun(f"its input {name} has {len(declared.shape)} axes, not {values.ndim}")
             if any(want not in (None, have) for want, have in zip(declared.shape, values.shape, strict=True)):
