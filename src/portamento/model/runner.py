@@ -33,6 +33,15 @@ def model_errors() -> Iterator[None]:
         raise CannotRun(first_line(error)) from error
 
 
+def why_not(bind: Callable[[Arrays], object], inputs: Arrays) -> str:
+    """`declines`, for a graph whose `bind` refuses the inputs that it doesn't take."""
+    try:
+        bind(inputs)
+    except CannotRun as error:
+        return str(error)
+    return ""
+
+
 @dataclass(frozen=True)
 class Layer:
     kind: str

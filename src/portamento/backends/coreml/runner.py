@@ -17,7 +17,7 @@ from portamento.formats.coreml.program import RESERVED_SUFFIX, CoreMLCheckpoint,
 from portamento.model import PLAIN, Arrays, CannotRun, Layer, Overrides, Runner, Tap
 from portamento.model.declared import DeclaredInput
 from portamento.model.randomness import nudged, one_ulp_away
-from portamento.model.runner import model_errors
+from portamento.model.runner import model_errors, why_not
 from portamento.model.tape import Tape
 from portamento.tensors import Array, Held, Tensors
 from portamento.tensors.dtypes import FLOAT16, DType, as_real, is_float
@@ -84,11 +84,7 @@ class MilRunner(Runner):
         return name + RESERVED_SUFFIX if name + RESERVED_SUFFIX in self.program.inputs else name
 
     def declines(self, inputs: Arrays) -> str:
-        try:
-            self.bind(inputs)
-        except CannotRun as error:
-            return str(error)
-        return ""
+        return why_not(self.bind, inputs)
 
     def declared_inputs(self) -> dict[str, DeclaredInput]:
         declared = {}

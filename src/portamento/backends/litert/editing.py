@@ -80,12 +80,12 @@ def _size(buffer: Any) -> int:
     return 0 if buffer.data is None else len(buffer.data)
 
 
-def _packed(model: Any, buffers: list[Any]) -> bytearray:
+def _packed(model: Any, buffers: list[Any]) -> Any:
     model = copy.copy(model)
     model.buffers = list(map(_Aligned, buffers))
     builder = flatbuffers.Builder(sum(map(_size, buffers)) + 2**20)
     builder.Finish(model.Pack(builder), b"TFL3")
-    return bytearray(builder.Output())
+    return builder.Output()
 
 
 def _outside(buffers: list[Any], start: int) -> list[Any]:
@@ -100,9 +100,9 @@ def _outside(buffers: list[Any], start: int) -> list[Any]:
     return placed
 
 
-def save(model: Any, path: Path, outside: bool = False) -> None:
-    """`outside` puts the values after the flatbuffer, as a large model's always are. Older runtimes can't read that."""
-    if not outside and sum(map(_size, model.buffers)) <= _MOST_BYTES_INSIDE:
+def save(model: Any, path: Path) -> None:
+    """A large model's values go after the flatbuffer."""
+    if sum(map(_size, model.buffers)) <= _MOST_BYTES_INSIDE:
         path.write_bytes(_packed(model, model.buffers))
         return
     # An offset's size doesn't depend on its value.

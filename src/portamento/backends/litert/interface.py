@@ -6,6 +6,7 @@ from portamento.backends.litert.graph import Graph, Signature, as_stored, grid_o
 from portamento.errors import some
 from portamento.model import Arrays, CannotRun
 from portamento.model.declared import DeclaredInput
+from portamento.model.runner import why_not
 from portamento.tensors import Array
 from portamento.tensors.dtypes import DTYPES, FLOAT32, as_real
 
@@ -53,8 +54,4 @@ class Interface:
         return bound
 
     def declines(self, inputs: Arrays) -> str:
-        try:
-            self.bind(inputs)
-        except CannotRun as error:
-            return str(error)
-        return ""
+        return why_not(self.bind, inputs)

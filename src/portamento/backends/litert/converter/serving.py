@@ -1,5 +1,6 @@
 """The converter's process. It does the jobs on its standard input until that ends."""
 
+import gc
 import json
 import os
 import sys
@@ -15,6 +16,8 @@ def _answer(job: Job) -> Reply:
     except Exception as error:  # beside another torch or JAX than it was made for, it may raise anything
         raise_if_out_of_memory(error)
         return Reply("extra", first_line(error))
+    if not gc.get_freeze_count():
+        gc.freeze()  # or every collection goes through all that torch and JAX have imported
     return convert(job)
 
 
