@@ -23,6 +23,8 @@ SUITS = {
     "library": {"diffusers"},
     None: set(),
 }
+# These go through torch's exporters, which are slow, so tests/exporting runs them.
+EXPORTED = {"wav2vec2": {"litert"}, "library": {"onnx", "coreml", "litert"}}
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,7 @@ def sources(tmp_path_factory):
 
 
 def test_every_family_and_target_has_its_row():
-    assert set(SUITS) == {*FAMILIES, None} and CONTAINERS.union(*SUITS.values()) == set(TARGETS)
+    assert set(SUITS) == {*FAMILIES, None} and CONTAINERS.union(*SUITS.values(), *EXPORTED.values()) == set(TARGETS)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -48,9 +50,13 @@ def test_every_family_and_target_has_its_row():
 def test_a_port_is_verified_and_opens_again_or_the_targets_that_suit_are_listed(sources, tmp_path, family, target):
     output = tmp_path / "порт [1] 音"
     command = ("convert", sources[family], output, "--to", target)
+    exported = EXPORTED.get(family, set())
+    if target in exported:
+        assert "fixed_length" in refusal(*command, "--option", "unknown=1") and not list(tmp_path.iterdir())
+        return
     if target not in SUITS[family] | CONTAINERS:
         listed = re.search(r"Targets that suit it: (.*)\.", refusal(*command))[1]
-        assert set(listed.split(", ")) == SUITS[family] | CONTAINERS and not list(tmp_path.iterdir())
+        assert set(listed.split(", ")) == SUITS[family] | CONTAINERS | exported and not list(tmp_path.iterdir())
         return
     result, runs = cli_json(*command), target not in {*CONTAINERS, "ace-step"}
     assert result["passed"] and result["first_divergence"] is None and list(tmp_path.iterdir()) == [output]

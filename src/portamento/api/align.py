@@ -41,7 +41,7 @@ def align(source: Place, audio: Place, text: str, load_options: LoadOptions, ada
             f"align needs a score for every frame, and {source} has none: it writes its text token by token",
             "Get the words with `portamento transcribe`, and time them with a CTC model such as wav2vec2 or MMS.",
         )
-    model = artifact.load()
+    model = artifact.listening()
     listener = Listener(model)
     assert model.vocabulary is not None
     spelled, stretches = spell(text, model.vocabulary), []

@@ -13,6 +13,7 @@ from portamento.conversion.result import Conversion
 from portamento.conversion.targets import destination_of, is_one_file
 from portamento.errors import PortamentoError, some
 from portamento.exporting.code import code_source
+from portamento.exporting.pretrained import is_pretrained, live_source
 from portamento.exporting.run import export_request
 from portamento.exporting.source import is_code, is_live
 from portamento.exporting.stored import stored_source
@@ -23,6 +24,7 @@ from portamento.recipes.recipe import load_recipe
 from portamento.report.files import check_report, check_report_beside
 from portamento.sources.adapter_files import find_adapter
 from portamento.sources.adapting import own_adapter, with_adapter
+from portamento.sources.languages import with_language
 from portamento.sources.named import Weights
 from portamento.sources.probes import levels_of, probe_of
 from portamento.sources.source import Place, load_options_of
@@ -110,12 +112,16 @@ def convert(
     if runtime and is_code(sources):
         exporting = export_request(runtime, request, rules)
         code = code_source(sources[0], weights, load_options, probe, peft)
+        if is_pretrained(code.reference.native()):
+            code = live_source(code, runtime, load_options)
         make_way(code.reference.files)
         return delivery.of_export(code, exporting, probe)
 
     opened = open_sources(sources, weights, load_options, to, peft)
     make_way(file for one in opened for file in one.files)
     gathered = gather(opened, load_options, average)
+    if to.strip().lower() not in CONTAINERS or load_options.settings:
+        gathered = with_language(gathered, load_options)
     # A container takes a PEFT state dict as it is, and a recipe was written for its names.
     if peft is None and rules is None and to.strip().lower() not in CONTAINERS:
         peft = own_adapter(gathered)

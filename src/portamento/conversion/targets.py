@@ -8,6 +8,7 @@ from portamento.families import FAMILIES, LIBRARY, recognise
 from portamento.families.family import Family
 from portamento.model import LoadOptions
 from portamento.recipes.adapters import refuse_lora
+from portamento.sources.adapting import is_graph
 from portamento.sources.source import Source, unknown_architecture
 from portamento.targets.containers import CONTAINERS
 from portamento.targets.runtimes import RUNTIMES
@@ -113,8 +114,26 @@ def destination_of(to: str, source: Source, load_options: LoadOptions) -> Destin
     return found
 
 
+def exporting_family(source: Source, runtime: str, load_options: LoadOptions) -> Family | None:
+    """The family that loads it for torch's exporter. None if a builder takes it, or if it can't be exported."""
+    if is_graph(source.whole):
+        return None
+    builder = destinations()[runtime].family_for(source, load_options)
+    if builder and not builder.is_beyond(source.checkpoint, load_options):
+        return None
+    family = source.family(load_options)
+    if family is None or family is LIBRARY:
+        return family
+    exported = family.exported_as(source.checkpoint, load_options)
+    return LIBRARY if exported == "class" else family if exported else None
+
+
 def _suitable(source: Source, load_options: LoadOptions) -> str:
     names = [
-        name for name, one in destinations().items() if None in one.exporters or one.family_for(source, load_options)
+        name
+        for name, one in destinations().items()
+        if None in one.exporters
+        or one.family_for(source, load_options)
+        or (name in RUNTIMES and exporting_family(source, name, load_options))
     ]
     return f"Targets that suit it: {', '.join(names)}."

@@ -7,6 +7,7 @@ from pathlib import Path
 from portamento.conversion.parts.files import account_for_copies
 from portamento.conversion.parts.kinds import Kind, is_file, kind_of
 from portamento.families.companions import language_model_files
+from portamento.families.library.exported import RECORD
 from portamento.families.wav2vec2 import tokenizer_files
 from portamento.formats import limits
 from portamento.formats.text import json_text
@@ -16,7 +17,7 @@ from portamento.targets.runtimes import Runtime
 from portamento.tensors import Checkpoint
 
 _LOADED = (Kind.SETTINGS, Kind.CMVN)
-_ALSO_LOADED = ("lexicon.txt", "labels.txt", "labels.json")
+_ALSO_LOADED = ("lexicon.txt", "labels.txt", "labels.json", RECORD)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ def exportable_of(source: ExportSource, names: Names, attempt: Attempt, options:
     paired = [name for name, values in attempt.example.items() if values.dtype.kind == "c"]
 
     def call(model: Any, tensors: Mapping[str, Any]) -> Any:
+        if source.forward:
+            return source.forward(model, **tensors)
         joined = {name: torch.view_as_complex(tensors[name]) for name in paired}
         return call_with(model, model.forward, {**tensors, **joined, **constants})
 

@@ -1,7 +1,7 @@
 """Whether a conversion goes through a framework's exporter, and the model that it then starts from."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ class ExportSource:
     texts: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    forward: Callable[..., Any] | None = None
+    """How its family calls the network, where that isn't by its own `forward`."""
 
 
 def is_live(source: Any) -> bool:

@@ -14,6 +14,10 @@ from portamento.tensors.dtypes import HALVES, is_float
 ADAPTER_CONFIG = "adapter_config.json"
 LANGUAGE_MODEL = "language_model"
 
+NO_CODE = {"trust_remote_code": False, "local_files_only": True}
+"""For transformers' loaders: they run nothing that came with a model, and ask nobody."""
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.spm")
+
 _MOST_ENTRIES = 256
 _BLOCKS = 64
 
@@ -37,6 +41,10 @@ def preprocessor_in(folder: Path) -> dict[str, Any] | None:
     """The feature extractor's arguments, or None if the folder has none."""
     found = find_preprocessor(folder)
     return found[1] if found else None
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
 
 
 def files_under(folder: Path, name: str) -> dict[str, Path]:

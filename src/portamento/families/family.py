@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import Template
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -12,7 +12,7 @@ from portamento.model import Artifact, LoadedModel, LoadOptions, Model, Setting
 from portamento.recipes.ledger import Plan
 from portamento.recipes.recipe import Recipe
 from portamento.speech.audio import Clip
-from portamento.targets.target import Target
+from portamento.targets.target import Companions, Target
 from portamento.tensors import Checkpoint, Tensors
 
 
@@ -27,6 +27,10 @@ class Family(ABC):
 
     def defers(self, checkpoint: Checkpoint, load_options: LoadOptions) -> bool:
         """Whether the class that its config names should run it, wherever such a class will do."""
+        return False
+
+    def is_beyond(self, checkpoint: Checkpoint, load_options: LoadOptions) -> bool:
+        """Whether it has parts that the family lacks, so that only the class which its config names can run it."""
         return False
 
     @abstractmethod
@@ -88,6 +92,19 @@ class Family(ABC):
     @abstractmethod
     def exporters(self) -> Sequence[Target]:
         """How it is written for each library and runtime."""
+
+    def exported_as(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Literal["class", "network"] | None:
+        """What torch's exporter is given where the family has no builder: the class that the config names, or
+        the network that `load` gives. None if one graph can't stand for the model."""
+        return None
+
+    def beside_a_graph(self, model: Model) -> Companions:
+        """The files that go along with its exported network."""
+        return Companions({}, {})
+
+    def around_a_graph(self, export: Artifact) -> Artifact:
+        """Such an export, as a model of the family."""
+        return export
 
     def infer_config(self, model: Model, clip: Clip) -> Model:
         """Test the model's assumptions on speech whose text is known, where that can tell anything."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,6 +67,46 @@ def locate_file(repository: str, name: str) -> Path:
         raise PortamentoError(
             f"the Hugging Face Hub didn't give {repository}/{name} ({first_line(error)})", "Check the connection."
         ) from error
+
+
+def _origin(folder: Path) -> _Address | None:
+    """For a folder of the Hub's cache: where it came from."""
+    for snapshot in (folder, *folder.parents):
+        kind, *names = snapshot.parent.parent.name.split("--")
+        if snapshot.parent.name == "snapshots" and kind == "models" and len(names) == 2:
+            inner = "/".join(folder.relative_to(snapshot).parts)
+            return _Address("/".join(names), inner, snapshot.name)
+    return None
+
+
+def is_cached(folder: Path) -> bool:
+    return _origin(folder) is not None
+
+
+def fetch_into(folder: Path, names: Sequence[str]) -> Path | None:
+    """The first of these files that a cached folder's repository has at that commit."""
+    from huggingface_hub import errors
+
+    if (address := _origin(folder)) is None:
+        return None
+    for name in names:
+        path = f"{address.inner}/{name}".removeprefix("/")
+        try:
+            return _download_file(address, path, None) / path
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except Exception as error:  # the HTTP client, and so its errors, change with the Hub library's version
+            raise PortamentoError(
+                f"the Hugging Face Hub didn't give {address.spelled(path)} ({first_line(error)})",
+                f"Check the connection, or download it into {folder}.",
+            ) from error
+    return None
+
+
+def cached_folder(name: str) -> Path | None:
+    """Of a model that was loaded from the Hub before. Nothing is downloaded."""
+    address = _address(name)
+    return _cached(address) if address else None
 
 
 def _fetch(address: _Address) -> Path:

@@ -6,6 +6,7 @@ from portamento.model.decoder import Decoder, Prompt
 from portamento.model.findings import Cost, Divergence, Outcome, Transcript
 from portamento.model.loaded import Lengths, LoadedModel, Part, Streaming
 from portamento.model.model import Assumption, FrontEnd, LoadOptions, Model, Stated
+from portamento.model.processor import Processor
 from portamento.model.runner import PLAIN, Arrays, CannotRun, Layer, Overrides, Runner, Tap
 from portamento.model.task import Task
 from portamento.model.vocabulary import Vocabulary
@@ -33,6 +34,7 @@ __all__ = [
     "Outcome",
     "Overrides",
     "Part",
+    "Processor",
     "Prompt",
     "Rounding",
     "Runner",

@@ -102,6 +102,10 @@ class Artifact(ABC):
     def weights(self) -> Tensors:
         """As they are stored, quantised ones as the real numbers that they stand for. No framework is loaded."""
 
+    def listening(self, threads: int = 0) -> LoadedModel:
+        """As it is run to score the frames of a recording: with a front end, if it can have one."""
+        return self.load(None, threads)
+
     def canonical(self) -> Canonical | None:
         return None
 

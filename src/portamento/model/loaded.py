@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from portamento.model.case import Case
 from portamento.model.decoder import Decoder
 from portamento.model.model import Assumption, FrontEnd
+from portamento.model.processor import Processor
 from portamento.model.runner import Arrays, Runner
 from portamento.model.task import Task
 from portamento.model.vocabulary import Vocabulary
@@ -95,3 +96,5 @@ class LoadedModel:
     """For a model that writes its text token by token: the same network, driven as in use."""
     up_to_head: Runner | None = None
     """The runner without whatever its file goes on to do with the model's scores."""
+    processor: Callable[[], Processor | None] | None = None
+    """Loads what makes its inputs, where there is no front end. Raises CannotRun if that can't be loaded."""

@@ -222,4 +222,12 @@ def _with_files(
         origins = {folder / name: path for name, path in chosen.items()}
         whole = replace(whole, path=folder / whole.path.name, files=(whole.path, *whole.files))
     adapted = Adapted(read, origins, bool(origins and settings), tuple(notes))
+    if earlier := source.adapted:  # its language's adapter is in already
+        adapted = Adapted(
+            (*read, *earlier.files),
+            {**earlier.origins, **{link: earlier.origins.get(path, path) for link, path in origins.items()}},
+            replaces_config=True,
+            notes=(*earlier.notes, *notes),
+            language=earlier.language,
+        )
     return replace(source, whole=replace(whole, files=(*whole.files, *read)), adapted=adapted)

@@ -10,6 +10,7 @@ from portamento.backends.live import LiveArtifact, runner_for
 from portamento.backends.onnx import require_onnx
 from portamento.errors import PortamentoError, first_line, some
 from portamento.families import FAMILIES
+from portamento.families.library.exported import is_class_export, surrounded
 from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.formats.graph_files import JoinedGraphs
 from portamento.formats.reading import open_checkpoint
@@ -19,6 +20,7 @@ from portamento.recipes.adapters import refuse_lora
 from portamento.sources.adapter_files import AdapterFiles
 from portamento.sources.adapting import is_graph, no_place_for_adapter, own_adapter, with_adapter
 from portamento.sources.adapting_live import merge_into
+from portamento.sources.languages import with_language
 from portamento.sources.source import take_from, unknown_architecture
 from portamento.tensors import Checkpoint
 from portamento.verification.probe import Probe
@@ -47,27 +49,41 @@ def open_artifact(
         if probe.inputs is None:
             probe.constants.update(trace.arguments)
         return trace
+    if is_class_export(whole):
+        return surrounded(_graph_alone(whole, probe), whole, load_options)
     if whole.format == "onnx":
         graph = open_graph(whole, load_options)
         return graph if probe.inputs is None else graph.alone(probe.inputs)
     if isinstance(whole, TfliteCheckpoint):
-        extras.require("ai_edge_litert", "running a .tflite file")
-        from portamento.backends.litert.artifact import LiteRtArtifact
-
-        return LiteRtArtifact.of(whole, probe.inputs)
-    source = take_from(whole, load_options)
+        return _graph_alone(whole, probe)
+    source = with_language(take_from(whole, load_options), load_options)
     source = with_adapter(source, adapter or own_adapter(source), load_options)
     if family := source.family(load_options):
         model = source.read(family, load_options)
         return family.artifact(with_inferred_config(model, probe) if infer else model)
     if isinstance(whole, CoreMLCheckpoint):
-        from portamento.backends.coreml.artifact import ProgramArtifact
-
-        return ProgramArtifact(whole)
+        return _graph_alone(whole, probe)
     refuse_lora(source.checkpoint, whole.path)
     raise unknown_architecture(
         source.checkpoint, "So it can't be run. To compare the weights alone: portamento diff A B"
     )
+
+
+def _graph_alone(graph: Checkpoint, probe: Probe) -> Artifact:
+    """As a model of no family."""
+    if isinstance(graph, TfliteCheckpoint):
+        extras.require("ai_edge_litert", "running a .tflite file")
+        from portamento.backends.litert.artifact import LiteRtArtifact
+
+        return LiteRtArtifact.of(graph, probe.inputs)
+    if isinstance(graph, CoreMLCheckpoint):
+        from portamento.backends.coreml.artifact import ProgramArtifact
+
+        return ProgramArtifact(graph)
+    require_onnx("running an ONNX file")
+    from portamento.backends.onnx.artifact import OnnxArtifact
+
+    return OnnxArtifact(graph)
 
 
 def _open_live(model: Any, probe: Probe, adapter: AdapterFiles | None) -> Artifact:

@@ -35,7 +35,7 @@ class Transcriber:
 def open_transcriber(artifact: Artifact, name: str, decoding: Decoding, threads: int = 0) -> Transcriber:
     if dictation := open_dictation(artifact, name, decoding, threads):
         return Transcriber(dictation, artifact.assumptions, artifact.notes)
-    model = artifact.load(None, threads)
+    model = artifact.listening(threads)
     listener = Listener(model, decoding.search, decoding.chunk_size, decoding.left_chunks)
     return Transcriber(listener, tuple(model.assumptions), artifact.notes)
 

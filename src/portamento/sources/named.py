@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 
 from portamento.errors import PortamentoError
+from portamento.families import LIBRARY
+from portamento.families.checkpoint_artifact import CheckpointArtifact
+from portamento.families.library.exported import ClassExport
 from portamento.formats.hub_files import WEIGHT_ENDINGS
 from portamento.formats.reading import open_checkpoint
 from portamento.model import Artifact, LoadOptions
@@ -155,6 +158,11 @@ def open_model(
 
 def meant_beside(artifact: Artifact, other: Artifact) -> Artifact:
     """One file of several stands for its whole model only beside a model that is known to be whole."""
+    if isinstance(other, ClassExport) and isinstance(artifact, CheckpointArtifact):
+        model = artifact.model
+        if artifact.family.exported_as(model.checkpoint, LoadOptions()) == "class" and (model.as_saved or model.edited):
+            by_class = LIBRARY.read(model.checkpoint, LoadOptions())
+            return LIBRARY.artifact(replace(by_class, as_saved=model.as_saved, edited=model.edited, notes=model.notes))
     return artifact.beside(other) if other.has_family or other.settings() else artifact.alone(())
 
 

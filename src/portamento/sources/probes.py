@@ -102,7 +102,8 @@ def probe_of(
 ) -> Probe:
     probe = Probe([Path(path) for path in listed(audio)], listed(text), gradients=gradients, vary=variations_of(vary))
     probe.state = state_of(state)
-    if probe.texts and len(probe.texts) != len(probe.audio):
+    for_a_voice = not probe.audio and inputs is None and manifest is None
+    if probe.texts and len(probe.texts) != len(probe.audio) and not for_a_voice:
         raise PortamentoError(
             f"{len(probe.texts)} --text for {len(probe.audio)} --audio",
             "Give one text for each recording, or none.",

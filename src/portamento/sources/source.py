@@ -41,6 +41,8 @@ class Adapted:
     replaces_config: bool
     """That folder has the config, brought up to date, even if --config named it."""
     notes: tuple[str, ...]
+    language: str | None = None
+    """Whose adapter it got, if it has one for each language."""
 
     def with_own_paths(self, message: str) -> str:
         for link, origin in self.origins.items():

@@ -90,17 +90,19 @@ class Listener:
         whole, body, context = (
             round(s / self.frame_seconds) for s in (WHOLE_SECONDS, _WINDOW_SECONDS, _CONTEXT_SECONDS)
         )
+        enough = whole * hop
         if model.lengths and model.lengths.most and (room := model.lengths.most // hop) < whole:
             context = min(context, room // 8 + 1)
-            whole, body = room, min(body, room - 3 * context)
+            enough, body = model.lengths.most, min(body, room - 3 * context)
             if body < 1:
                 raise CannotRun(f"it takes no more than {model.lengths.most} samples")
-        pending, skip, enough = np.zeros(0, np.float32), 0, whole
+        pending, skip = np.zeros(0, np.float32), 0
         for block in blocks:
             pending = np.concatenate([pending, block])
-            while len(pending) > enough * hop:
+            while len(pending) > enough:
                 yield self._run(pending[: (skip + body + context) * hop]), slice(skip, skip + body)
-                pending, skip, enough = pending[(skip + body - context) * hop :], context, body + 3 * context
+                pending, skip = pending[(skip + body - context) * hop :], context
+                enough = (body + 3 * context) * hop
         if len(pending) >= model.least_samples:
             real = (len(pending) - model.least_samples) // hop + 1 if model.lengths else None
             yield self._run(pending), slice(skip, real)

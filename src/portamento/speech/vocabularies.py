@@ -52,7 +52,7 @@ def tokens_by_id(ids: Any, path: Path) -> list[str]:
     if isinstance(ids, dict) and ids and all(isinstance(inner, dict) for inner in ids.values()):
         raise PortamentoError(
             f"{path} has a vocabulary for each language, as models with MMS language adapters do",
-            "MMS language adapters are not supported. Give one language's table with --vocab.",
+            "For such a model, choose one with --set language=CODE. Otherwise give one language's table with --vocab.",
         )
     if isinstance(ids, list) and all(isinstance(token, str) for token in ids):
         return ids

@@ -55,6 +55,14 @@ class Caveat:
     """What it would compute, so that the difference can be measured."""
 
 
+@dataclass(frozen=True)
+class Companions:
+    """The files that go along with an exported graph, by their names there."""
+
+    texts: dict[str, str]
+    copies: dict[str, Path]
+
+
 @dataclass
 class Bundle:
     """Everything that will be written. It is complete, and checked, before any weight is read."""

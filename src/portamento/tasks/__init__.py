@@ -1,8 +1,10 @@
 """One module a task: how its outputs are decoded and judged, and what counts as its cost."""
 
+from portamento.tasks.classes import Classes
 from portamento.tasks.ctc import Ctc
 from portamento.tasks.seq2seq import Seq2Seq
 from portamento.tasks.signal import Signal
 
 CTC, SEQ2SEQ, SIGNAL = Ctc(), Seq2Seq(), Signal()
-TASKS = {task.name: task for task in (CTC, SEQ2SEQ, SIGNAL)}
+CLASSES = Classes()
+TASKS = {task.name: task for task in (CLASSES, CTC, SEQ2SEQ, SIGNAL)}

@@ -35,11 +35,19 @@ def find_class(model: Model) -> Any:
             kind, base = getattr(library, model.config.class_name, None), library.ModelMixin
         elif model.config.class_name:
             kind, base = getattr(library, model.config.class_name, None), library.PreTrainedModel
+            kind = kind or _inner_class(library, model)
         else:
             kind = library.MODEL_MAPPING[library.CONFIG_MAPPING[str(model.config.settings["model_type"])]]
             base = library.PreTrainedModel
         return kind if isinstance(kind, type) and issubclass(kind, base) else None
     return None
+
+
+def _inner_class(library: Any, model: Model) -> Any:
+    """A part that was saved by itself, such as an encoder, may be known only in its model's own module."""
+    whole = library.MODEL_MAPPING[library.CONFIG_MAPPING[str(model.config.settings["model_type"])]]
+    home = importlib.import_module(whole.__module__) if isinstance(whole, type) else None
+    return getattr(home, model.config.class_name, None)
 
 
 def _build(kind: Any, library: str, settings: dict[str, Any]) -> Any:

@@ -12,7 +12,8 @@ from portamento.speech.features import normalize
 
 def examples(network: Any) -> tuple[Arrays, ...]:
     random = np.random.default_rng(0)
-    main = getattr(network, "main_input_name", None) or next(iter(inspect.signature(network.forward).parameters))
+    parameters = inspect.signature(network.forward).parameters
+    main = getattr(network, "main_input_name", None) or next(iter(parameters))
     speech = normalize(bundled_clip(16_000).samples[:32_768], 1e-7)
 
     def setting(*names: str, default: int) -> int:
@@ -33,7 +34,6 @@ def examples(network: Any) -> tuple[Arrays, ...]:
         "spectrogram": [noise(1, 64, mels)],
         "pixel_values": pictures,
     }.get(main, [pictures[0], *waves[::-1], pictures[1]])
-    decoder = (
-        {"decoder_input_ids": np.array([[0, 1, 1]])} if getattr(network.config, "is_encoder_decoder", False) else {}
-    )
+    decodes = getattr(network.config, "is_encoder_decoder", False) and "decoder_input_ids" in parameters
+    decoder = {"decoder_input_ids": np.array([[0, 1, 1]])} if decodes else {}
     return tuple({main: array} | decoder for array in arrays)

@@ -15,7 +15,7 @@ from portamento.tensors.dtypes import is_float
 
 _COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".bpe", ".codes")
 # A port with an adapter's config and not its weights would not load.
-_NOT_COPIED = ("config.json", "portamento.json", ADAPTER_CONFIG)
+_NOT_COPIED = ("config.json", "portamento.json", "portamento-export.json", ADAPTER_CONFIG)
 
 
 def companions_in(folder: Path) -> dict[str, Path]:

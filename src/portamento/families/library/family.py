@@ -11,6 +11,7 @@ from portamento.errors import MissingExtra, PortamentoError
 from portamento.families.checkpoint_artifact import CheckpointArtifact
 from portamento.families.companions import check_for_adapter, narrowing_notes
 from portamento.families.family import Family
+from portamento.families.library.surrounded import Surroundings, kind_of
 from portamento.families.weight_norms import with_norms_folded
 from portamento.formats.text import read_settings
 from portamento.model import Account, Artifact, Canonical, Decoder, LoadedModel, LoadOptions, Model, Setting, Stated
@@ -20,6 +21,10 @@ from portamento.recipes.ledger import Plan, unchanged
 from portamento.targets.target import Target
 from portamento.tasks import SIGNAL
 from portamento.tensors import Checkpoint, Tensors
+
+LANGUAGE = "language"
+"""The key of --set that chooses among a model's language adapters."""
+ADAPTER_WIDTH = "adapter_attn_dim"
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,21 @@ def _installed_class(model: Model) -> Any:
     return find_class(model)
 
 
-class _LibraryArtifact(CheckpointArtifact):
+def _surroundings(model: Model, network: Any) -> Surroundings | None:
+    if model.layout != "transformers":
+        return None
+    return Surroundings(kind_of(network), model.config.folder, network.config.to_dict(), model.config.load_options)
+
+
+class LibraryArtifact(CheckpointArtifact):
+    def surroundings(self) -> Surroundings | None:
+        runner: Any = self.load().runner
+        return _surroundings(self.model, runner.model)
+
+    def listening(self, threads: int = 0) -> LoadedModel:
+        surroundings = self.surroundings()
+        return surroundings.listening(self.load(), None) if surroundings else self.load()
+
     def account(self, source: Canonical) -> Account | None:
         """Right folders of one class differ in their names: tied weights, saved buffers, a prefix, old spellings."""
         account = super().account(source)
@@ -92,7 +111,7 @@ class _LibraryArtifact(CheckpointArtifact):
 
         checkpoint, load_options = self.model.checkpoint, self.model.config.load_options
         family = recognise(checkpoint)
-        if family is None or not family.defers(checkpoint, load_options):
+        if family is None or not family.defers(checkpoint, load_options) or family.is_beyond(checkpoint, load_options):
             return None
         model = family.read(checkpoint, load_options)
         return family.artifact(replace(model, as_saved=self.model.as_saved, edited=self.model.edited))
@@ -117,7 +136,8 @@ class LibraryFamily(Family):
             )
         if settings.get("quantization_config"):
             raise PortamentoError(f"{path} is of a quantised model", "Give the model from before it was quantised.")
-        typed_choices(load_options.settings, {}, "--set", "a model that is described by its config")
+        choices = {LANGUAGE: str} if settings.get(ADAPTER_WIDTH) else {}
+        typed_choices(load_options.settings, choices, "--set", "a model that is described by its config")
         config = Config(class_in(settings), settings, own.parent if path == own else None, load_options)
         notes = narrowing_notes(settings, checkpoint) if library == "transformers" and path == own else []
         notes += check_for_adapter(checkpoint)
@@ -144,7 +164,7 @@ class LibraryFamily(Family):
         return with_norms_folded(model.checkpoint)
 
     def artifact(self, model: Model) -> Artifact:
-        return _LibraryArtifact(self, model)
+        return LibraryArtifact(self, model)
 
     def settings(self, model: Model) -> Mapping[str, Setting]:
         """Only the class knows their defaults. Without it the model can't be run either."""
@@ -190,6 +210,7 @@ class LibraryFamily(Family):
         from portamento.families.library.examples import examples
 
         description = f"{model.layout} {extras.versions()[model.layout]} {type(network).__name__}"
-        return LoadedModel(
-            TorchRunner(network, Harness(description, device=device)), SIGNAL, examples=examples(network)
-        )
+        runner = TorchRunner(network, Harness(description, device=device))
+        loaded = LoadedModel(runner, SIGNAL, examples=examples(network))
+        surroundings = _surroundings(model, network)
+        return surroundings.around(loaded) if surroundings else loaded

@@ -8,12 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from portamento.backends.torch import pretrained
-from portamento.families.companions import compact, digest, optional_settings, preprocessor_in, table, tokenizer_in
+from portamento.families.companions import (
+    NO_CODE,
+    TOKENIZER_FILES,
+    compact,
+    digest,
+    has_tokenizer,
+    optional_settings,
+    preprocessor_in,
+    table,
+    tokenizer_in,
+)
 from portamento.families.library.generation import generation_of
 from portamento.model import Model, Setting
 
-_NO_CODE = {"trust_remote_code": False, "local_files_only": True}
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.spm")
 _BOOKKEEPING = ("processor_class", "transformers_version", "auto_map", "name_or_path", "tokenizer_class", "backend")
 # Keys of config.json that the network never reads, and a pipeline around it does.
 _BEFORE = ("sampling_rate", "sample_rate")
@@ -85,7 +93,7 @@ def _preprocessor(library: Any, folder: Path) -> Values:
     if stated is None:
         return values
     loader = "AutoImageProcessor" if "image_processor_type" in stated else "AutoFeatureExtractor"
-    loaded = _or_else(lambda: getattr(library, loader).from_pretrained(folder, **_NO_CODE), None)
+    loaded = _or_else(lambda: getattr(library, loader).from_pretrained(folder, **NO_CODE), None)
     if loaded is None:
         return values | _named("preprocessor", stated, loads=False)
     # Its arrays, such as a filter bank, follow from the rest, in digits that vary between machines.
@@ -95,12 +103,12 @@ def _preprocessor(library: Any, folder: Path) -> Values:
 
 
 def _tokenizer(library: Any, folder: Path) -> Values:
-    if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+    if not has_tokenizer(folder):
         return {}
-    loaded = _or_else(lambda: _behaviour(library.AutoTokenizer.from_pretrained(folder, **_NO_CODE)), None)
+    loaded = _or_else(lambda: _behaviour(library.AutoTokenizer.from_pretrained(folder, **NO_CODE)), None)
     if loaded is not None:
         return _named("tokenizer", loaded, loads=True)
-    tables = [path for pattern in _TOKENIZER_FILES[1:] for path in sorted(folder.glob(pattern))]
+    tables = [path for pattern in TOKENIZER_FILES[1:] for path in sorted(folder.glob(pattern))]
     files = {path.name: digest(path.read_bytes().decode("latin-1")) for path in tables}
     return _named("tokenizer", tokenizer_in(folder) | files, loads=False)
 

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from portamento import extras
 from portamento.errors import PortamentoError, some
 from portamento.families.family import Family
+from portamento.families.library.family import class_in, library_of
 from portamento.families.wav2vec2 import read, transformers_files
 from portamento.families.wav2vec2.config import MASK_EMBEDDING, POSITIONS, Config
 from portamento.families.wav2vec2.coreml_survey import survey
@@ -19,7 +20,7 @@ from portamento.formats.text import read_settings
 from portamento.model import Arrays, Artifact, LoadedModel, LoadOptions, Model, Setting
 from portamento.recipes.ledger import Plan
 from portamento.speech.audio import Clip
-from portamento.targets.target import Target
+from portamento.targets.target import Companions, Target
 from portamento.tasks import CTC, SIGNAL
 from portamento.tensors import Array, Checkpoint, Tensors, ops
 from portamento.tensors.dtypes import FLOAT32, is_float
@@ -53,6 +54,18 @@ def _is_relative(checkpoint: Checkpoint) -> bool:
     except PortamentoError:
         return False
     return str(stated) not in transformers_files.CLASS_PREFIX
+
+
+def _config_of_a_class(checkpoint: Checkpoint, load_options: LoadOptions) -> dict[str, Any]:
+    """Empty unless transformers could load these tensors by it."""
+    naming, path = _naming(checkpoint), transformers_files.config_path(checkpoint, load_options)
+    if naming.layout != "transformers" or naming.outer or path is None:
+        return {}
+    try:
+        settings = read_settings(path)
+    except PortamentoError:
+        return {}
+    return settings if library_of(settings) == "transformers" else {}
 
 
 def _first_of(inputs: Arrays, *names: str) -> Array | None:
@@ -106,6 +119,33 @@ class Wav2Vec2Family(Family):
         if naming is None:
             return "coreml" if survey(checkpoint) else None
         return None if naming.layout == "transformers" and _is_relative(checkpoint) else naming.layout
+
+    def is_beyond(self, checkpoint: Checkpoint, load_options: LoadOptions) -> bool:
+        settings = _config_of_a_class(checkpoint, load_options)
+        return bool(settings) and (transformers_files.is_beyond(settings) or read.has_other_parts(checkpoint))
+
+    def defers(self, checkpoint: Checkpoint, load_options: LoadOptions) -> bool:
+        return self.is_beyond(checkpoint, load_options)
+
+    def exported_as(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Literal["class", "network"] | None:
+        """The class takes a mask. Only the family knows what --set means, and a pretraining model's use."""
+        if _naming(checkpoint).layout in ("flax", "coreml"):
+            return None
+        named = class_in(_config_of_a_class(checkpoint, load_options))
+        is_plain = named.endswith(tuple(transformers_files.CLASS_SUFFIX.values()))
+        return "class" if is_plain and load_options == LoadOptions() else "network"
+
+    def beside_a_graph(self, model: Model) -> Companions:
+        from portamento.families.wav2vec2.exported import beside_a_graph
+
+        return beside_a_graph(model)
+
+    def around_a_graph(self, export: Artifact) -> Artifact:
+        from portamento.families.library.exported import Surrounded
+        from portamento.families.wav2vec2.exported import AudioExport
+
+        assert isinstance(export, Surrounded)
+        return AudioExport(export.inner, export.surroundings, export.framing)
 
     def read(self, checkpoint: Checkpoint, load_options: LoadOptions) -> Model:
         return read.read(checkpoint, _naming(checkpoint), load_options)

@@ -60,6 +60,10 @@ _REFUSED = {
 _FILES = {"fairseq": fairseq_files, "torchaudio": torchaudio_files}
 
 
+def has_other_parts(checkpoint: Checkpoint) -> bool:
+    return any(map(re.compile("|".join(_REFUSED)).fullmatch, checkpoint))
+
+
 def to_canonical(checkpoint: Checkpoint, naming: Naming) -> Plan:
     if naming.layout == "coreml":
         return coreml_files.to_canonical(checkpoint)
@@ -68,7 +72,7 @@ def to_canonical(checkpoint: Checkpoint, naming: Naming) -> Plan:
     for name, tensor in checkpoint.items():
         for pattern, what in _REFUSED.items():
             if re.fullmatch(pattern, name.removeprefix(naming.outer)):
-                raise unsupported(f"{what} ({name})")
+                raise unsupported(f"{what} ({name})", by_its_class=naming.layout == "transformers")
         inner.put((name,), {name.removeprefix(naming.outer): tensor})
     if strays := [name for name in checkpoint if not name.startswith(naming.outer)]:
         raise unplaced(strays, checkpoint.path, "a wav2vec2 model", f"The model is under --take {naming.outer[:-1]}")

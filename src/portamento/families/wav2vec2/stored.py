@@ -7,7 +7,7 @@ from typing import Any
 from portamento.errors import PortamentoError
 from portamento.model import Stated, Vocabulary
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh"), "gelu_tanh"),
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -39,13 +39,16 @@ class Stored:
                 self.values[ours], self.spelled[ours] = settings[theirs], theirs
         for key in ("activation", "conv_activation"):
             if key in names and key in self.values:
-                if str(self.values[key]) not in _ACTIVATIONS:
+                if str(self.values[key]) not in ACTIVATIONS:
                     raise unsupported(f"the activation {self.values[key]} ({names[key]})")
-                self.values[key] = _ACTIVATIONS[self.values[key]]
+                self.values[key] = ACTIVATIONS[self.values[key]]
 
 
-def unsupported(what: str) -> PortamentoError:
+def unsupported(what: str, by_its_class: bool = False) -> PortamentoError:
+    """`by_its_class`: transformers can run such a model."""
+    exported = "From its transformers folder, it goes --to onnx, coreml or litert." if by_its_class else ""
     return PortamentoError(
         f"this model uses {what}, which Portamento's wav2vec2 family doesn't support",
+        exported,
         "Its tensors can still be moved as they are, with --to safetensors.",
     )

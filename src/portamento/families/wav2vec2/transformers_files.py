@@ -21,7 +21,7 @@ from portamento.families.companions import (
 from portamento.families.wav2vec2 import tokenizer_files
 from portamento.families.wav2vec2.config import Config
 from portamento.families.wav2vec2.keys import classify
-from portamento.families.wav2vec2.stored import Stored, unsupported
+from portamento.families.wav2vec2.stored import ACTIVATIONS, Stored, unsupported
 from portamento.formats.text import read_settings
 from portamento.model import FrontEnd, LoadOptions, Stated, Vocabulary
 from portamento.tensors import Checkpoint
@@ -60,12 +60,13 @@ _DEFAULTS: dict[str, Any] = {  # what the library uses where config.json is sile
     "max_bucket_distance": 800,
     "feat_proj_layer_norm": True,
 }
+_QUANTISED = "quantization_config"
 _UNSUPPORTED = {
     "adapter_attn_dim": "MMS language adapters (adapter_attn_dim)",
     "add_adapter": "a convolutional adapter (add_adapter)",
     "use_weighted_layer_sum": "a weighted sum of layers (use_weighted_layer_sum)",
     "conv_pos_batch_norm": "batch norm in the positional conv (conv_pos_batch_norm)",
-    "quantization_config": "quantised weights (quantization_config)",
+    _QUANTISED: "quantised weights (quantization_config)",
 }
 _REWRITTEN = ("architectures", "dtype", "torch_dtype", "vocab_size", "pad_token_id", "bos_token_id", "eos_token_id")
 _OF_THE_HEAD = ("num_labels", "_num_labels", "label2id")
@@ -83,13 +84,21 @@ def config_path(checkpoint: Checkpoint, load_options: LoadOptions) -> Path | Non
     return own if own.is_file() and (load_options.gaps_only or not load_options.config) else load_options.config
 
 
+def is_beyond(settings: Mapping[str, Any]) -> bool:
+    """Whether it asks for what the family lacks, and transformers has."""
+    activations = (str(settings.get(_NAMES[key]) or "gelu") for key in ("activation", "conv_activation"))
+    return any(settings.get(key) for key in _UNSUPPORTED if key != _QUANTISED) or not set(activations) <= set(
+        ACTIVATIONS
+    )
+
+
 def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
     stored = Stored()
     path = config_path(checkpoint, load_options)
     settings = as_saved = read_settings(path) if path else {}
     for key, what in _UNSUPPORTED.items():
         if settings.get(key):
-            raise unsupported(what)
+            raise unsupported(what, by_its_class=key != _QUANTISED)
     if "model_type" in settings:
         if str(settings["model_type"]) not in CLASS_PREFIX:
             raise unsupported(f"the architecture {settings['model_type']} (model_type)")

@@ -33,6 +33,8 @@ class TfliteCheckpoint(Checkpoint):
     """Of its tensors."""
     scopes: list[list[Scope]] = field(default_factory=list)
     """Of each graph's operators."""
+    entries: dict[str, Span] = field(default_factory=dict)
+    """The bytes of its metadata, whole."""
 
 
 def _at(items: list[Any], index: int, what: str) -> Any:
@@ -171,7 +173,8 @@ def read(path: Path) -> TfliteCheckpoint:
                     found.settings.setdefault("tensors of text", []).append(graph.written[index])
                 else:
                     found.tensors[name], found.names[number, index] = tensor, name
-        found.metadata = {one.text(0): _as_text(_at(buffers, one.number(1, "I"), "buffer")) for one in model.tables(6)}
+        found.entries = {one.text(0): _at(buffers, one.number(1, "I"), "buffer") for one in model.tables(6)}
+        found.metadata = {name: _as_text(span) for name, span in found.entries.items()}
         found.metadata |= _attached(path)
         if description := model.text(3):
             found.metadata.setdefault("description", description)

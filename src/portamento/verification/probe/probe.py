@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from portamento.errors import PortamentoError
+from portamento.errors import PortamentoError, some
 from portamento.model import (
     VARIATIONS,
     Arrays,
     Assumption,
+    CannotRun,
     Case,
     FrontEnd,
     LoadedModel,
@@ -23,6 +24,8 @@ from portamento.speech.calibration import calibration_clips
 from portamento.speech.features import network_inputs
 from portamento.tensors import Array
 from portamento.verification.probe.arrays import from_inputs
+from portamento.verification.probe.fed import Fed
+from portamento.verification.probe.processed import BRIEF_SECONDS, Processed
 from portamento.verification.probe.speech import at_lengths, brief_variations, from_clips
 from portamento.verification.probe.tokens import from_decoder, too_slow
 from portamento.verification.probe.trying import accepts
@@ -85,6 +88,7 @@ class Probe:
 
     def clips(self, front_end: FrontEnd, least_samples: int = 1) -> list[Clip]:
         """Bundled speech goes first if the user gave none, or only silence."""
+        self._refuse_lone_texts()
         texts: Sequence[str | None] = self.texts or [None] * len(self.audio)
         given = zip(self.audio, texts, self.spans or [WHOLE] * len(texts), strict=True)
         read = [read_clip(path, front_end.sample_rate, least_samples, text, span) for path, text, span in given]
@@ -94,6 +98,13 @@ class Probe:
         if self.calibrating:
             return [Clip(read[0].name, samples) for samples in calibration_clips(read, front_end.sample_rate)]
         return read
+
+    def _refuse_lone_texts(self) -> None:
+        if self.texts and not self.audio:
+            raise PortamentoError(
+                f"{len(self.texts)} --text for 0 --audio",
+                "Give one text for each recording, or none. Text alone is for a voice that has its tokenizer.",
+            )
 
     def known_speech(self, front_end: FrontEnd) -> Clip:
         """A clip whose words are known: the user's if there is one, which suits the model's language."""
@@ -145,8 +156,15 @@ class Probe:
 
     def _without_a_front_end(self, models: list[LoadedModel], both: list[Runner] | None) -> list[Case]:
         reference = models[0].runner
+        processed, why_not = self._through_a_processor(models, both)
+        if processed:
+            self.notes = processed.notes
+            return processed.cases
+        self._refuse_lone_texts()
         examples = [] if self.audio else [example for model in models for example in model.examples]
         if example := next((tried for tried in examples if accepts(reference, tried)), None):
+            shapes = some((f"{name} {values.shape}" for name, values in example.items()), 6)
+            self.notes = [f"No inputs were given, and {why_not}, so some were made up: {shapes}."] if why_not else []
             return from_inputs(example, reference, self.vary, both)
         speech = Speech(self.clips(FrontEnd(self.rate)), self.rate, self.samples)
         fed, of_speech = unprompted(models, speech, self.vary, both)
@@ -154,6 +172,31 @@ class Probe:
             self.waveform()
         self.notes = fed.notes
         return fed.cases
+
+    def _through_a_processor(self, models: list[LoadedModel], both: list[Runner] | None) -> tuple[Fed | None, str]:
+        """The cases, or why there are none if it is a model that may have a processor."""
+        load = next((model.processor for model in models if model.processor), None)
+        if load is None:
+            return None, ""
+        try:
+            processor = load()
+        except CannotRun as error:
+            return None, f"the model's processor can't be used ({error})"
+        if processor is None or (self.audio and processor.sample_rate is None):
+            return None, "the model has no processor that could make them"
+        processed = Processed(processor, [model.runner for model in models], self.vary, both)
+        if processor.sample_rate is None:
+            fed = processed.of_texts(self.texts)
+        else:
+            rate = processor.sample_rate
+            clips = self.clips(FrontEnd(rate))
+            if not (
+                self.audio or self.calibrating or models[0].vocabulary
+            ):  # only a transcript needs the whole sentence
+                clips = [Clip(clip.name, around_the_peak(clip.samples, BRIEF_SECONDS * rate)) for clip in clips]
+            if fed := processed.of_speech(clips):
+                self.stated_rates[:] = [rate]
+        return fed, "the model doesn't take what its processor makes"
 
     def _streams(self, model: LoadedModel, inputs: Arrays) -> list[Case]:
         front_end, shape = model.front_end, model.streaming
