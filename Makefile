@@ -19,7 +19,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-BENCHMARKS ?= verifying large scaling mms release faults matching wenet onnx_wenet onnx_wav2vec2 coreml \
+BENCHMARKS ?= verifying large scaling mms release faults matching wenet onnx_wenet onnx_wav2vec2 onnx_any_graph coreml \
     whisper_writing whisper_runtimes whisper_ports
 
 bench: $(VENV)/.dev

@@ -78,7 +78,9 @@ def test_every_scheme_of_a_conv_computes_that_conv(tmp_path, seed):
     opset = int(random.choice([11, 13, 18, 21]))
     net = Net(opset, seed)
     pads = random.integers(0, 4, 2).tolist()
-    source = net.saved(tmp_path, net.conv("a", net.features(), kernel, strides=[stride], dilations=[dilation], pads=pads))
+    source = net.saved(
+        tmp_path, net.conv("a", net.features(), kernel, strides=[stride], dilations=[dilation], pads=pads)
+    )
     feed = {"features": random.standard_normal((2, WIDTH, int(random.integers(13, 30))), np.float32)}
     (wanted,) = open_session(source).run(None, feed)
     graph = read_graph(read_file(source))
@@ -101,7 +103,12 @@ def test_convs_become_integer_products_and_the_interface_stays(tmp_path):
     assert after.metadata_props == before.metadata_props
     assert [one.layer for one in result.quantisation.layers] == ["first", "second"]
     actions = {entry.sources[0]: entry.action for entry in result.ledger}
-    assert actions == {"first.weight": "changed", "first.bias": "kept", "second.weight": "changed", "second.bias": "kept"}
+    assert actions == {
+        "first.weight": "changed",
+        "first.bias": "kept",
+        "second.weight": "changed",
+        "second.bias": "kept",
+    }
 
 
 def test_taps_in_the_wrong_order_fail_whatever_the_budget(tmp_path, monkeypatch):
@@ -139,7 +146,9 @@ def test_weights_inside_branches_and_loops(tmp_path):
     x, rate = net.features().transpose(0, 2, 1), net.input("wide", [], np.bool_)
 
     def layer():
-        return x @ net.op("Constant", value=numpy_helper.from_array(net.random.normal(0, 0.07, (WIDTH, WIDTH)).astype("f")))
+        return x @ net.op(
+            "Constant", value=numpy_helper.from_array(net.random.normal(0, 0.07, (WIDTH, WIDTH)).astype("f"))
+        )
 
     y = net.branch(rate, layer, layer)
     scalar = helper.make_tensor_value_info

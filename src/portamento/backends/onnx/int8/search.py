@@ -24,7 +24,6 @@ from portamento.model import CannotRun
 from portamento.tasks.audio import GeneratedAudio
 from portamento.tensors import Array
 
-_MOST_RANKING_FEEDS = 4
 _MARGIN = 0.9  # of the budget, since `verify` tries other inputs too
 
 
@@ -54,7 +53,7 @@ class _Measuring:
             feed: self._damage(self._measure([feed])[0], [self._whole_run(tuple(cheapest.items()), feed, True)]).smooth
             for feed in self._feeds
         }
-        count = min(math.ceil(len(harm) / 2), _MOST_RANKING_FEEDS)
+        count = max(len(harm) // 2, 1)
         self._hardest = sorted(harm, key=lambda feed: -harm[feed])[:count]
         self._of_hardest = self._measure(self._hardest)[0]
         self._trials.keep_exact_runs(self._hardest)
