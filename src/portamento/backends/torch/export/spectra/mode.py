@@ -70,7 +70,7 @@ def _name(function: Any) -> str:
 
 
 def _by_rule(name: str, function: Any, args: Any, kwargs: Any) -> Any:
-    if name[0] == "r" and name[1:] in _OPERATORS:
+    if name.startswith("r") and name[1:] in _OPERATORS:
         name = name[1:]
         function = torch.matmul if name == "matmul" else function
         args = (args[1], args[0])

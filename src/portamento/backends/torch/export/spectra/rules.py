@@ -111,7 +111,7 @@ def _real_factory(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _window(function: Function, *args: Any, **kwargs: Any) -> torch.Tensor:
-    if any(isinstance(value, torch.SymInt) for value in (*args, *kwargs.values())):
+    if any(isinstance(value, (torch.SymInt, torch.Tensor)) for value in (*args, *kwargs.values())):
         return NotImplemented
     return constant(untraced(lambda: function(*args, **kwargs)))
 
