@@ -108,6 +108,7 @@ def test_pools(size, stride, padding, dilation, ceil_mode, with_padding):
         lambda x: (x.median(), x.median(1), x.kthvalue(2, -1, True)),
         lambda x: torch.bucketize(x, torch.linspace(-1, 1, 5)),
         lambda x: x.cumprod(1),
+        lambda x: (x[:, :1].argmax(1), x[:, :1].min(1, True)),
     ],
 )
 def test_operators(function):

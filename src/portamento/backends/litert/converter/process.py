@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import suppress
 from dataclasses import asdict
 
 from portamento import extras
@@ -33,7 +34,8 @@ class _Child:
 
     def ask(self, job: Job) -> Reply:
         assert self.process.stdin and self.process.stdout
-        os.write(self.process.stdin.fileno(), json.dumps(asdict(job)).encode() + b"\n")
+        with suppress(BrokenPipeError):  # its death is told below
+            os.write(self.process.stdin.fileno(), json.dumps(asdict(job)).encode() + b"\n")
         line = self.process.stdout.readline()
         return Reply(**json.loads(line)) if line else self._cause_of_death()
 

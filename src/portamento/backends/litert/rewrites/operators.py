@@ -47,6 +47,18 @@ def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
     return x.index_select(axis, places.flatten()).unflatten(axis, places.shape).movedim(axis + 1, -1)
 
 
+def _place_of_extreme(x: Tensor, axis: int | None = None, keepdim: bool = False) -> Any:
+    """The converter fails on a choice among one."""
+    if axis is None or not x.ndim or x.shape[axis] > 1:
+        return NotImplemented
+    return torch.zeros(x.shape if keepdim else x.squeeze(axis).shape, dtype=torch.int64)
+
+
+def _extreme(x: Tensor, axis: int, keepdim: bool = False) -> Any:
+    place = _place_of_extreme(x, axis, keepdim)
+    return place if place is NotImplemented else (x.reshape(place.shape).clone(), place)
+
+
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
     """LiteRT's top-k keeps equal values in their order."""
     return tuple(x.topk(x.shape[dim], dim, largest=descending))
@@ -106,6 +118,10 @@ OPERATORS = {
     aten.index.Tensor: _index,
     aten._unsafe_index.Tensor: _index,
     aten.unfold.default: _unfold,
+    aten.argmax.default: _place_of_extreme,
+    aten.argmin.default: _place_of_extreme,
+    aten.max.dim: _extreme,
+    aten.min.dim: _extreme,
     aten.sort.default: _sort,
     aten.sort.stable: _sort,
     aten.kthvalue.default: _kth_value,
