@@ -49,7 +49,9 @@ class Mended(nn.Module):
     def forward(self, mel, voice):
         wave = self.up(mel + self.voices(voice)[..., None])
         peaks = F.max_pool1d(wave, 3, 2, return_indices=True)[1]
-        return {"wave": wave, "wide": self.grouped(wave), "peaks": peaks, "best": wave.topk(2, 1).indices, "who": voice}
+        values, best = wave.topk(2, 1)
+        kept = torch.zeros_like(wave).scatter(1, best, values)
+        return {"wave": wave, "wide": self.grouped(kept), "peaks": peaks, "best": best, "who": voice}
 
 
 def test_what_the_converter_gets_wrong_is_mended(tmp_path):

@@ -20,6 +20,7 @@ from portamento.backends.litert.rewrites.convs import CONVS
 from portamento.backends.litert.rewrites.operators import OPERATORS
 from portamento.backends.litert.rewrites.pooling import POOLS, max_pool, max_pool_in_time
 from portamento.backends.litert.rewrites.recurrences import RECURRENT
+from portamento.backends.litert.rewrites.scatters import SCATTERS
 from portamento.errors import MissingExtra
 
 aten = torch.ops.aten
@@ -30,7 +31,7 @@ FRAMES = np.random.default_rng(0).standard_normal((1, 6000, 2), np.float32)
 
 class Rewriting(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        rule = (CONVS | POOLS | OPERATORS).get(operator)
+        rule = (CONVS | POOLS | OPERATORS | SCATTERS).get(operator)
         result = rule(*args, **(kwargs or {})) if rule else NotImplemented
         return operator(*args, **(kwargs or {})) if result is NotImplemented else result
 
@@ -103,11 +104,14 @@ def test_pools(size, stride, padding, dilation, ceil_mode, with_padding):
         lambda x: torch.cat([x, x.long()], 1),
         lambda x: F.pad(x, (-1, 2, 1, -2), value=3),
         lambda x: x.unfold(1, 3, 2),
+        lambda x: aten.index_put(x, [None, torch.tensor([1, -1, 1])], x[:, :3], True),
+        lambda x: (x.scatter(1, x.topk(2, 1).indices, -x), x.long().scatter(2, torch.zeros(2, 7, 2).long(), -3)),
         lambda x: x[:, torch.tensor([[0, -1], [2, -3]])],
         lambda x: x.sort(1, descending=True),
         lambda x: (x.median(), x.median(1), x.kthvalue(2, -1, True)),
         lambda x: torch.bucketize(x, torch.linspace(-1, 1, 5)),
-        lambda x: x.cumprod(1),
+        lambda x: (x.cumprod(1), x.logcumsumexp(0), x.round().cummax(1), x.cummin(-1)),
+        lambda x: aten.index_put(x, [None, x[0, :, 0] > 0], torch.tensor(5.0)),
         lambda x: (x[:, :1].argmax(1), x[:, :1].min(1, True)),
     ],
 )

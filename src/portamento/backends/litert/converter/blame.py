@@ -14,7 +14,7 @@ from portamento.errors import first_line
 
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 _NODE_IN_MLIR = re.compile(r';"\("(\w+)"')
-_MLIR_PROBLEM = re.compile(r"(?:failed to legalize|'[\w.]+' op )[^\n]*")
+_MLIR_PROBLEM = re.compile(r"failed to legalize operation '[\w.]+'|'[\w.]+' op [^\n]*")
 _NO_KERNEL = re.compile(r"STABLEHLO_(\w+)")
 
 

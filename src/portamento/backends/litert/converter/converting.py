@@ -18,12 +18,13 @@ from portamento.backends.litert.rewrites.folding import fold_constants
 from portamento.backends.litert.rewrites.operators import OPERATORS
 from portamento.backends.litert.rewrites.pooling import POOLS
 from portamento.backends.litert.rewrites.recurrences import RECURRENT
+from portamento.backends.litert.rewrites.scatters import SCATTERS
 from portamento.errors import first_line, raise_if_out_of_memory
 
 
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
     table = fx_infra.decomp.pre_convert_decomp()
-    table.update(CONVS | POOLS | OPERATORS | RECURRENT | BUILTINS)
+    table.update(CONVS | POOLS | OPERATORS | RECURRENT | SCATTERS | BUILTINS)
     program = fx_infra.graph_utils.reset_from_node_meta(program)
     program = fx_infra.safe_run_decompositions(program, table, can_skip=False)
     fold_constants(program)

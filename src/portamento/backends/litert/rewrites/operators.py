@@ -78,14 +78,20 @@ def _bucketize(x: Tensor, boundaries: Tensor, out_int32: bool = False, right: bo
     return passed.sum(-1).to(torch.int32 if out_int32 else torch.int64)
 
 
-def _running_product(x: Tensor, axis: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Each pass doubles the number of factors in every value."""
+def _running(combine: Callable[..., Tensor], x: Tensor, axis: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Each pass doubles the number of terms in every value."""
     length, reach = x.shape[axis], 1
     while reach < length:
-        later = x.narrow(axis, reach, length - reach) * x.narrow(axis, 0, length - reach)
+        later = combine(x.narrow(axis, reach, length - reach), x.narrow(axis, 0, length - reach))
         x = torch.cat([x.narrow(axis, 0, reach), later], axis)
         reach *= 2
     return x.to(dtype or x.dtype).clone()
+
+
+def _running_extreme(combine: Callable[..., Tensor], x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    values = _running(combine, x, axis)
+    places = torch.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    return values, _running(torch.maximum, torch.where(x == values, places, 0), axis)
 
 
 def _like(draw: Callable[..., Tensor], x: Tensor, dtype: torch.dtype | None = None, **placing: Any) -> Tensor:
@@ -128,7 +134,10 @@ OPERATORS = {
     aten.median.dim: _median,
     aten.median.default: lambda x: _median(x.flatten(), 0)[0],
     aten.bucketize.Tensor: _bucketize,
-    aten.cumprod.default: _running_product,
+    aten.cumprod.default: partial(_running, torch.mul),
+    aten.logcumsumexp.default: partial(_running, torch.logaddexp),
+    aten.cummax.default: partial(_running_extreme, torch.maximum),
+    aten.cummin.default: partial(_running_extreme, torch.minimum),
     aten.randn_like.default: partial(_like, torch.randn),
     aten.rand_like.default: partial(_like, torch.rand),
     aten.normal_functional.default: _normal_like,
