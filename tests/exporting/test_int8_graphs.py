@@ -101,6 +101,7 @@ def test_convs_become_integer_products_and_the_interface_stays(tmp_path):
     assert shrinks(source, result)
     assert (after.graph.input, after.graph.output) == (before.graph.input, before.graph.output)
     assert after.metadata_props == before.metadata_props
+    assert [(part.name, part.action) for part in result.parts if part.kind == "metadata"] == [("speaker", "kept")]
     assert [one.layer for one in result.quantisation.layers] == ["first", "second"]
     actions = {entry.sources[0]: entry.action for entry in result.ledger}
     assert actions == {
@@ -146,9 +147,8 @@ def test_weights_inside_branches_and_loops(tmp_path):
     x, rate = net.features().transpose(0, 2, 1), net.input("wide", [], np.bool_)
 
     def layer():
-        return x @ net.op(
-            "Constant", value=numpy_helper.from_array(net.random.normal(0, 0.07, (WIDTH, WIDTH)).astype("f"))
-        )
+        weight = net.random.normal(0, 0.07, (WIDTH, WIDTH)).astype("f")
+        return x @ net.op("Constant", value=numpy_helper.from_array(weight))
 
     y = net.branch(rate, layer, layer)
     scalar = helper.make_tensor_value_info

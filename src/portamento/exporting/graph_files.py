@@ -17,7 +17,12 @@ from portamento.targets.runtimes import Runtime
 from portamento.tensors import Checkpoint
 
 _LOADED = (Kind.SETTINGS, Kind.CMVN)
-_ALSO_LOADED = ("lexicon.txt", "labels.txt", "labels.json", RECORD)
+_USUAL_NAMES = (
+    *("config.json", "preprocessor_config.json", "processor_config.json", RECORD),
+    *("tokens.txt", "lexicon.txt", "labels.txt", "labels.json"),
+    *tokenizer_files.FILES,
+    *tokenizer_files.OTHER_FILES,
+)
 
 
 @dataclass(frozen=True)
@@ -27,9 +32,11 @@ class Companions:
     parts: list[SourcePart]
 
 
-def _loaded_with(graph: Path, name: str) -> dict[str, Path]:
-    """By their names beside a graph that is called `name`."""
+def _loaded_with(checkpoint: Checkpoint, name: str) -> dict[str, Path]:
+    """By their names beside a graph that is called `name`. From a folder that may be anyone's, only the usual ones."""
+    graph = checkpoint.path
     folder = graph.parent
+    is_own = checkpoint.named_by_folder or is_file(folder / "config.json")
     others = tuple(f"{path.name}." for path in folder.glob(f"*{graph.suffix}") if path != graph)
     found = {}
     for path in sorted(folder.iterdir()):
@@ -37,7 +44,7 @@ def _loaded_with(graph: Path, name: str) -> dict[str, Path]:
             continue
         if path.name == f"{graph.name}.json":  # Piper finds a voice's settings by the graph's own name
             found[f"{name}.json"] = path
-        elif kind_of(path) in _LOADED or path.name in _ALSO_LOADED:
+        elif path.name in _USUAL_NAMES or (is_own and kind_of(path) in _LOADED):
             found[path.name] = path
     return found | language_model_files(folder)
 
@@ -58,6 +65,6 @@ def companions_of(
     if runtime.file:
         texts = _given_labels(reference, load_options)
         replaced = tokenizer_files.FILES if texts else ()
-        copies = {name: path for name, path in _loaded_with(graph.path, runtime.file).items() if name not in replaced}
+        copies = {name: path for name, path in _loaded_with(graph, runtime.file).items() if name not in replaced}
     parts = account_for_copies(graph, copies, load_options, own_cards if runtime.file else None)
     return Companions(copies, texts, parts)

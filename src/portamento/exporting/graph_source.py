@@ -1,12 +1,13 @@
 """A source that is already a graph of the target's format, whose precision is all that changes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from portamento.conversion.gather import Gathered, Opened
 from portamento.conversion.parts import left_out_notes
 from portamento.conversion.planning import Request
+from portamento.conversion.result import Conversion
 from portamento.errors import PortamentoError, some
 from portamento.exporting.graph_files import companions_of
 from portamento.exporting.precision import scheme_for
@@ -14,7 +15,7 @@ from portamento.exporting.source import ExportSource
 from portamento.formats.graph_files import JoinedGraphs
 from portamento.formats.reading import open_checkpoint
 from portamento.model import Artifact, LoadOptions
-from portamento.recipes.ledger import Entry, SourcePart, unchanged
+from portamento.recipes.ledger import Entry, Fate, SourcePart, unchanged
 from portamento.sources.artifacts import open_artifact
 from portamento.targets.runtimes import Runtime
 from portamento.tensors import Checkpoint
@@ -46,13 +47,11 @@ def graph_source(
     reference = open_artifact(whole.path, load_options, probe)
     _refuse_a_familys(whole, reference)
     companions = companions_of(whole, reference, runtime, load_options, request.own_cards)
-    parts = [*companions.parts, *(SourcePart("metadata", key, "kept") for key in whole.metadata)]
     for tensor in opened[0].tensors.values():  # for the record's fingerprint, since the runtime reads the file itself
         for _ in tensor.blocks():
             pass
     ledger = unchanged(dict(whole)).ledger
-    notes = left_out_notes(parts)
-    return ExportSource(reference, whole.path, opened, ledger, parts, companions.copies, companions.texts, notes=notes)
+    return ExportSource(reference, whole.path, opened, ledger, companions.parts, companions.copies, companions.texts)
 
 
 def _refuse_several(whole: Checkpoint) -> None:
@@ -82,17 +81,20 @@ def _refuse_a_familys(whole: Checkpoint, reference: Artifact) -> None:
         )
 
 
-def as_lowered(ledger: Sequence[Entry], source: Path, lowered: Path, scheme: str) -> list[Entry]:
-    """A tensor is kept if the lossy graph has one of its name, type and shape."""
+def _entry(name: str, before: Checkpoint, after: Checkpoint, rounded: Mapping[str, str], scheme: str) -> Entry:
+    if name in after and (after[name].dtype, after[name].shape) == (before[name].dtype, before[name].shape):
+        return Entry("kept", (name,), (name,))
+    if name in rounded:
+        return Entry("changed", (name,), (rounded[name],), f"rounded to {scheme}")
+    return Entry("changed", (name,), (name,), "folded into another tensor, or stored by another name")
+
+
+def account_for_graph(result: Conversion, source: Path, lowered: Path, scheme: str) -> None:
+    """Say what became of the source's tensors and metadata, going by the file that was written."""
     before, after = open_checkpoint(source), open_checkpoint(lowered)
     rounded = {_ADDED.sub("", name): name for name in after}
-    entries = []
-    for entry in ledger:
-        (name,) = entry.sources
-        if name in after and (after[name].dtype, after[name].shape) == (before[name].dtype, before[name].shape):
-            entries.append(entry)
-        elif name in rounded:
-            entries.append(Entry("changed", (name,), (rounded[name],), f"rounded to {scheme}"))
-        else:
-            entries.append(Entry("changed", (name,), (name,), "folded into another tensor, or stored by another name"))
-    return entries
+    result.ledger = [_entry(name, before, after, rounded, scheme) for name in before]
+    for key, text in before.metadata.items():
+        fate: Fate = ("kept", "") if after.metadata.get(key) == text else ("dropped", "the lossy graph lacks it")
+        result.parts.append(SourcePart("metadata", key, *fate))
+    result.notes += left_out_notes(result.parts)

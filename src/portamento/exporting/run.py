@@ -12,7 +12,7 @@ from portamento.errors import PortamentoError
 from portamento.exporting.attempts import Attempt, fixed_attempts, free_attempts
 from portamento.exporting.axes import find_shapes
 from portamento.exporting.example import given_cases
-from portamento.exporting.graph_source import as_lowered
+from portamento.exporting.graph_source import account_for_graph
 from portamento.exporting.ledger import as_exported
 from portamento.exporting.module import load_reference, tensors_read_by
 from portamento.exporting.precision import lower, scheme_for
@@ -60,7 +60,7 @@ def export(source: ExportSource, request: ExportRequest, probe: Probe, place: Pa
     if source.graph:
         _lower(source, request, probe, source.graph, place, result)
         if not result.first_divergence:
-            result.ledger = as_lowered(source.ledger, source.graph, request.runtime.graph_in(place), request.scheme)
+            account_for_graph(result, source.graph, request.runtime.graph_in(place), request.scheme)
     elif not request.scheme:
         _export_in_float32(source, request, probe, place, result)
     else:
