@@ -120,7 +120,43 @@ def _median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any
     return torch.return_types.median([one if keepdim else one.squeeze(dim) for one in picked])
 
 
+def _projected_layer(steps: Tensor, hidden: Tensor, cell: Tensor, weights: list[list[Tensor]]) -> tuple[Tensor, ...]:
+    """A plain LSTM with the projection folded into its recurrent weight. The first state comes in as an input."""
+    times = torch.arange(steps.shape[0])[:, None, None]
+    begins = [times == 0, times == steps.shape[0] - 1]
+    widened = torch.cat([steps, *(begins[way].to(steps.dtype) * hidden[way] for way in range(len(weights)))], -1)
+    plain = []
+    for way, (forward, recurrent, *biases, projection) in enumerate(weights):
+        first = [recurrent if other == way else torch.zeros_like(recurrent) for other in range(len(weights))]
+        plain += [torch.cat([forward, *first], 1), recurrent @ projection, *biases]
+    state = (torch.zeros_like(cell), cell)
+    steps, last, cell = torch.lstm(widened, state, plain, bool(biases), 1, 0.0, False, len(weights) == 2, False)
+    halves = steps.chunk(len(weights), -1)
+    steps = torch.cat([F.linear(halves[way], own[-1]) for way, own in enumerate(weights)], -1)
+    return steps, torch.stack([F.linear(last[way], own[-1]) for way, own in enumerate(weights)]), cell
+
+
+def _lstm(steps: Tensor, state: Any, weights: Any, has_biases: Any, layers: Any, *settings: Any) -> Any:
+    """ONNX's has no `proj_size`."""
+    if torch.is_tensor(state):  # the batch sizes of a packed sequence
+        return NotImplemented
+    *_, bidirectional, batch_first = settings
+    ways = 2 if bidirectional else 1
+    count = len(weights) // (layers * ways)
+    if count == (4 if has_biases else 2):
+        return NotImplemented
+    grouped = [weights[start : start + count] for start in range(0, len(weights), count)]
+    steps = steps.transpose(0, 1) if batch_first else steps
+    finals = []
+    for first in range(0, layers * ways, ways):
+        own = slice(first, first + ways)
+        steps, *final = _projected_layer(steps, state[0][own], state[1][own], grouped[own])
+        finals.append(final)
+    return steps.transpose(0, 1) if batch_first else steps, *map(torch.cat, zip(*finals, strict=True))
+
+
 FOR_BOTH: Rewrites = {
+    "lstm": _lstm,
     **{f"adaptive_avg_pool{axes}d": partial(_adaptive, _adaptive_mean, axes) for axes in (1, 2, 3)},
     **{f"adaptive_max_pool{axes}d": partial(_adaptive, _adaptive_max, axes) for axes in (1, 2, 3)},
     "interpolate": _interpolate,

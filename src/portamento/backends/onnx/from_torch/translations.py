@@ -63,7 +63,7 @@ def _recurrence(
 
 def _translation(function: Callable[..., Any], *given: Any) -> Callable[..., Any]:
     """The exporter wants a function with a name."""
-    return lambda *args: partial(function, *given)(*args)
+    return lambda *args: function(*given, *args)
 
 
 def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
