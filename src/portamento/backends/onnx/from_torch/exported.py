@@ -8,7 +8,7 @@ import torch
 from portamento.backends.export import Exportable, FreeAxis
 from portamento.backends.onnx.from_torch.finishing import OPSET, finish, refuse_beyond, save
 from portamento.backends.onnx.from_torch.folding import fold_constants
-from portamento.backends.onnx.from_torch.rewrites import FOR_BOTH
+from portamento.backends.onnx.from_torch.rewrites import REWRITES
 from portamento.backends.onnx.from_torch.translations import TRANSLATIONS
 from portamento.backends.onnx.runner import OnnxRunner
 from portamento.backends.torch.export.bounds import Run, bounded_program, right_within
@@ -34,7 +34,7 @@ def _runner_of(path: Path) -> Run:
 
 def write_program(exportable: Exportable, path: Path) -> tuple[FreeAxis, ...]:
     """Gives the free axes, with the bounds that the file is right within."""
-    program, exportable = bounded_program(exportable, FOR_BOTH)
+    program, exportable = bounded_program(exportable, REWRITES)
     with retracing():
         converted = torch.onnx.export(
             program, opset_version=OPSET, custom_translation_table=TRANSLATIONS, optimize=False, verbose=False

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from portamento.backends.torch.export.tracing import Rewrites
+from portamento.backends.torch.export.rewriting import Rewrites
 
 
 def _adaptive_windows(x: Tensor, axis: int, count: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -103,14 +103,6 @@ def _log_sigmoid(input: Tensor) -> Tensor:
     return -F.softplus(-input)
 
 
-def _unfold(input: Tensor, dimension: Any = None, size: Any = None, step: Any = None, **others: Any) -> Any:
-    if others:  # the function of that name, for images
-        return NotImplemented
-    axis = dimension % input.ndim
-    places = torch.arange((input.shape[axis] - size) // step + 1)[:, None] * step + torch.arange(size)
-    return input[(*[slice(None)] * axis, places)].movedim(axis + 1, input.ndim)
-
-
 def _median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     values, order = (input.flatten() if dim is None else input).sort(dim=dim or 0)
     middle = (values.shape[dim or 0] - 1) // 2
@@ -155,7 +147,7 @@ def _lstm(steps: Tensor, state: Any, weights: Any, has_biases: Any, layers: Any,
     return steps.transpose(0, 1) if batch_first else steps, *map(torch.cat, zip(*finals, strict=True))
 
 
-FOR_BOTH: Rewrites = {
+REWRITES: Rewrites = {
     "lstm": _lstm,
     **{f"adaptive_avg_pool{axes}d": partial(_adaptive, _adaptive_mean, axes) for axes in (1, 2, 3)},
     **{f"adaptive_max_pool{axes}d": partial(_adaptive, _adaptive_max, axes) for axes in (1, 2, 3)},
@@ -166,4 +158,3 @@ FOR_BOTH: Rewrites = {
     "log_sigmoid": _log_sigmoid,
     "median": _median,
 }
-FOR_TORCHSCRIPT: Rewrites = {**FOR_BOTH, "unfold": _unfold}

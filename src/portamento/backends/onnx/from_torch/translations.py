@@ -1,7 +1,6 @@
 """Operators of torch.export's that onnxscript lacks or gets wrong."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from torch.export import ExportedProgram
 from portamento.backends.export import BATCH, Exportable, FreeAxis, Stopped
 from portamento.backends.torch.export.guards import Guard, guards_on, lengths_to_try, nearest_breach
 from portamento.backends.torch.export.program import example_of, program_of
-from portamento.backends.torch.export.tracing import Rewrites
+from portamento.backends.torch.export.rewriting import Rewrites
 from portamento.backends.torch.noise import shared_noise
 from portamento.backends.torch.runner import to_torch
 from portamento.errors import raise_if_out_of_memory
@@ -141,6 +142,14 @@ def _narrowed(axis: FreeAxis, guard: Guard, trials: _Trials, away: Sequence[int]
     raise LostBranch(guard, axis, breach, trials.inputs(breach))
 
 
+def _try_further(axis: FreeAxis, guard: Guard, trials: _Trials, away: Sequence[int]) -> None:
+    """Two branches may meet at their border, and part beyond it."""
+    beyond = [one for one in away if axis.least <= one <= (axis.most or one) and not guard.holds(one)]
+    near = [one for one in beyond if one <= 2 * beyond[0]]
+    if near and trials.at(length := near[len(near) // 2]) is Outcome.DIFFERENT:
+        raise LostBranch(guard, axis, length, trials.inputs(length))
+
+
 def _graph_of(program: ExportedProgram) -> Run:
     """The program without its checks on the inputs."""
     has_guards = "check_guards" in inspect.signature(program.module).parameters  # from torch 2.9
@@ -164,8 +173,11 @@ def right_within(program: ExportedProgram, exportable: Exportable, run: Run | No
         lengths = lengths_to_try(axis, trials.example)
         longer = [length for length in lengths if length >= trials.example]
         shorter = [length for length in reversed(lengths) if length <= trials.example]
-        for guard in guards_on(axis, program, exportable):
-            axis = _narrowed(_narrowed(axis, guard, trials, shorter), guard, trials, longer)
+        sides = list(product(guards_on(axis, program, exportable), (shorter, longer)))
+        for guard, away in sides:
+            axis = _narrowed(axis, guard, trials, away)
+        for guard, away in sides:
+            _try_further(axis, guard, trials, away)
         axes.append(axis)
     return tuple(axes)
 

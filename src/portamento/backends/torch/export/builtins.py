@@ -1,9 +1,12 @@
-"""`int`, `float`, `len` and `range` that leave a length free. Python's own turn it into the example's number."""
+"""`int`, `float`, `len`, `range` and `math.sqrt` that leave a length free. Python's own fix it to the example's."""
 
 import ast
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -42,6 +45,10 @@ def _range(*args: Any) -> Any:
     return starts
 
 
+def _root(usual: Callable[[Any], float], number: Any) -> Any:
+    return torch.sym_sqrt(number) if isinstance(number, (torch.SymInt, torch.SymFloat)) else usual(number)
+
+
 def _like(kind: type, make: Callable[..., Any]) -> type:
     """What is called as `make`, and is still `kind` to isinstance."""
 
@@ -77,6 +84,7 @@ class SymbolicBuiltins(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._seen: set[int] = set()
+        self.enter_context(patch.object(math, "sqrt", partial(_root, math.sqrt)))
 
     def lend(self, namespace: dict[str, Any], file: str) -> None:
         if id(namespace) in self._seen or not is_the_models(namespace):

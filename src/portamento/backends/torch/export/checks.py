@@ -1,6 +1,7 @@
 """Checks on a tensor's values that only raise or warn. A graph can't ask them, and computes the same without."""
 
 import ast
+import dis
 import linecache
 import re
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 from traceback import FrameSummary, walk_stack
 from types import FrameType
 from typing import Any
@@ -16,6 +18,7 @@ from unittest.mock import patch
 import torch
 
 _LIBRARIES = {"torch", "numpy", "sympy", *sys.stdlib_module_names}
+_TESTS = re.compile("JUMP|TO_BOOL|UNARY_NOT|EXTENDED_ARG")
 _REPORTS = re.compile(r"print|(.*\.)?warn|(.*\.)?_?(log|logger|logging)\.(debug|info|warning\w*|error|critical)", re.I)
 
 
@@ -65,13 +68,14 @@ def _checks(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
 
 def passing_answer(frame: FrameType) -> bool | None:
     """What the condition that `frame` is testing has to be, for the model to go on. None if it is a real branch."""
-    terms = list(_checks(syntax_of(frame.f_code.co_filename)))
-    positions = list(frame.f_code.co_positions())[: frame.f_lasti // 2 + 1]
-    # A jump has the position of its whole statement. What it tests was computed by the instruction before it.
-    for first, last, start, end in list(dict.fromkeys(reversed(positions)))[:2]:
-        for term, answer in terms:
-            if (term.lineno, term.end_lineno, term.col_offset, term.end_col_offset) == (first, last, start, end):
-                return answer
+    code = frame.f_code
+    index = frame.f_lasti // 2
+    while _TESTS.search(dis.opname[code.co_code[2 * index]]):  # back to the instruction that computed the condition
+        index -= 1
+    position = next(islice(code.co_positions(), index, None))
+    for term, answer in _checks(syntax_of(code.co_filename)):
+        if (term.lineno, term.end_lineno, term.col_offset, term.end_col_offset) == position:
+            return answer
     return None
 
 

@@ -22,7 +22,8 @@ def inference_copy(model: torch.nn.Module) -> torch.nn.Module:
     memo = {id(tensor): tensor.detach().clone() for tensor in computed if not tensor.is_leaf}
     memo |= {id(value): value for module in model.modules() for value in _uncopyable(module)}
     try:
-        twin = copy.deepcopy(model, memo)
+        with torch.no_grad():  # a scripted layer's weights are cloned, and would hang from the user's
+            twin = copy.deepcopy(model, memo)
     except (RuntimeError, TypeError) as error:
         raise PortamentoError(
             f"a copy of the model is exported, and this one can't be copied ({first_line(error)})",

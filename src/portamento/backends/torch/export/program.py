@@ -12,7 +12,8 @@ from torch.fx.experimental import _config as shape_config
 from portamento.backends.export import BATCH, Exportable
 from portamento.backends.torch.export.guards import shape_env_of
 from portamento.backends.torch.export.recurrences import RECURRENCES, recurrences_kept
-from portamento.backends.torch.export.tracing import Rewrites, lengths_followed, plain_layers
+from portamento.backends.torch.export.rewriting import Rewrites
+from portamento.backends.torch.export.tracing import lengths_followed, plain_layers
 from portamento.backends.torch.runner import to_torch
 
 aten = torch.ops.aten

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -13,22 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from portamento.backends.torch.export.builtins import SymbolicBuiltins
 from portamento.backends.torch.export.checks import checks_on_numbers_passed, passing_answer
+from portamento.backends.torch.export.rewriting import FOR_FREE_LENGTHS, Rewrites, Rewriting
 from portamento.backends.torch.export.scalars import Scalars, settings_in
-
-Rewrites = Mapping[str, Callable[..., Any]]
-"""By the name of a torch function or method, what to call in its place. That may return NotImplemented."""
-
-
-class Rewriting(TorchFunctionMode):
-    def __init__(self, rewrites: Rewrites) -> None:
-        super().__init__()
-        self._rewrites = rewrites
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        rewrite = self._rewrites.get(getattr(function, "__name__", ""))
-        result = rewrite(*args, **kwargs) if rewrite else NotImplemented
-        return function(*args, **kwargs) if result is NotImplemented else result
 
 
 def _causal_if_told(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
@@ -87,7 +73,7 @@ def lengths_followed(module: torch.nn.Module, rewrites: Rewrites) -> Iterator[No
         with (
             SymbolicBuiltins() as builtins,
             checks_on_numbers_passed(),
-            Rewriting(rewrites),
+            Rewriting({**FOR_FREE_LENGTHS, **rewrites}),
             _Lengths(scalars, builtins),
         ):
             for kind in {type(layer) for layer in module.modules()} | {type(vars(module).get("_model", module))}:
