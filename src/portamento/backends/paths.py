@@ -1,0 +1,97 @@
+"""The path that a model's code took on one input: its operations, and each number that its Python looked at."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+
+class Site(NamedTuple):
+    """A place in the model's own code."""
+
+    layer: str = ""
+    file: str = ""
+    line: int = 0
+    instruction: int = 0
+    """Tells apart two conditions on one line."""
+
+
+class Step(NamedTuple):
+    """An operation, in terms that are the same at every length unless the code went another way."""
+
+    operation: str
+    site: Site
+    wiring: int
+    """A hash of where its tensors come from, and of the formulas of the lengths that it is given."""
+
+
+Kind = Literal["comparison", "division", "number", "truth"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A length or a tensor's value that became a plain Python value, which a trace then holds for ever."""
+
+    kind: Kind
+    site: Site
+    after: int
+    """How many operations came before it."""
+    outcome: object = None
+    """What Python got. None where nothing is decided yet, as in a division."""
+    value: float | None = None
+    """For a comparison, its left side less its right."""
+    constants: tuple[float, ...] = ()
+    """A division's divisor, and the numbers in the code around it that its result may be compared with."""
+    inputs: frozenset[str] = frozenset()
+    """Those whose values it depends on."""
+    of_finiteness: bool = False
+    """It only asks whether there is a NaN or an infinity."""
+
+
+class Change(NamedTuple):
+    step: Step
+    how: Literal["more", "fewer", "other numbers", "other extent"]
+
+
+@dataclass
+class Path:
+    steps: list[tuple[int, Step]] = field(default_factory=list)
+    """Those that the outputs depend on, each with its place among all the operations."""
+    numbers: Mapping[Step, list[tuple[float, ...]]] = field(default_factory=dict)
+    """The plain numbers that each was given."""
+    whole: frozenset[Step] = frozenset()
+    """Slices that kept all of their tensor, which an exporter may take to hold at every length."""
+    readings: list[Reading] = field(default_factory=list)
+    operations: int = 0
+    values: int = 0
+    """In the results of all its operations."""
+    largest: int = 0
+    """Values in the largest tensor."""
+    stores: bool = False
+    """It put a new tensor on one of the model's layers."""
+    end: Literal["returned", "refused", "failed", "cut short", "needs values"] = "returned"
+    """The model's own `raise` or `assert` has `refused`. An operation has `failed`."""
+
+    @property
+    def raised(self) -> bool:
+        return self.end in ("refused", "failed")
+
+    def changes_from(self, other: "Path") -> set[Change]:
+        """Empty if a trace of either is a trace of the other."""
+        own, others = (Counter(step for _, step in path.steps) for path in (self, other))
+        changes = {Change(step, "more") for step in own - others} | {Change(step, "fewer") for step in others - own}
+        for step in own.keys() & others.keys():
+            if own[step] == others[step] and self.numbers[step] != other.numbers[step]:
+                changes.add(Change(step, "other numbers"))
+            if (step in self.whole) != (step in other.whole):
+                changes.add(Change(step, "other extent"))
+        return changes
+
+    def by_site(self) -> dict[tuple[Kind, Site, int], Reading]:
+        """Each reading under a key that finds it again in another run."""
+        counts: Counter[tuple[Kind, Site]] = Counter()
+        found = {}
+        for reading in self.readings:
+            found[reading.kind, reading.site, counts[reading.kind, reading.site]] = reading
+            counts[reading.kind, reading.site] += 1
+        return found

@@ -1,0 +1,1 @@
+"""Run a torch model as it is, and hear the path that its code takes."""
