@@ -50,7 +50,7 @@ class Reading:
 
 class Change(NamedTuple):
     step: Step
-    how: Literal["more", "fewer", "other numbers", "other extent"]
+    how: Literal["more", "fewer", "other numbers", "other lengths", "other extent"]
 
 
 @dataclass
@@ -59,6 +59,8 @@ class Path:
     """Those that the outputs depend on, each with its place among all the operations."""
     numbers: Mapping[Step, list[tuple[float, ...]]] = field(default_factory=dict)
     """The plain numbers that each was given."""
+    lengths: Mapping[Step, list[tuple[float, ...]]] = field(default_factory=dict)
+    """And those that come from sizes, which one exporter follows and another takes for constants."""
     whole: frozenset[Step] = frozenset()
     """Slices that kept all of their tensor, which an exporter may take to hold at every length."""
     readings: list[Reading] = field(default_factory=list)
@@ -67,8 +69,8 @@ class Path:
     """In the results of all its operations."""
     largest: int = 0
     """Values in the largest tensor."""
-    stores: bool = False
-    """It put a new tensor on one of the model's layers."""
+    outgrown: int = 0
+    """The rows of the longest table that it replaced with a larger one."""
     end: Literal["returned", "refused", "failed", "cut short", "needs values"] = "returned"
     """The model's own `raise` or `assert` has `refused`. An operation has `failed`."""
 
@@ -83,6 +85,8 @@ class Path:
         for step in own.keys() & others.keys():
             if own[step] == others[step] and self.numbers[step] != other.numbers[step]:
                 changes.add(Change(step, "other numbers"))
+            if own[step] == others[step] and self.lengths[step] != other.lengths[step]:
+                changes.add(Change(step, "other lengths"))
             if (step in self.whole) != (step in other.whole):
                 changes.add(Change(step, "other extent"))
         return changes

@@ -1,11 +1,12 @@
 """The shapes that a model is exported with, from the freest to one fixed length."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from portamento.backends.export import FreeAxis
 from portamento.errors import PortamentoError
 from portamento.exporting.axes import FreeLength, Shapes
+from portamento.exporting.branches.found import Branches
 from portamento.model import Arrays, Case
 from portamento.targets.runtimes import FIXED_LENGTH
 from portamento.verification.probe import Probe
@@ -24,6 +25,7 @@ class Attempt:
     axes: tuple[FreeAxis, ...]
     probe: Probe
     """What a candidate is verified on."""
+    branches: Branches = field(default_factory=Branches)
 
 
 def free_attempts(shapes: Shapes, probe: Probe) -> Iterator[Attempt]:

@@ -98,9 +98,9 @@ def _export_in_float32(
             )
         probe = one_call(step)
         result.notes += step.notes
-    search = Search(source, reference.runner, request.runtime, request.options, request.verify, step)
-    result.export = Export(stops=search.stops)
     shapes = find_shapes(reference.runner, given_cases(reference, probe))
+    search = Search(source, shapes, request.runtime, request.options, request.verify, step)
+    result.export = Export(stops=search.stops)
     if step and step.growing:
         kept = search.first_right([Attempt(step.later, step.growing, probe)], place)
     elif asked or not (kept := search.first_right(free_attempts(shapes, probe), place)):
@@ -115,7 +115,7 @@ def _export_in_float32(
         return None
     describe(kept, shapes, result.export)
     result.ledger = as_exported(source.ledger, tensors_read_by(source, kept.names, kept.attempt))
-    result.notes += kept.written.notes
+    result.notes += [*kept.written.notes, *kept.attempt.branches.notes]
     if kept.verdict is not None and not request.scheme:
         result.adopt(kept.verdict)
     return kept

@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from portamento.backends.export import BadOption, Exportable, Route, Written
 from portamento.conversion.exported import Stop
 from portamento.errors import MissingExtra, PortamentoError, raise_if_out_of_memory
 from portamento.exporting.attempts import Attempt
+from portamento.exporting.axes import Shapes
+from portamento.exporting.branches import guard
 from portamento.exporting.module import exportable_of
 from portamento.exporting.naming import Names, names_for
 from portamento.exporting.silence import silenced
 from portamento.exporting.source import ExportSource
 from portamento.exporting.streams import StepCall, over_a_stream
-from portamento.model import CannotRun, LoadOptions, Runner
+from portamento.model import Arrays, CannotRun, LoadOptions
 from portamento.sources.artifacts import open_artifact
 from portamento.targets.runtimes import Runtime
 from portamento.verification.compare import Options, compare
@@ -31,7 +34,7 @@ class Candidate:
     names: Names
     written: Written
     probe: Probe
-    """What its verdict is on."""
+    """What its verdict is on, but for the witnesses of branches."""
     verdict: Verdict | None
     """None with --no-verify."""
 
@@ -68,10 +71,14 @@ def verify_written(source: ExportSource, place: Path, probe: Probe, budget: floa
     return verdict
 
 
+def _declines(place: Path, probe: Probe, inputs: Arrays) -> str:
+    return open_artifact(place, LoadOptions(), probe).load().runner.declines(inputs)
+
+
 @dataclass
 class Search:
     source: ExportSource
-    reference: Runner
+    shapes: Shapes
     runtime: Runtime
     options: Mapping[str, Any]
     verify: bool
@@ -81,7 +88,10 @@ class Search:
     def first_right(self, attempts: Iterable[Attempt], place: Path) -> Candidate | None:
         """Its files are at `place`."""
         routes = self.runtime.routes()
-        for attempt in attempts:
+        for attempt in guard.with_witnesses(attempts, self.source, self.shapes) if self.verify else attempts:
+            if fault := guard.unreached(attempt.branches):
+                self._stop(attempt, guard.stop_for("any route", attempt, fault))
+                continue
             for route in routes:
                 if (route.takes_free_axes or not attempt.axes) and (found := self._try(route, attempt, place)):
                     return found
@@ -91,27 +101,41 @@ class Search:
     def _try(self, route: Route, attempt: Attempt, place: Path) -> Candidate | None:
         from portamento.exporting import stops  # which needs torch
 
-        names = names_for(self.reference, attempt.example, self.step.output_names if self.step else {})
+        names = names_for(self.shapes.reference, attempt.example, self.step.output_names if self.step else {})
         exportable = exportable_of(self.source, names, attempt, self.options)
         written = self._write(route, exportable, place)
         if isinstance(written, Exception):
-            self.stops.append(stops.raised(route, exportable, written))
+            self._stop(attempt, stops.raised(route, exportable, written))
             return None
         add_companions(self.source, place)
-        probes = [attempt.probe, over_a_stream(self.step, names)] if self.step else [attempt.probe]
+        witnessed = guard.probe_for(attempt, written.axes)
+        in_use = over_a_stream(self.step, names) if self.step else attempt.probe
+        probes = [witnessed, in_use] if self.step else [witnessed]
+        verify = partial(verify_written, self.source, place, budget=None)
         verdict = None
         for probe in probes if self.verify else ():
+            stop = verdict = None
             try:
-                verdict = verify_written(self.source, place, probe, None)
+                verdict = verify(probe)
             except (MissingExtra, MemoryError, OSError):
                 raise
             except (PortamentoError, CannotRun) as error:  # the file doesn't load, or doesn't run
-                self.stops.append(stops.unusable(route, exportable, error))
+                stop = stops.unusable(route, exportable, error)
+            if verdict is not None and (not verdict.passed or verdict.levels.outputs != "passed"):
+                stop = stops.diverged(route, exportable, verdict)
+            declines = partial(_declines, place, probe)
+            if probe is witnessed and (fault := guard.fault_of(attempt, probe, verdict, verify, declines)):
+                stop = guard.stop_for(route.name, attempt, fault)
+            if stop:
+                self._stop(attempt, stop)
                 return None
-            if not verdict.passed or verdict.levels.outputs != "passed":
-                self.stops.append(stops.diverged(route, exportable, verdict))
-                return None
-        return Candidate(route, attempt, names, written, probes[-1], verdict)
+        return Candidate(route, attempt, names, written, in_use, verdict)
+
+    def _stop(self, attempt: Attempt, stop: Stop) -> None:
+        """A line that stops a route on several examples is named once."""
+        guard.note_stop(attempt.branches, stop)
+        if not stop.line or all(replace(stop, problem=one.problem) != one for one in self.stops):
+            self.stops.append(stop)
 
     def _write(self, route: Route, exportable: Exportable, place: Path) -> Written | Exception:
         graph = make_room(self.runtime, place)

@@ -2,9 +2,10 @@
 
 import linecache
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
-from portamento.backends.export import Exportable, Route, Stopped
+from portamento.backends.export import Exportable, FreeAxis, Route, Stopped
 from portamento.backends.torch.export.places import Place, Places
 from portamento.conversion.exported import Stop
 from portamento.errors import PortamentoError
@@ -20,12 +21,16 @@ _IN_PLAIN_WORDS = {
 
 
 def stop_at(route: Route, exportable: Exportable, problem: str, place: Place) -> Stop:
+    return stop_of(route.name, exportable.axes, problem, place)
+
+
+def stop_of(route: str, axes: Sequence[FreeAxis], problem: str, place: Place) -> Stop:
     code = ""
     if place.line is not None:
         linecache.checkcache(place.file)
         code = linecache.getline(place.file, place.line).strip()[:_LONGEST]
-    free = [axis.name for axis in exportable.axes]
-    return Stop(route.name, free, problem, place.layer, _shown(place.file), place.line, code)
+    free = [axis.name for axis in axes]
+    return Stop(route, free, problem, place.layer, _shown(place.file), place.line, code)
 
 
 def raised(route: Route, exportable: Exportable, error: Exception) -> Stop:

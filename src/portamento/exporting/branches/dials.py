@@ -32,7 +32,9 @@ class Dial:
     """The same shapes, with no values in those that are large."""
 
     def words(self, size: int) -> str:
-        return f"a batch of {size:,}" if self.axis == BATCH else f"{size:,} {self.unit}"
+        if self.axis == BATCH:
+            return f"a batch of {size:,}"
+        return f"1 {self.unit.removesuffix('s')}" if size == 1 else f"{size:,} {self.unit}"
 
 
 def free_lengths(shapes: Shapes, axes: Sequence[FreeAxis], example: Arrays) -> list[FreeLength]:

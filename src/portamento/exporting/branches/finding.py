@@ -1,5 +1,6 @@
 """Find the branches that a trace on one example holds one side of."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
@@ -11,14 +12,14 @@ from portamento.exporting.axes import Shapes
 from portamento.exporting.branches.culprit import culprit
 from portamento.exporting.branches.dials import Dial, dials_of, padding_dials
 from portamento.exporting.branches.found import Branch, Branches
-from portamento.exporting.branches.sweep import MOST_OPERATIONS, Sweep, can_be_verified
+from portamento.exporting.branches.sweep import MOST_OPERATIONS, Sweep, can_be_verified, is_costly
 from portamento.exporting.branches.values import other_sides, questions_in, variants
 from portamento.model import Arrays, Case, Variation
 from portamento.verification.timing import is_mask
 
 _VALUES = "its input's values"
 _SHARE_IN_USE = 6  # of the hour that is swept: few give a model more than ten minutes at once
-_LARGE_TABLE = 2048  # frames
+_LARGE_TABLE = 4096  # rows
 _MOST_KEPT_VALUES = 2**24  # of a case whose layers are compared too
 _MOST_VARIANTS = 6
 _MOST_STARTS = 4
@@ -46,6 +47,8 @@ class _Finder:
     """Places in the code whose conditions have been looked into."""
     starts: list[tuple[str, Arrays, Path]] = field(default_factory=list)
     """Inputs that may bring out conditions which the example doesn't."""
+    loops: bool = False
+    """Some operation is made more often on a witness than on the example."""
 
     def run(self, example: Arrays) -> Branches:
         self._look_into_values("", example, self.traced)
@@ -74,53 +77,79 @@ class _Finder:
         most = sweep.most() if dial.axis not in ("", BATCH) and not words else None
         if most:
             self.result.most[dial.axis] = most
-        known = len(self.result.witnesses)
-        for size in sorted(sweep.paths):
+        usual = [*sweep.usual_sizes()[1:], *([most] if most else [])] if dial.axis and not words else []
+        cheap = max(_MOST_KEPT_VALUES, 5 * sweep.first.values)
+        usual = [
+            size for size in dict.fromkeys(usual) if can_be_verified(one := sweep.at(size)) and one.values <= cheap
+        ]
+        for size in usual:
+            self.covered |= {change for change in self._news(sweep.at(size)) if change.how == "other lengths"}
+        for size in dict.fromkeys((dial.start, *sorted(sweep.paths))):
             if size <= self.result.most.get(dial.axis, size):
+                self._note_a_start(words, sweep, size)
                 self._consider(words, sweep, size)
         for size, site in sorted(sweep.unheard.items())[:1]:
             self._out_of_reach(sweep, size, site)
-        taken = {case.name for case in self.result.witnesses[known:]}
-        usual = [*sweep.usual_sizes()[1:], *([most] if most else [])] if dial.axis and not words else []
+        taken = {case.name for case in self.result.witnesses}
         for size in dict.fromkeys(usual):
-            cheap = sweep.at(size).values <= max(_MOST_KEPT_VALUES, 3 * sweep.first.values)
-            if cheap and can_be_verified(sweep.at(size)) and dial.words(size) not in taken:
+            if dial.words(size) not in taken:
                 self.result.cases.append(self._case("", sweep, size))
 
+    def _note_a_start(self, words: str, sweep: Sweep, size: int) -> None:
+        """As in `if length > 1000 and loud`."""
+        path = sweep.at(size)
+        sites = _all_sites(path)
+        is_new = sites - _all_sites(sweep.first) - self.asked and not is_costly(path)
+        if is_new and not any(sites <= _all_sites(other) for _, _, other in self.starts):
+            self.starts.append((words + sweep.dial.words(size), sweep.dial.turned(size), path))
+
     def _consider(self, words: str, sweep: Sweep, size: int) -> None:
-        path, dial = sweep.at(size), sweep.dial
+        path = sweep.at(size)
 
         def differs(one: Path) -> bool:
-            return any(change.how != "other extent" for change in self._news(one))
+            """A slice that starts to cut is worth a cheap witness, and no more."""
+            news = self._news(one)
+            return one.end == "cut short" or any(change.how != "other extent" or not is_costly(one) for change in news)
 
-        if not can_be_verified(path) and size > dial.start:
-            loops = path.end == "cut short" and not any(change.how == "more" for change in self.covered)
-            if not loops and not differs(path):
+        if not differs(path):
+            return
+        if size > 4 * sweep.dial.start:
+            # A loop that has a witness goes round more often at every greater size.
+            if self.loops and (path.end == "cut short" or _loops(path, sweep.first)):
+                self.covered |= self._news(path)
                 return
-            size = sweep.first_where(lambda one: one.end == "cut short" or differs(one), size)
-            path = sweep.at(size)
-        if can_be_verified(path) or size <= dial.start:
+            nearest = sweep.first_where(differs, size, exactly=not can_be_verified(path) or bool(path.outgrown))
+            if nearest < size:
+                known = len(self.covered)
+                self._consider(words, sweep, nearest)
+                if len(self.covered) > known and size <= self.result.most.get(sweep.dial.axis, size):
+                    self._consider(words, sweep, size)  # a second branch may lie between them
+                return
+        past_a_table = path.outgrown >= _LARGE_TABLE and is_costly(path)
+        if size <= sweep.dial.start or (can_be_verified(path) and not past_a_table):
             self._witness(words, sweep, size)
         else:
             self._out_of_reach(sweep, size, culprit(sweep.first, path, self._news(path)))
+        self.loops = self.loops or _loops(path, sweep.first)
 
     def _witness(self, words: str, sweep: Sweep, size: int) -> None:
         path, dial = sweep.at(size), sweep.dial
-        if path.end == "returned" and _all_sites(path) - _all_sites(sweep.first) - self.asked:
-            if not any(_all_sites(path) <= _all_sites(other) for _, _, other in self.starts):
-                self.starts.append((words + dial.words(size), dial.turned(size), path))
         if not (news := self._news(path)):
             return
         # Just past where it flips, both sides of a branch may still give the same.
-        farther = dial.sizes.up(size * 3 // 2 + 1 if size > dial.start else (size + dial.start) // 2)
-        alike = (one for one in (farther, *sorted(sweep.paths)) if one != size and news & self._news(sweep.at(one)))
-        sizes = [size, *[one for one in alike if one <= 4 * size + dial.start and can_be_verified(sweep.at(one))][:1]]
+        past = size // 16 if is_costly(path) else size // 2
+        farther = dial.sizes.up(size + past + 1 if size > dial.start else (size + dial.start) // 2)
+        near = (one for one in (farther, *sorted(sweep.paths)) if one != size and one <= max(farther, 2 * dial.start))
+        alike = [one for one in near if news & self._news(sweep.at(one)) and can_be_verified(sweep.at(one))]
+        sizes = [size, *alike[:1]]
+        if is_costly(path) and news <= self._news(sweep.at(sizes[-1])):
+            sizes = sizes[-1:]
         cases = tuple(self._case(words, sweep, one) for one in sizes)
         site = culprit(self.traced, path, news)
         for one in sizes:
             self.covered |= self._news(sweep.at(one))
-        degenerate = size == dial.sizes.least and dial.axis != BATCH
-        self.result.found.append(Branch(site, _on(dial), cases, degenerate=degenerate))
+        degenerate = sizes == [dial.sizes.least] and dial.axis != BATCH
+        self.result.found.append(Branch(site, _on(dial), cases, degenerate=degenerate, costly=is_costly(path)))
 
     def _out_of_reach(self, sweep: Sweep, size: int, site: Site) -> None:
         """A bound, if ordinary use stays within it. A table of positions says itself how far ordinary use goes."""
@@ -128,9 +157,7 @@ class _Finder:
         if size > self.result.most.get(dial.axis, size):
             return
         self.covered |= self._news(path)
-        # Attention's scores are what makes a table of thousands of frames too costly to pass.
-        past_a_table = path.stores and not sweep.first.stores and path.largest > _LARGE_TABLE**2
-        if dial.axis and (size * _SHARE_IN_USE >= dial.farthest or past_a_table):
+        if dial.axis and (size * _SHARE_IN_USE >= dial.farthest or path.outgrown >= _LARGE_TABLE):
             most = self.result.most[dial.axis] = size - dial.sizes.step
             self.result.notes.append(
                 f"Give it at most {dial.words(most)}. Past that the model goes another way, "
@@ -187,12 +214,14 @@ class _Finder:
         if changes == set():
             return
         if flipped or (changes and changes <= seen):
-            kept = [case for index, (is_new, case) in enumerate(cases) if is_new or index >= len(cases) - 3 or index < 3]
+            kept = [
+                case for index, (is_new, case) in enumerate(cases) if is_new or index >= len(cases) - 3 or index < 3
+            ]
             self.result.found.append(Branch(question.site, _VALUES, tuple(kept[: 2 * _MOST_VARIANTS])))
         elif question.of_finiteness:
             self.result.notes.append(
-                f"At {_shown(question.site)}, the model deals with NaN or infinity, which no input that was tried gave. "
-                "The export may not."
+                f"At {_shown(question.site)}, the model deals with NaN or infinity, "
+                "which no input that was tried gave. The export may not."
             )
         else:
             self.result.found.append(Branch(question.site, _VALUES))
@@ -200,6 +229,11 @@ class _Finder:
 
 def _on(dial: Dial) -> str:
     return "its batch" if dial.axis == BATCH else "its length"
+
+
+def _loops(path: Path, first: Path) -> bool:
+    now, before = (Counter((step.operation, step.site) for _, step in one.steps) for one in (path, first))
+    return any(call in before for call in now - before)
 
 
 def _conditions(path: Path) -> set[tuple[object, ...]]:

@@ -17,6 +17,12 @@ class Branch:
     """If it is too long: the first such size in words, and inputs that have its shapes."""
     degenerate: bool = False
     """Only the least length takes the other side, where the model's own rounding may decide its outputs."""
+    costly: bool = False
+    """Its witnesses are too long to trace the model on."""
+
+    @property
+    def line(self) -> tuple[str, int]:
+        return self.site.file, self.site.line
 
 
 @dataclass

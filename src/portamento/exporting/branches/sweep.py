@@ -14,6 +14,7 @@ from portamento.exporting.branches.dials import Dial
 MOST_OPERATIONS = 200_000
 
 _MOST_VALUES, _LARGEST_TENSOR = 2**31, 2**26  # of a run that can be verified
+_COSTLY_VALUES = 2**27
 _CHEAP_VALUES = 2**23
 _RUNG = 16
 _MOST_RUNS = 160
@@ -27,6 +28,10 @@ Key = tuple[Kind, Site, int]
 
 def can_be_verified(path: Path) -> bool:
     return path.end == "returned" and path.values <= _MOST_VALUES and path.largest <= _LARGEST_TENSOR
+
+
+def is_costly(path: Path) -> bool:
+    return path.end != "returned" or path.values > _COSTLY_VALUES
 
 
 @dataclass
@@ -87,7 +92,7 @@ class Sweep:
             solved.update(keys)
             # Layers of one class ask the same of the same lengths.
             distinct = {(key[0], key[1][1:], *self._points(key)[:3]): key for key in keys}
-            for key in sorted(distinct.values(), key=lambda key: key[0] != "comparison"):
+            for key in sorted(distinct.values(), key=self._urgency):
                 self._solve(key)
         return self
 
@@ -99,7 +104,7 @@ class Sweep:
         round_size = 1 << start.bit_length()
         if self.dial.unit == "samples":
             round_size = math.ceil(start / 1280) * 1280
-        wanted = (start, sizes.least, start + 1, start * 5 // 6, round_size, round_size - sizes.step)
+        wanted = (start, sizes.least, start + 1, start * 5 // 6, round_size, round_size - sizes.step, 2 * start + 3)
         return list(dict.fromkeys(map(sizes.up, wanted)))
 
     def _rungs(self) -> Iterator[int]:
@@ -108,6 +113,11 @@ class Sweep:
             yield size
             size = self.dial.sizes.up(size * (_RUNG if self._can_sketch else 3) + 1)
         yield self.dial.sizes.down(self.dial.farthest)
+
+    def _urgency(self, key: Key) -> tuple[bool, float]:
+        """A remainder of a small divisor is likely to be met by chance."""
+        reading = next(readings[key] for readings in self._readings.values() if key in readings)
+        return key[0] != "comparison", -max(reading.constants, default=0)
 
     def _keys(self) -> list[Key]:
         return list(dict.fromkeys(key for readings in self._readings.values() for key in readings))
@@ -134,8 +144,8 @@ class Sweep:
         if reading.kind == "number" and self.dial.unit == "samples":
             for size in _ROUND_SAMPLES:
                 self.at(self.dial.sizes.up(size))
-        for target in _targets(reading, value):
-            if len(self.paths) < _MOST_RUNS:
+        for target in _targets(reading, value, values):
+            if len(self.paths) < (_MOST_RUNS if reading.kind == "comparison" else _MOST_RUNS // 3):
                 self._reach(key, target, both_sides=reading.kind != "division" or isinstance(value, float))
 
     def _reach(self, key: Key, target: float, both_sides: bool) -> None:
@@ -159,12 +169,15 @@ class Sweep:
             if self.at(one).end == "needs values" and key[0] == "comparison":
                 self.unheard[one] = key[1]
 
-    def first_where(self, holds: Callable[[Path], bool], size: int) -> int:
+    def first_where(self, holds: Callable[[Path], bool], size: int, exactly: bool) -> int:
         """The size nearest the start from which on it holds, as it does at `size`."""
         between = [one for one in self.paths if self.dial.start <= one <= size]
         before, after = next(pair for pair in pairwise(sorted(between)) if holds(self.paths[pair[1]]))
         sizes = self.dial.sizes
-        return sizes.last_where(lambda one: not holds(self.at(one)), before, after) + sizes.step
+        while after - before > (sizes.step if exactly else max(sizes.step, after // 3)):
+            middle = sizes.down((before + after) // 2)
+            before, after = (before, middle) if holds(self.at(middle)) else (middle, after)
+        return after
 
     def most(self) -> int | None:
         """The greatest size that the model takes, if it raises on all that are far greater."""
@@ -178,8 +191,8 @@ class Sweep:
         return sizes.last_where(lambda size: not self.at(size).raised, last, bad)
 
 
-def _targets(reading: Reading, value: float) -> Iterator[float]:
-    """The values that it should be heard with."""
+def _targets(reading: Reading, value: float, heard: list[float]) -> Iterator[float]:
+    """The values that it should be heard with, besides those that it has been."""
     if reading.kind == "comparison":
         yield 0
     elif reading.kind == "number":
@@ -189,4 +202,5 @@ def _targets(reading: Reading, value: float) -> Iterator[float]:
         residues = {0, 1, divisor - 1, *(one for one in reading.constants if one < divisor)}
         if divisor <= _MOST_RESIDUES:
             residues = set(range(math.ceil(divisor)))
+        residues -= {one % divisor for one in heard}
         yield from ((value // divisor + 1) * divisor + residue for residue in sorted(residues))

@@ -78,7 +78,9 @@ def variants(inputs: Arrays, names: Collection[str], near: Collection[float]) ->
     for name in (name for name in inputs if name in names and name not in floats and inputs[name].size):
         values = inputs[name]
         first = int(values.flat[0])
-        wanted = {0, 1, first + 1, first // 2, 2 * first} | {first + sign * int(gap) for gap in near for sign in (1, -1)}
+        wanted = {0, 1, first + 1, first // 2, 2 * first} | {
+            first + sign * int(gap) for gap in near for sign in (1, -1)
+        }
         most = 1 if values.dtype == bool else np.iinfo(values.dtype).max
         for value in sorted(one for one in wanted if 0 <= one <= most):
             yield f"input {name} as {value}", inputs | {name: np.full_like(values, value)}

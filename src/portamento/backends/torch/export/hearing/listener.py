@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from portamento.backends.paths import Kind, Path, Reading, Site, Step
 from portamento.backends.torch.export.hearing.numbers import Length, length, plain
-from portamento.backends.torch.export.hearing.sketch import NeedsValues, sketched
+from portamento.backends.torch.export.hearing.sketch import NeedsValues, Sketch
 from portamento.backends.torch.export.places import is_the_models
 from portamento.backends.torch.noise import name_of
 from portamento.backends.torch.state import tensors_in, written_by
@@ -45,6 +45,7 @@ class Origin:
 class Operation:
     step: Step
     numbers: tuple[float, ...]
+    lengths: tuple[float, ...]
     parents: list[int]
     writes: bool
     whole: bool
@@ -53,7 +54,7 @@ class Operation:
 @dataclass(eq=False)
 class Listener(TorchFunctionMode):
     most_operations: int
-    sketching: bool
+    sketch: Sketch | None
     answers: Mapping[Site, Any]
     """When sketching: what a tensor that has no values is said to hold."""
     forced: dict[Site, Any]
@@ -76,7 +77,7 @@ class Listener(TorchFunctionMode):
         if name == "__len__":
             self.hear("number", len(args[0]), len(args[0]), None)
             return len(args[0])
-        if self.sketching and attribute in ("device", "is_meta", "is_cpu"):
+        if self.sketch and attribute in ("device", "is_meta", "is_cpu"):
             return getattr(torch.empty(0), attribute)
         if name in _TRUTHS or name in _NUMBERS:
             return self._value(name, function, args, kwargs)
@@ -117,7 +118,7 @@ class Listener(TorchFunctionMode):
         tensors = tensors_in(args)
         if site in self.forced:
             outcome = self.forced.pop(site)
-        elif not any(tensor.is_meta for tensor in tensors):
+        elif self.sketch is None or all(map(self.sketch.has_values, tensors)):
             outcome = function(*args, **kwargs)
         elif site in self.answers and (name in _TRUTHS or isinstance(self.answers[site], (bool, float))):
             outcome = self.answers[site]
@@ -142,8 +143,8 @@ class Listener(TorchFunctionMode):
         args, kwargs = _plain(args), _plain(kwargs)
         written = written_by(name, args, kwargs)
         try:
-            if self.sketching:
-                result = sketched(name_of(function), function, args, kwargs, bool(written))
+            if self.sketch:
+                result = self.sketch.call(name_of(function), function, args, kwargs, written)
             else:
                 result = function(*args, **kwargs)
         except Exception as error:
@@ -153,7 +154,7 @@ class Listener(TorchFunctionMode):
         if made or written:
             self.record(name, leaves, made, written)
             self._count(name, args, made)
-        if name in _COMPARISONS and len(args) == 2 and all(map(_is_one_number, args)):
+        if name in _COMPARISONS and made and len(args) == 2 and all(map(_is_one_number, args)) and not result.is_meta:
             inputs = self.origin(result).inputs
             self.hear("comparison", None, float(args[0]) - float(args[1]), None, inputs=inputs)
         return result
@@ -169,7 +170,9 @@ class Listener(TorchFunctionMode):
         step = Step(name, self._site()[0], hash(wiring))
         parents = [origin.made_by for origin in origins if origin.made_by is not None]
         whole = name == "__getitem__" and made[0].numel() == read[0].numel() and any(map(_is_bound, leaves))
-        self.operations.append(Operation(step, tuple(one for one in numbers if one == one), parents, bool(written), whole))
+        lengths = tuple(plain(leaf) for leaf in leaves if isinstance(leaf, Length))
+        comparable = tuple(number for number in numbers if not math.isnan(number))
+        self.operations.append(Operation(step, comparable, lengths, parents, bool(written), whole))
 
         shape_only = name.endswith("_like") or name.startswith("new_")
         if name.endswith("_as") or name == "to":  # the second tensor lends its shape or its dtype

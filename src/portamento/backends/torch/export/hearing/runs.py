@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from portamento.backends.modules import in_precision
-from portamento.backends.paths import Path, Site
 from portamento.backends.patches import seeded_python
+from portamento.backends.paths import Path, Site
 from portamento.backends.structure import attributes, call_with, leaves
 from portamento.backends.torch.export.hearing.listener import CutShort, Listener, Origin
-from portamento.backends.torch.export.hearing.sketch import MOST_REAL_VALUES, NeedsValues
+from portamento.backends.torch.export.hearing.sketch import MOST_REAL_VALUES, NeedsValues, Sketch
 from portamento.backends.torch.runner import to_torch
 from portamento.backends.torch.state import swap_tensors
 from portamento.errors import raise_if_out_of_memory
@@ -33,7 +33,7 @@ class Hearing:
 
     def run(self, inputs: Arrays, most_operations: int, forced: Mapping[Site, Any] | None = None) -> Path:
         """At the sites that are `forced`, Python is told that instead of what a tensor holds."""
-        listener = Listener(most_operations, False, {}, dict(forced or {}))
+        listener = Listener(most_operations, None, {}, dict(forced or {}))
         return self._heard(listener, {name: _real(values) for name, values in inputs.items()})
 
     def sketch(self, inputs: Arrays, most_operations: int, signals: Collection[str], like: Path) -> Path:
@@ -43,7 +43,7 @@ class Hearing:
             name: _shape_of(values) if name in signals or values.size > MOST_REAL_VALUES else _real(values)
             for name, values in inputs.items()
         }
-        return self._heard(Listener(most_operations, True, answers, {}), fed)
+        return self._heard(Listener(most_operations, Sketch(), answers, {}), fed)
 
     def _heard(self, listener: Listener, fed: Mapping[str, torch.Tensor]) -> Path:
         path = listener.path
@@ -66,7 +66,7 @@ class Hearing:
                 path.end = "refused" if error is not listener.failure and _is_raised_on_purpose(error) else "failed"
             else:
                 _keep_what_counts(listener, result)
-                path.stores = any(held.get(name) is not tensor for name, tensor in self._held_tensors().items())
+                path.outgrown = _outgrown(held, self._held_tensors())
             finally:
                 listener.outermost = None
         path.operations = len(listener.operations)
@@ -116,6 +116,11 @@ def _shape_of(values: Array) -> torch.Tensor:
     return torch.empty(values.shape, dtype=_real(values.flat[:1]).dtype, device="meta")
 
 
+def _outgrown(before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor]) -> int:
+    grown = (old for name, old in before.items() if name in after and after[name].numel() > old.numel())
+    return max((size for old in grown for size in old.shape), default=0)
+
+
 def _is_raised_on_purpose(error: BaseException) -> bool:
     last = error.__traceback__
     while last and last.tb_next:
@@ -142,7 +147,8 @@ def _keep_what_counts(listener: Listener, result: Any) -> None:
             live.update(operations[index].parents)
     path.steps = [(index, operations[index].step) for index in sorted(live)]
     path.whole = frozenset(step for index, step in path.steps if operations[index].whole)
-    given = defaultdict(list)
+    numbers, lengths = defaultdict(list), defaultdict(list)
     for index, step in path.steps:
-        given[step].append(operations[index].numbers)
-    path.numbers = given
+        numbers[step].append(operations[index].numbers)
+        lengths[step].append(operations[index].lengths)
+    path.numbers, path.lengths = numbers, lengths

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.weak import WeakIdKeyDictionary
+
+from portamento.backends.torch.state import tensors_in
 
 MOST_REAL_VALUES = 2**21
 
@@ -20,30 +22,51 @@ class NeedsValues(BaseException):
     """The run can't go on with shapes alone. No `except` in a model is meant for this."""
 
 
-def sketched(name: str, function: Callable[..., Any], args: Any, kwargs: Any, writes: bool) -> Any:
-    tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
-    has_values = not any(tensor.is_meta for tensor in tensors)
-    if has_values and (writes or name == "__get__"):
-        return function(*args, **kwargs)
-    if name == "embedding" and not args[0].is_meta and args[0].numel() and args[0].max() >= len(args[1]):
-        raise IndexError("index out of range")
-    try:
-        result = _on_shapes(name, function, *tree_map(_without_values, (args, kwargs)))
-    except Exception as error:
-        if has_values:
+class Sketch:
+    def __init__(self) -> None:
+        self._stale = WeakIdKeyDictionary()
+        """Real tensors into which something with no values was written."""
+
+    def has_values(self, tensor: torch.Tensor) -> bool:
+        return not tensor.is_meta and _whole(tensor) not in self._stale
+
+    def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
+        has_values = all(map(self.has_values, tensors_in((args, tuple(kwargs.values())))))
+        if has_values and (written or name == "__get__"):
             return function(*args, **kwargs)
-        if isinstance(error, NotImplementedError) or _ABOUT_VALUES.search(str(error)):
-            raise NeedsValues from error
-        raise
-    if writes:
-        return args[0] if args and isinstance(result, torch.Tensor) else result
-    sizes = (one.numel() for one in tree_leaves(result) if isinstance(one, torch.Tensor))
-    return function(*args, **kwargs) if has_values and sum(sizes) <= MOST_REAL_VALUES else result
+        if name == "embedding" and self.has_values(args[0]) and (args[0] >= len(args[1])).any():
+            raise IndexError("index out of range")
+        try:
+            result = _on_shapes(name, function, _without_values(args), _without_values(kwargs))
+        except Exception as error:
+            if has_values:
+                return function(*args, **kwargs)
+            if isinstance(error, NotImplementedError) or _ABOUT_VALUES.search(str(error)):
+                raise NeedsValues from error
+            raise
+        if written:
+            for tensor in written:
+                self._stale[_whole(tensor)] = True
+            return written[0] if isinstance(result, torch.Tensor) else result
+        is_small = sum(tensor.numel() for tensor in tensors_in(result)) <= MOST_REAL_VALUES
+        return function(*args, **kwargs) if has_values and is_small else result
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def _without_values(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_without_values, value))
+    if isinstance(value, dict):
+        return {key: _without_values(item) for key, item in value.items()}
     if isinstance(value, torch.Tensor):
-        return value if value.is_meta else torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+        return (
+            value
+            if value.is_meta
+            else torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+        )
     is_device = isinstance(value, torch.device) or (isinstance(value, str) and value == "cpu")
     return torch.device("meta") if is_device else value
 
@@ -57,5 +80,7 @@ def _on_shapes(name: str, function: Callable[..., Any], args: Any, kwargs: Any) 
         frames, *states = function(args[0].narrow(axis, 0, 1), *args[1:])
         shape = [args[0].shape[axis] if at == axis else size for at, size in enumerate(frames.shape)]
         return (frames.new_empty(shape), *states)
+    if tensors_in(args):
+        return function(*args, **kwargs)
     with torch.device("meta"):
         return function(*args, **kwargs)
