@@ -70,7 +70,7 @@ class Path:
     largest: int = 0
     """Values in the largest tensor."""
     outgrown: int = 0
-    """The rows of the longest table that it replaced with a larger one."""
+    """The rows of the longest table that it replaced with one of another size."""
     end: Literal["returned", "refused", "failed", "cut short", "needs values"] = "returned"
     """The model's own `raise` or `assert` has `refused`. An operation has `failed`."""
 

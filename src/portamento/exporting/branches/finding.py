@@ -79,17 +79,14 @@ class _Finder:
             self.result.most[dial.axis] = most
         usual = [*sweep.usual_sizes()[1:], *([most] if most else [])] if dial.axis and not words else []
         cheap = max(_MOST_KEPT_VALUES, 5 * sweep.first.values)
-        usual = [
-            size for size in dict.fromkeys(usual) if can_be_verified(one := sweep.at(size)) and one.values <= cheap
-        ]
+        usual = [size for size in usual if can_be_verified(sweep.at(size)) and sweep.at(size).values <= cheap]
         for size in usual:
             self.covered |= {change for change in self._news(sweep.at(size)) if change.how == "other lengths"}
         for size in dict.fromkeys((dial.start, *sorted(sweep.paths))):
             if size <= self.result.most.get(dial.axis, size):
                 self._note_a_start(words, sweep, size)
                 self._consider(words, sweep, size)
-        for size, site in sorted(sweep.unheard.items())[:1]:
-            self._out_of_reach(sweep, size, site)
+        self._past_hearing(sweep, told=not words)
         taken = {case.name for case in self.result.witnesses}
         for size in dict.fromkeys(usual):
             if dial.words(size) not in taken:
@@ -104,7 +101,7 @@ class _Finder:
             self.starts.append((words + sweep.dial.words(size), sweep.dial.turned(size), path))
 
     def _consider(self, words: str, sweep: Sweep, size: int) -> None:
-        path = sweep.at(size)
+        path, dial = sweep.at(size), sweep.dial
 
         def differs(one: Path) -> bool:
             """A slice that starts to cut is worth a cheap witness, and no more."""
@@ -129,7 +126,7 @@ class _Finder:
         if size <= sweep.dial.start or (can_be_verified(path) and not past_a_table):
             self._witness(words, sweep, size)
         else:
-            self._out_of_reach(sweep, size, culprit(sweep.first, path, self._news(path)))
+            self._out_of_reach(dial, size, path, culprit(sweep.first, path, self._news(path)))
         self.loops = self.loops or _loops(path, sweep.first)
 
     def _witness(self, words: str, sweep: Sweep, size: int) -> None:
@@ -151,9 +148,25 @@ class _Finder:
         degenerate = sizes == [dial.sizes.least] and dial.axis != BATCH
         self.result.found.append(Branch(site, _on(dial), cases, degenerate=degenerate, costly=is_costly(path)))
 
-    def _out_of_reach(self, sweep: Sweep, size: int, site: Site) -> None:
+    def _past_hearing(self, sweep: Sweep, told: bool) -> None:
+        """For a model that can't be run on shapes alone. `told` asks for a note of how far it was heard."""
+        dial = sweep.dial
+        for site, size in sorted(sweep.unheard.items(), key=lambda item: item[1]):
+            other = sweep.forced(site)
+            if other.end == "refused" and dial.axis:
+                self.result.most[dial.axis] = min(size - dial.sizes.step, self.result.most.get(dial.axis, size))
+            elif other.end != "returned" or other.outgrown or other.changes_from(sweep.first):
+                self._out_of_reach(dial, size, other, site)
+        heard = max((size for size, path in sweep.paths.items() if path.end == "returned"), default=dial.start)
+        deaf = any(path.end == "needs values" for path in sweep.paths.values())
+        if told and deaf and dial.axis not in ("", BATCH, *self.result.most) and heard * _SHARE_IN_USE < dial.farthest:
+            self.result.notes.append(
+                f"The model's code was followed up to {dial.words(heard)}. "
+                "Past that, only its direct comparisons of a length were looked into."
+            )
+
+    def _out_of_reach(self, dial: Dial, size: int, path: Path, site: Site) -> None:
         """A bound, if ordinary use stays within it. A table of positions says itself how far ordinary use goes."""
-        dial, path = sweep.dial, sweep.at(size)
         if size > self.result.most.get(dial.axis, size):
             return
         self.covered |= self._news(path)

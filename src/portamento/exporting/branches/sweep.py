@@ -41,8 +41,8 @@ class Sweep:
     signals: Collection[str]
     """The inputs that hold a signal, and not lengths or a mask."""
     paths: dict[int, Path] = field(default_factory=dict)
-    unheard: dict[int, Site] = field(default_factory=dict)
-    """Sizes at which a condition flips, and at which the model can't be heard."""
+    unheard: dict[Site, int] = field(default_factory=dict)
+    """Conditions that flip at a size at which the model can't be heard."""
     _readings: dict[int, dict[Key, Reading]] = field(default_factory=dict)
 
     @cached_property
@@ -167,7 +167,7 @@ class Sweep:
         around = (sizes.down(size - stride), sizes.up(size + stride)) if both_sides else ()
         for one in (size, *around):
             if self.at(one).end == "needs values" and key[0] == "comparison":
-                self.unheard[one] = key[1]
+                self.unheard.setdefault(key[1], one)
 
     def first_where(self, holds: Callable[[Path], bool], size: int, exactly: bool) -> int:
         """The size nearest the start from which on it holds, as it does at `size`."""
@@ -178,6 +178,13 @@ class Sweep:
             middle = sizes.down((before + after) // 2)
             before, after = (before, middle) if holds(self.at(middle)) else (middle, after)
         return after
+
+    def forced(self, site: Site) -> Path:
+        """At the start, with the condition there answered the other way."""
+        outcome = next((one.outcome for one in self.first.readings if one.site == site), None)
+        if outcome is None:
+            return Path(end="needs values")
+        return self.hearing.run(self.dial.turned(self.dial.start), self._most_operations, {site: not outcome})
 
     def most(self) -> int | None:
         """The greatest size that the model takes, if it raises on all that are far greater."""

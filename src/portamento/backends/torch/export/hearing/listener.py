@@ -58,7 +58,7 @@ class Listener(TorchFunctionMode):
     answers: Mapping[Site, Any]
     """When sketching: what a tensor that has no values is said to hold."""
     forced: dict[Site, Any]
-    """What is said the first time at each of these, whatever the tensor holds."""
+    """What is said the first time at each of these, whatever is true."""
     path: Path = field(default_factory=Path)
     operations: list[Operation] = field(default_factory=list)
     origins: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
@@ -91,13 +91,16 @@ class Listener(TorchFunctionMode):
         # Something may have been written to what it is a view of.
         return Origin(own.label, own.made_by, own.inputs | base.inputs) if base and base.inputs - own.inputs else own
 
-    def hear(self, kind: Kind, outcome: object, value: float | None, divisor: float | None, **about: Any) -> None:
+    def hear(self, kind: Kind, outcome: object, value: float | None, divisor: float | None, **about: Any) -> Any:
         if self.outermost is None:
-            return
+            return outcome
         site, frame = self._site()
+        if kind == "comparison" and outcome is not None:
+            outcome = self.forced.pop(site, outcome)
         constants = _constants_in(frame) if frame and kind in ("number", "division") else ()
         constants = constants if divisor is None else (divisor, *constants)
         self.path.readings.append(Reading(kind, site, len(self.operations), outcome, value, constants, **about))
+        return outcome
 
     def _site(self) -> tuple[Site, FrameType | None]:
         frame: FrameType | None = sys._getframe(1)

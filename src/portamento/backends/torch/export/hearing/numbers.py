@@ -9,8 +9,8 @@ import numpy as np
 
 from portamento.backends.paths import Kind
 
-Ear = Callable[[Kind, object, float, float | None], None]
-"""Takes a reading's kind, outcome and value, and a division's divisor."""
+Ear = Callable[[Kind, object, float, float | None], Any]
+"""Takes a reading's kind, outcome and value, and a division's divisor. Gives the outcome that the code is told."""
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -70,8 +70,7 @@ def _comparison(name: str) -> Callable[..., Any]:
         if _number(other) is None:
             return NotImplemented
         outcome = getattr(operator, name)(plain(self), _number(other))
-        self.ear("comparison", outcome, plain(self) - _number(other), None)
-        return outcome
+        return self.ear("comparison", outcome, plain(self) - _number(other), None)
 
     return method
 

@@ -17,6 +17,7 @@ from portamento.backends.paths import Path, Site
 from portamento.backends.structure import attributes, call_with, leaves
 from portamento.backends.torch.export.hearing.listener import CutShort, Listener, Origin
 from portamento.backends.torch.export.hearing.sketch import MOST_REAL_VALUES, NeedsValues, Sketch
+from portamento.backends.torch.export.tracing import plain_layers
 from portamento.backends.torch.runner import to_torch
 from portamento.backends.torch.state import swap_tensors
 from portamento.errors import raise_if_out_of_memory
@@ -32,7 +33,7 @@ class Hearing:
     """The call's arguments that aren't arrays."""
 
     def run(self, inputs: Arrays, most_operations: int, forced: Mapping[Site, Any] | None = None) -> Path:
-        """At the sites that are `forced`, Python is told that instead of what a tensor holds."""
+        """At the sites that are `forced`, Python is told that instead of the truth."""
         listener = Listener(most_operations, None, {}, dict(forced or {}))
         return self._heard(listener, {name: _real(values) for name, values in inputs.items()})
 
@@ -104,7 +105,7 @@ class Hearing:
             undo.enter_context(seeded_python())
             undo.enter_context(torch.random.fork_rng([]))
             torch.default_generator.manual_seed(0)
-            undo.enter_context(torch.no_grad())
+            undo.enter_context(plain_layers())
             yield
 
 
@@ -117,7 +118,7 @@ def _shape_of(values: Array) -> torch.Tensor:
 
 
 def _outgrown(before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor]) -> int:
-    grown = (old for name, old in before.items() if name in after and after[name].numel() > old.numel())
+    grown = (old for name, old in before.items() if name in after and after[name].numel() != old.numel())
     return max((size for old in grown for size in old.shape), default=0)
 
 
