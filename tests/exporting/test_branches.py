@@ -8,7 +8,6 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import pad
 
 import portamento
 from portamento.backends.live import LiveArtifact
@@ -104,9 +103,15 @@ def clips(x):
     return x.clamp(-1, 1) if x.abs().max() > 1 else x
 
 
-def pads_short(x):
-    missing = 400 - x.shape[1]
-    return pad(x, (0, 400))[:, : x.shape[1] + (missing + abs(missing)) // 2] if missing > 0 else x
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.arange(3000.0).sin()
+
+    def forward(self, x):
+        if x.shape[1] > self.table.shape[0]:
+            self.table = torch.arange(x.shape[1]).float().sin()
+        return x + self.table[: x.shape[1]]
 
 
 def only_checks(x):
@@ -195,10 +200,10 @@ def test_a_branch_on_values_is_refused_at_a_fixed_length_too(prepare, words, tmp
     assert result.export.stops[0].line == prepare.__code__.co_firstlineno + 1
 
 
-@pytest.mark.parametrize("prepare", [clips, pads_short])
+@pytest.mark.parametrize("prepare", [clips, Positions()])
 def test_the_side_that_serves_both_is_traced(prepare, tmp_path, by_tracing):
     assert export(prepare, tmp_path).passed
-    waves = [noise(1, length, level=level) for length in range(40, 900, 43) for level in (0.01, 5)]
+    waves = [noise(1, length, level=level) for length in range(40, 9000, 431) for level in (0.01, 5)]
     assert_right(Net(prepare), tmp_path, waves)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 
 class Site(NamedTuple):
     """A place in the model's own code."""
@@ -64,6 +66,8 @@ class Path:
     whole: frozenset[Step] = frozenset()
     """Slices that kept all of their tensor, which an exporter may take to hold at every length."""
     readings: list[Reading] = field(default_factory=list)
+    outputs: list[tuple[tuple[int, ...], float, float]] = field(default_factory=list)
+    """Each one's shape, sum and sum of squares, unless it ran on shapes alone."""
     operations: int = 0
     values: int = 0
     """In the results of all its operations."""
@@ -90,6 +94,12 @@ class Path:
             if (step in self.whole) != (step in other.whole):
                 changes.add(Change(step, "other extent"))
         return changes
+
+    def gives_the_same_as(self, other: "Path") -> bool:
+        return len(self.outputs) == len(other.outputs) and all(
+            one[0] == two[0] and np.allclose(one[1:], two[1:], rtol=1e-4)
+            for one, two in zip(self.outputs, other.outputs, strict=True)
+        )
 
     def by_site(self) -> dict[tuple[Kind, Site, int], Reading]:
         """Each reading under a key that finds it again in another run."""

@@ -61,7 +61,10 @@ def find_range(takes: Takes, given: int, brief: int, affordable: int) -> Range |
 def _far_from(given: int) -> list[int]:
     """Lengths of which a model that isn't fixed takes at least one, whatever its stride."""
     power = 1 << given.bit_length() - 1
-    lengths = (given // 2, given * 3 // 5, given - power // 2, given + power, 2 * given, given + _MANY_STRIDES)
+    lengths = [given // 2, given * 3 // 5, given - power // 2, given + power, 2 * given, given + _MANY_STRIDES]
+    divisors = [step for step in _steps(given) if step > 1 and given % step == 0]
+    primes = [one for one in divisors if all(one % other for other in divisors if other < one)]
+    lengths += [given - given // prime for prime in primes]
     return [length for length in lengths if 0 < length <= 4 * given and length != given]
 
 

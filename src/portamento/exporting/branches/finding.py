@@ -21,7 +21,7 @@ _VALUES = "its input's values"
 _SHARE_IN_USE = 6  # of the hour that is swept: few give a model more than ten minutes at once
 _LARGE_TABLE = 4096  # rows
 _MOST_KEPT_VALUES = 2**24  # of a case whose layers are compared too
-_MOST_VARIANTS = 6
+_MOST_VARIANTS = 12
 _MOST_STARTS = 4
 
 
@@ -30,7 +30,7 @@ def find_branches(hearing: Hearing, shapes: Shapes, example: Arrays, axes: Seque
     markers = {length.timing.marker for length in shapes.lengths}
     masks = {name for name, values in example.items() if values.ndim > 1 and is_mask(names[name], values)}
     signals = set(example) - markers - (masks - {shapes.main})
-    return _Finder(hearing, shapes, axes, signals, hearing.run(example, MOST_OPERATIONS)).run(example)
+    return _Finder(hearing, shapes, axes, signals, example, hearing.run(example, MOST_OPERATIONS)).run()
 
 
 @dataclass
@@ -39,6 +39,7 @@ class _Finder:
     shapes: Shapes
     axes: Sequence[FreeAxis]
     signals: set[str]
+    example: Arrays
     traced: Path
     result: Branches = field(default_factory=Branches)
     covered: set[Change] = field(default_factory=set)
@@ -50,7 +51,8 @@ class _Finder:
     loops: bool = False
     """Some operation is made more often on a witness than on the example."""
 
-    def run(self, example: Arrays) -> Branches:
+    def run(self) -> Branches:
+        example = self.example
         self._look_into_values("", example, self.traced)
         self._sweep_from("", example)
         reads_padding = any(reading.inputs - self.signals for reading in self.traced.readings)
@@ -146,7 +148,15 @@ class _Finder:
         for one in sizes:
             self.covered |= self._news(sweep.at(one))
         degenerate = sizes == [dial.sizes.least] and dial.axis != BATCH
-        self.result.found.append(Branch(site, _on(dial), cases, degenerate=degenerate, costly=is_costly(path)))
+        serves = not is_costly(path) and self._may_serve_both(site)
+        self.result.found.append(Branch(site, _on(dial), cases, degenerate=degenerate, may_serve_both=serves))
+
+    def _may_serve_both(self, site: Site) -> bool:
+        outcome = next((one.outcome for one in self.traced.readings if one.site == site), None)
+        if not isinstance(outcome, bool):
+            return False
+        other = self.hearing.run(self.example, 4 * self.traced.operations + 1000, {site: not outcome})
+        return other.end == "returned" and other.gives_the_same_as(self.traced)
 
     def _past_hearing(self, sweep: Sweep, told: bool) -> None:
         """For a model that can't be run on shapes alone. `told` asks for a note of how far it was heard."""
@@ -230,7 +240,10 @@ class _Finder:
             kept = [
                 case for index, (is_new, case) in enumerate(cases) if is_new or index >= len(cases) - 3 or index < 3
             ]
-            self.result.found.append(Branch(question.site, _VALUES, tuple(kept[: 2 * _MOST_VARIANTS])))
+            serves = self._may_serve_both(question.site)
+            self.result.found.append(
+                Branch(question.site, _VALUES, tuple(kept[:_MOST_VARIANTS]), may_serve_both=serves)
+            )
         elif question.of_finiteness:
             self.result.notes.append(
                 f"At {_shown(question.site)}, the model deals with NaN or infinity, "

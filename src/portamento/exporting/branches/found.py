@@ -17,8 +17,8 @@ class Branch:
     """If it is too long: the first such size in words, and inputs that have its shapes."""
     degenerate: bool = False
     """Only the least length takes the other side, where the model's own rounding may decide its outputs."""
-    costly: bool = False
-    """Its witnesses are too long to trace the model on."""
+    may_serve_both: bool = False
+    """The other side gives the same on the example too, as `if missing > 0: pad(x, missing)` does."""
 
     @property
     def line(self) -> tuple[str, int]:

@@ -31,7 +31,9 @@ def with_witnesses(attempts: Iterable[Attempt], source: ExportSource, shapes: Sh
         while example is not None:
             guarded = _guarded(replace(attempt, example=example), source, shapes)
             yield guarded
-            branch = next((one for one in guarded.branches.blamed if one.line not in crossed and not one.costly), None)
+            branch = next(
+                (one for one in guarded.branches.blamed if one.line not in crossed and one.may_serve_both), None
+            )
             if branch is None or len(crossed) == _MOST_RETRACES:
                 break
             crossed.append(branch.line)
@@ -143,4 +145,7 @@ def _blame(attempt: Attempt, probe: Probe, verdict: Verdict | None, verify: Call
 
 
 def _wrong_on(verdict: Verdict | None) -> str:
-    return verdict.first_divergence.case if verdict and verdict.first_divergence else ""
+    """The name of the case."""
+    if verdict is None or verdict.first_divergence is None:
+        return ""
+    return next((row.case for row in verdict.layers if not row.passed), verdict.first_divergence.case)

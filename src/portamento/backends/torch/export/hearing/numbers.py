@@ -87,8 +87,7 @@ def _unary(function: Callable[..., Any], rounds: bool) -> Callable[..., Any]:
 def _conversion(function: Callable[[Any], Any]) -> Callable[..., Any]:
     def method(self: Length) -> Any:
         outcome = function(plain(self))
-        self.ear("comparison" if function is bool else "number", outcome, plain(self), None)
-        return outcome
+        return self.ear("comparison" if function is bool else "number", outcome, plain(self), None)
 
     return method
 

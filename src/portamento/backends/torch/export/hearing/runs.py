@@ -140,8 +140,12 @@ def _results(result: Any, depth: int = 2) -> Iterator[Any]:
 
 def _keep_what_counts(listener: Listener, result: Any) -> None:
     """What is computed only for a check or a warning is no part of the path."""
-    listener.record("return", list(_results(result)), [], [])
+    returned = list(_results(result))
+    listener.record("return", returned, [], [])
     operations, path = listener.operations, listener.path
+    if listener.sketch is None:
+        tensors = (one.real.double() for one in returned if isinstance(one, torch.Tensor))
+        path.outputs = [(tuple(one.shape), float(one.sum()), float(one.square().sum())) for one in tensors]
     live = {len(operations) - 1} | {index for index, operation in enumerate(operations) if operation.writes}
     for index in reversed(range(len(operations))):
         if index in live:
