@@ -243,6 +243,90 @@ def lstm_case(direction, sequence):
 for direction, sequence in product(("forward", "reverse", "bidirectional"), (False, True)):
     lstm_case(direction, sequence)
 
+
+def recurrent_cases(direction, sequence):
+    x, h, bias, input_bias = normal(4, 2, 3), normal(2, 5), normal(15), normal(15)
+    into, across = normal(15, 3), normal(15, 5)
+    steps = tensors(x[::-1].copy() if direction == "reverse" else x)[0]
+    how = {"x": x, "initial_h": h, "direction": direction, "output_sequence": sequence}
+
+    def swept(cell):
+        state, seen = torch.tensor(h), []
+        for step in steps:
+            seen.append(state := cell(step, state))
+        return [torch.stack(seen if sequence else seen[-1:]), state]
+
+    def reset_first(step, state):
+        """As coremltools' own test of Apple's runtime has it."""
+        w, r, b = (one.chunk(3) for one in tensors(into, across, bias))
+        reset, update = (torch.sigmoid(step @ w[n].T + state @ r[n].T + b[n]) for n in (0, 2))
+        return torch.lerp(torch.tanh(step @ w[1].T + (state * reset) @ r[1].T + b[1]), state, update)
+
+    packed = [torch.cat([one.chunk(3)[n] for n in (0, 2, 1)]) for one in tensors(into, across, input_bias, bias)]
+    gates = how | {"weight_ih": into, "weight_hh": across, "bias": bias}
+    case("gru", partial(swept, reset_first), **gates)
+    as_torch = partial(swept, lambda step, state: torch.gru_cell(step, state, *packed))
+    case("gru", as_torch, reset_after=True, input_bias=input_bias, **gates)
+    plain = partial(
+        swept, lambda step, state: torch.rnn_tanh_cell(step, state, *tensors(into[:5], across[:5], bias[:5]))
+    )
+    case("rnn", plain, weight_ih=into[:5], weight_hh=across[:5], bias=bias[:5], **how)
+
+
+for direction, sequence in (("forward", True), ("reverse", False)):
+    recurrent_cases(direction, sequence)
+
+IMAGE = normal(2, 4, 4, 6)
+for kind in ("acos", "asin", "atanh"):
+    case(kind, x=np.tanh(X) * 0.9)
+for kind in ("clamped_relu", "linear_activation", "scaled_tanh"):
+    case(kind, x=X, alpha=0.3, beta=0.7)
+case("thresholded_relu", lambda: F.threshold(*tensors(X), 0.3, 0), x=X.copy(), alpha=0.3)  # coremltools edits it
+case("softplus_parametric", x=IMAGE, alpha=A, beta=B)
+case("l2_norm", x=IMAGE, epsilon=0.5)
+for width in (2, 3):
+    near = partial(F.local_response_norm, *tensors(IMAGE), width, 0.5, 0.6, 2)
+    case("local_response_norm", near, x=IMAGE, size=width, alpha=0.5, beta=0.6, k=2.0)
+case("l2_pool", lambda: F.lp_pool1d(*tensors(X), 2, 3, 2), x=X, kernel_sizes=[3], strides=[2], pad_type="valid")
+case("sliding_windows", lambda: torch.tensor(IMAGE).unfold(1, 3, 1).movedim(-1, 2), x=IMAGE, axis=1, size=3)
+case("sliding_windows", lambda: torch.tensor(X).unfold(2, 3, 2), x=X, axis=-1, size=3, stride=2)
+case("pixel_shuffle", lambda: F.pixel_shuffle(*tensors(IMAGE), 2), x=IMAGE, upscale_factor=2)
+case("pixel_unshuffle", lambda: F.pixel_unshuffle(*tensors(IMAGE), 2), x=IMAGE, downscale_factor=np.uint32(2))
+case("crop", lambda: IMAGE[..., 1:, 2:-1], x=IMAGE, crop_height=[1, 0], crop_width=[2, 1])
+nearest = partial(F.interpolate, *tensors(IMAGE), (3, 13))
+case("resize_nearest_neighbor", nearest, x=IMAGE, target_size_height=3, target_size_width=13)
+for mode, grid in {  # the examples in MIL's reference
+    "UNALIGN_CORNERS": [0, 0.1, 0.5, 0.9, 1],
+    "STRICT_ALIGN_CORNERS": [0, 0.25, 0.5, 0.75, 1],
+    "ALIGN_CORNERS": [0, 0.25, 0.5, 0.75, 1],
+    "DEFAULT": [0, 0.4, 0.8, 1, 1],
+    "OFFSET_CORNERS": [0.1, 0.3, 0.5, 0.7, 0.9],
+}.items():
+    ramp = np.array([[[0, 1]]], np.float32)
+    case("resize_bilinear", partial(np.array, [[grid]]), x=ramp, target_size_width=5, sampling_mode=mode)
+case("reduce_l1_norm", x=X, axes=[1])
+case("reduce_log_sum", x=np.abs(X), axes=[0, -1], keep_dims=True)
+case("flatten2d", x=X, axis=-1)
+for flag in (False, True):
+    case("argsort", x=X, axis=1, ascending=flag)
+case("band_part", lambda: torch.tensor(X).triu(-1).tril(2), x=X, lower=1, upper=2)
+case("band_part", lambda: torch.tensor(X).tril(), x=X, upper=0)
+case("non_zero", x=np.round(X))
+hot = partial(F.one_hot, torch.tensor(PLACES).long(), 5)
+case(
+    "one_hot",
+    lambda: hot().movedim(-1, 1) * 3 - 1,
+    indices=PLACES,
+    one_hot_vector_size=5,
+    axis=1,
+    on_value=2,
+    off_value=-1,
+)
+turned_round = np.stack([X[0, [2, 1, 0, 3]], X[1, [1, 0, 2, 3]]])
+case("reverse_sequence", lambda: turned_round, x=X, lengths=[3, 2], seq_axis=1, batch_axis=0)
+updated = partial(torch.slice_scatter, *tensors(X, -X[..., :2]), 2, 1, 5, 2)
+case("slice_update", updated, x=X, update=-X[..., :2], begin=[0, 0, 1], end=[2, 4, 5], stride=[1, 1, 2])
+
 CODES, SCALES = RANDOM.integers(-127, 128, (4, 6), np.int8), np.abs(normal(4, 6))
 MASK = whole(2, 4, 6).astype(types.np_uint1_dtype)
 case("constexpr_blockwise_shift_scale", data=CODES, scale=SCALES[:, :1].copy())
@@ -342,10 +426,10 @@ def test_a_float16_result_is_rounded_before_the_next_operator_reads_it(tmp_path)
 
 
 def test_an_unknown_operator_is_refused_by_name(tmp_path):
-    @mb.program(input_specs=[mb.TensorSpec((3, 3))], opset_version=ct.target.iOS18)
+    @mb.program(input_specs=[mb.TensorSpec((1, 4, 3, 3))], opset_version=ct.target.iOS18)
     def program(x):
-        return mb.band_part(x=mb.add(x=x, y=normal(3, 3)), lower=0, upper=1)
+        return mb.depth_to_space(x=mb.add(x=x, y=normal(3, 3)), block_size=2)
 
-    path = saved(program, tmp_path / "band.mlpackage")
-    assert "operator band_part" in refusal("trace", path, "-o", tmp_path / "trace.safetensors")
+    path = saved(program, tmp_path / "space.mlpackage")
+    assert "operator depth_to_space" in refusal("trace", path, "-o", tmp_path / "trace.safetensors")
     assert len(portamento.open(path)) == 1

@@ -54,7 +54,8 @@ def open_artifact(
     if whole.format == "onnx":
         graph = open_graph(whole, load_options)
         return graph if probe.inputs is None else graph.alone(probe.inputs)
-    if isinstance(whole, TfliteCheckpoint):
+    weightless = isinstance(whole, CoreMLCheckpoint) and not whole  # as a front end may be
+    if isinstance(whole, TfliteCheckpoint) or weightless:
         return _graph_alone(whole, probe)
     source = with_language(take_from(whole, load_options), load_options)
     source = with_adapter(source, adapter or own_adapter(source), load_options)

@@ -13,8 +13,8 @@ from portamento.backends.coreml.aten.graph import decompositions, translated
 from portamento.backends.coreml.aten.values import numeric, typed
 from portamento.backends.coreml.options import bounded
 from portamento.backends.export import Exportable, Written
-from portamento.backends.torch.export.bounds import right_within
-from portamento.backends.torch.export.program import decomposed, program_of
+from portamento.backends.torch.export.bounds import bounded_program, right_within
+from portamento.backends.torch.export.program import decomposed
 
 NAME = "torch.export"
 
@@ -37,7 +37,8 @@ def _in_mil(program: ExportedProgram, exportable: Exportable, inputs: Sequence[A
 def write(exportable: Exportable, path: Path) -> Written:
     package.target_of(exportable)  # bad options are told before the long work
     bounded(exportable.axes, exportable.options)
-    program = decomposed(program_of(exportable), decompositions())
+    program, exportable = bounded_program(exportable)
+    program = decomposed(program, decompositions())  # which may assume more of the lengths
     axes = bounded(right_within(program, exportable), exportable.options)
     inputs = package.input_types(exportable, axes)
     return package.write(_in_mil(program, exportable, inputs), inputs, exportable, axes, NAME, path)

@@ -11,7 +11,7 @@ from portamento.backends.coreml.trials import Trials
 from portamento.backends.export import Lowered, Lowering
 from portamento.errors import PortamentoError
 from portamento.formats.coreml.bundle import write_package
-from portamento.formats.coreml.program import CoreMLCheckpoint, Program
+from portamento.formats.coreml.program import COMPUTED, ROUTE, CoreMLCheckpoint, Program
 from portamento.formats.reading import open_checkpoint
 from portamento.measure.outputs import Outputs, damage_of_outputs
 from portamento.measure.sensitivity import Choice, Damage, Scheme, choose
@@ -40,6 +40,12 @@ def _refuse_what_cannot_be_lowered(checkpoint: CoreMLCheckpoint, scheme: str) ->
         )
 
 
+def _tables(checkpoint: CoreMLCheckpoint) -> set[str]:
+    """They stay exact: the source model doesn't hold them, so their rounding couldn't be told from a fault."""
+    exported = ROUTE in checkpoint.program.metadata
+    return {name for name, tensor in checkpoint.tensors.items() if exported and COMPUTED in name and tensor.size > 1}
+
+
 def _chosen(
     lowering: Lowering,
     exact: Outputs,
@@ -59,7 +65,8 @@ def _chosen(
 
 def _in_int8(lowering: Lowering, runner: MilRunner) -> tuple[Program, Lowered]:
     program, constants = runner.program, runner.checkpoint.constants
-    axes = channel_axes(program, constants)
+    tables = _tables(runner.checkpoint)
+    axes = {name: axis for name, axis in channel_axes(program, constants).items() if name not in tables}
     if not axes:
         raise PortamentoError("the program has no weights that can be int8", "Leave out --quantize.")
     rounded = {name: codes_and_scales(name, constants[name], axis) for name, axis in axes.items()}
@@ -90,9 +97,9 @@ def _in_float16(lowering: Lowering, runner: MilRunner) -> tuple[Program, Lowered
     program, steps, weights = runner.program, runner.machine.steps, runner.checkpoint.tensors
     layers = _layers(runner)
     trials = Trials(runner, lowering.feeds, (places[0] for places in layers.values()))
-    large = {name for name, peak in trials.peaks.items() if peak * _HEADROOM > LARGEST}
+    exact = _tables(runner.checkpoint) | {name for name, peak in trials.peaks.items() if peak * _HEADROOM > LARGEST}
     wide = unfit_for_float16(program, runner.checkpoint.constants)
-    wide |= {step.name for step in steps if not large.isdisjoint((step.name, *step.reads()))}
+    wide |= {step.name for step in steps if not exact.isdisjoint((step.name, *step.reads()))}
 
     def lowered(names: Collection[str]) -> Program:
         return halved(program, {steps[index].name for name in names for index in layers[name]} - wide)
@@ -116,7 +123,7 @@ def _in_float16(lowering: Lowering, runner: MilRunner) -> tuple[Program, Lowered
     choice, names = _chosen(lowering, trials.exact, sizes, _HALF_SCHEMES, run)
     carried = program.carried(*program.inputs)
     kept = sum(step.name in wide and step.name in carried and step.outputs[0].dtype == "fp32" for step in steps)
-    notes = (f"Operations that stay in float32 for their range or their small constants: {kept}.",) if kept else ()
+    notes = (f"Operations that stay in float32 for their range or their constants: {kept}.",) if kept else ()
     return lowered(names), Lowered(choice, notes)
 
 

@@ -24,6 +24,9 @@ ABOUT = ("author", "license", "shortDescription", "versionString")
 ROUTE = "portamento_route"
 """The key of the metadata which says that a program was exported from a module, and by no family's builder."""
 
+COMPUTED = "_computed"
+"""In the name of a constant that such an export worked out, as a Fourier transform's table is."""
+
 RESERVED_SUFFIX = "_workaround"
 """coremltools adds it to a name that is a word of MIL's own, such as `state`."""
 

@@ -18,9 +18,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from portamento.backends.coreml.aten import arithmetic, indexing, layers, moving, recurrent, reducing
+from portamento.backends.coreml.aten import arithmetic, indexing, layers, moving, recurrent, reducing, wide
 from portamento.backends.coreml.aten.values import array, conformed, reshaped, type_of
 from portamento.backends.export import Stopped
+from portamento.formats.coreml.program import COMPUTED
 
 aten = torch.ops.aten
 
@@ -39,6 +40,7 @@ _ALSO_DECOMPOSED = (
     aten._upsample_nearest_exact1d,
     aten._fused_rms_norm,
 )
+_MOVES = "alias cat clone expand getitem permute select slice split_with_sizes squeeze unsqueeze view _to_copy"
 _OF_STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 
 
@@ -66,7 +68,7 @@ def _layer_of(node: Node) -> str:
 
 
 def _has_variable(value: Any) -> bool:
-    return any(map(_has_variable, value)) if isinstance(value, (list, tuple)) else isinstance(value, Var)
+    return any(map(_has_variable, value)) if isinstance(value, (list, tuple)) else isinstance(value, (Var, wide.Wide))
 
 
 class _Translator:
@@ -78,6 +80,8 @@ class _Translator:
         self._constants: dict[Node, Var] = {}
         self.paths: dict[Node, str] = {}
         """Of the weights, and of what is worked out from one."""
+        self.stored: set[Node] = set()
+        """The weights, also when they have been moved about."""
 
     def _fresh(self, path: str) -> str:
         stem = re.sub(r"\W+", "_", path, flags=re.ASCII).strip("_")
@@ -89,7 +93,8 @@ class _Translator:
         if not isinstance(value, torch.Tensor):
             return value
         if node not in self._constants:
-            name = self._fresh(self.paths.get(node, node.name))
+            path = self.paths.get(node, node.name)
+            name = self._fresh(path if node in self.stored else path + COMPUTED)
             plain = value.detach().float() if value.is_floating_point() else value.detach()
             self._constants[node] = mb.const(val=array(plain.contiguous().numpy(), type_of(value)), name=name)
         return self._constants[node]
@@ -106,7 +111,7 @@ class _Translator:
     def _value(self, node: Node, values: Mapping[Node, Any]) -> Any:
         target: Any = node.target
         arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
-        if target is operator.getitem:
+        if target is operator.getitem and _has_variable(arguments[0]):
             item = arguments[0][arguments[1]]
             return self._finished(node, item) if isinstance(item, Var) else item
         drawn = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
@@ -114,8 +119,12 @@ class _Translator:
         if not (drawn or unset or _has_variable([values[one] for one in node.all_input_nodes])):
             if sources := [self.paths[one] for one in node.all_input_nodes if one in self.paths]:
                 self.paths[node] = sources[0]
+            if _name_of(target) in _MOVES.split() and self.stored.issuperset(node.all_input_nodes):
+                self.stored.add(node)
             return target(*arguments, **keywords)
         result = self._converted(node, values)
+        if isinstance(result, wide.Wide):
+            return result
         return result if isinstance(result, (list, tuple)) else self._finished(node, result)
 
     def _converted(self, node: Node, values: Mapping[Node, Any]) -> Any:
@@ -123,6 +132,8 @@ class _Translator:
         if node.target is torch.ops.higher_order.cond:
             return self._branch(*map_arg(node.args, values.__getitem__))
         given = {one: self.variable(one, values[one]) for one in node.all_input_nodes}
+        if any(getattr(one.meta.get("val"), "ndim", 0) > wide.MOST_AXES for one in (node, *given)):
+            return _with_many_axes(node, given)
         if name not in CONVERTERS:
             return _by_coremltools(node, given)
         arguments, keywords = map_arg((node.args, node.kwargs), given.__getitem__)
@@ -149,6 +160,13 @@ class _Translator:
             result.name = self._fresh(f"{_layer_of(node)}_{_name_of(source.target)}")  # type: ignore[union-attr]
             result.op.name = result.op.outputs[0].name
         return result
+
+
+def _with_many_axes(node: Node, given: Mapping[Node, Any]) -> Any:
+    if _name_of(node.target) not in wide.CONVERTERS:
+        raise Stopped(f"Core ML takes at most {wide.MOST_AXES} axes, and {node.target} is given more")
+    x, *settings = map_arg(node.args, given.__getitem__)
+    return wide.settled(wide.CONVERTERS[_name_of(node.target)](wide.widened(x), *settings), node.meta["val"].shape)
 
 
 def _by_coremltools(node: Node, given: Mapping[Node, Any]) -> Any:
@@ -179,6 +197,8 @@ def translated(program: ExportedProgram, inputs: Sequence[Var], reserved: Sequen
         else:
             given.append(stored[spec.target])
             translator.paths[node] = spec.target
+            if spec.kind is not InputKind.CONSTANT_TENSOR:
+                translator.stored.add(node)
     with torch.no_grad():
         results = translator.walk(program.graph_module, given)
     specs = zip(signature.output_specs, results, strict=True)

@@ -75,7 +75,12 @@ def divided(x: Any, y: Any) -> Var:
 
 def where(condition: Any, a: Any, b: Any) -> Var:
     dtype = common_type(a, b)
-    return mb.select(cond=typed(condition, "bool"), a=typed(a, dtype), b=typed(b, dtype))
+    condition, a, b = typed(condition, "bool"), typed(a, dtype), typed(b, dtype)
+    spanned = {-at for one in (a, b) for at, length in enumerate(one.shape[::-1], 1) if length != 1}
+    longer = any(length != 1 and -at not in spanned for at, length in enumerate(condition.shape[::-1], 1))
+    if longer or condition.rank > max(a.rank, b.rank):  # MIL takes the result's shape from the two values alone
+        a = plus(a, times(typed(condition, dtype), 0))
+    return mb.select(cond=condition, a=a, b=b)
 
 
 def is_number(value: Any, number: float) -> bool:
