@@ -114,6 +114,7 @@ def test_operators_that_an_exporter_lacks(route, tmp_path):
 def test_arithmetic_on_a_length_is_pythons_at_every_length(tmp_path):
     def compute(net, x):
         assert not torch.isnan(x).any()
+        torch._check_tensor_all(x < 100)
         if x.abs().max().item() > 100 or not torch.isfinite(x).all():
             raise ValueError("too loud")
         if x.min() < -50:

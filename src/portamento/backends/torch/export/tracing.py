@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -52,6 +53,8 @@ class _Lengths(TorchFunctionMode):
             return known
         if spelled in ("__bool__", "equal", "allclose") and (answer := passing_answer(caller)) is not None:
             return answer
+        if spelled == "_is_all_true":  # only `torch._check_tensor_all` asks, and raises if it isn't
+            return SimpleNamespace(item=lambda: True)
         if spelled in ("item", "__index__", "__int__") and (number := self._scalars.number(args[0])) is not args[0]:
             return number if spelled == "item" else int(number)
         name = spelled[2:-2] if spelled.startswith("__") else spelled
