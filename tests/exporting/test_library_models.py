@@ -3,15 +3,17 @@
 import json
 import shutil
 
+import huggingface_hub
 import library_folders as folders
 import numpy as np
 import onnxruntime
+import peft
 import pytest
 import soundfile
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import cli, cli_json, edit_json, refusal
+from support import cli, cli_json, edit_json, refusal, without
 
 import portamento
 from portamento.model import Case, LoadOptions
@@ -152,6 +154,9 @@ def test_an_export_of_one_language_and_one_length_gives_the_same_text(mms, frenc
     assert transformers.AutoTokenizer.from_pretrained(output).convert_ids_to_tokens(5) == "é"
     fates = {part["name"]: part["action"] for part in result["parts"]}
     assert (fates["adapter.fra.safetensors"], fates["adapter.rus.bin"]) == ("changed", "dropped")
+    assert (
+        said_by_transformers(mms, "fra") in without(("torch", "transformers"), "transcribe", output, PROBE_FILE).stdout
+    )
     cli("verify", mms, output, *FRENCH, "--vary", "none", "--require", "task")
     assert "for fra alone" in refusal("transcribe", output, PROBE_FILE, "--set", "language=rus")
 
@@ -171,12 +176,50 @@ def test_a_language_that_is_missing_or_does_not_fit_is_refused(mms, tmp_path):
     assert not (tmp_path / "port").exists()
 
 
+def test_a_model_of_the_hub_fetches_one_adapter_at_its_own_commit(mms, tmp_path, monkeypatch):
+    snapshot = tmp_path / "models--owner--mms/snapshots/abc123"
+    shutil.copytree(mms, snapshot, ignore=shutil.ignore_patterns("adapter.*"))
+    asked = []
+
+    def download(repository, name, revision):
+        asked.append((repository, name, revision))
+        return shutil.copy(mms / name, snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert "eng, fra" in refusal("transcribe", snapshot, PROBE_FILE)
+    assert said(snapshot, *FRENCH) == said(mms, *FRENCH)
+    assert asked == [("owner/mms", "adapter.fra.safetensors", "abc123")]
+
+
+def test_a_peft_adapter_is_merged_after_the_languages(mms, tmp_path):
+    model = transformers.Wav2Vec2ForCTC.from_pretrained(mms)
+    model.load_adapter("fra")
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)).eval()
+    tuned.save_pretrained(tmp_path / "lora")
+    flags = {"adapter": tmp_path / "lora", "settings": {"language": "fra"}, "options": {"fixed_length": 4001}}
+    result = portamento.convert(mms, tmp_path / "port", "onnx", verify=False, **flags)
+    inputs = {"input_values": SPEECH[None, 8000:12_001], "attention_mask": np.ones((1, 4001), np.int32)}
+    (found,) = onnxruntime.InferenceSession(tmp_path / "port/model.onnx").run(None, inputs)
+    with torch.no_grad():
+        np.testing.assert_allclose(found, tuned(torch.from_numpy(inputs["input_values"])).logits, atol=1e-3)
+    fates = {part.name: part.action for part in result.parts}
+    assert fates["adapter.fra.safetensors"] == fates["adapter:adapter_model.safetensors"] == "changed"
+    assert (fates["vocab.json"], fates["tokenizer_config.json"]) == ("kept", "changed")
+
+
 def test_word_pieces_are_joined_as_their_own_processor_joins_them(tmp_path):
     folder = folders.parakeet(tmp_path / "parakeet")
     processor = transformers.AutoProcessor.from_pretrained(folder)
     labels = portamento.load_model(folder).generate(**processor(SPEECH, sampling_rate=16_000, return_tensors="pt"))
     assert said(folder) == " ".join(processor.batch_decode(labels, skip_special_tokens=True)[0].split()) != ""
     assert open_artifact(folder, LoadOptions()).load().vocabulary.text([3, 6, 7, 4, 4]) == "theéss"
+
+    (folder / "README.md").write_text("Créé ici")
+    (folder / "spiece.model").write_bytes(b"\xff\x00")
+    program = tmp_path / "port.mlpackage"
+    result = portamento.convert(folder, program, "coreml", dtype="float32", options={"fixed_length": 450}, verify=False)
+    assert said(program) == said(folder) and portamento.open(program).metadata["README.md"] == "Créé ici"
+    assert [part.name for part in result.parts if part.kind == "file" and part.action == "dropped"] == ["spiece.model"]
 
 
 def test_only_a_ctc_model_gives_text(classifier):
