@@ -16,12 +16,17 @@ from safetensors.torch import load_file, save_file
 from support import cli, cli_json, edit_json, refusal, without
 
 import portamento
+from portamento.conversion.gather import gather, open_sources
+from portamento.conversion.planning import Request
+from portamento.exporting.stored import stored_source
+from portamento.formats.reading import open_checkpoint
 from portamento.model import Case, LoadOptions
 from portamento.model.task import Answers
 from portamento.sources.artifacts import open_artifact
 from portamento.speech.audio import PROBE_FILE, bundled_clip
 from portamento.speech.framing import measure_framing
 from portamento.speech.listen import Listener
+from portamento.targets.runtimes import RUNTIMES
 from portamento.tasks import CLASSES
 from portamento.verification.probe import Probe
 
@@ -154,9 +159,8 @@ def test_an_export_of_one_language_and_one_length_gives_the_same_text(mms, frenc
     assert transformers.AutoTokenizer.from_pretrained(output).convert_ids_to_tokens(5) == "é"
     fates = {part["name"]: part["action"] for part in result["parts"]}
     assert (fates["adapter.fra.safetensors"], fates["adapter.rus.bin"]) == ("changed", "dropped")
-    assert (
-        said_by_transformers(mms, "fra") in without(("torch", "transformers"), "transcribe", output, PROBE_FILE).stdout
-    )
+    frameworkless = without(("torch", "transformers"), "transcribe", output, PROBE_FILE)
+    assert said_by_transformers(mms, "fra") in frameworkless.stdout
     cli("verify", mms, output, *FRENCH, "--vary", "none", "--require", "task")
     assert "for fra alone" in refusal("transcribe", output, PROBE_FILE, "--set", "language=rus")
 
@@ -195,7 +199,7 @@ def test_a_peft_adapter_is_merged_after_the_languages(mms, tmp_path):
     model = transformers.Wav2Vec2ForCTC.from_pretrained(mms)
     model.load_adapter("fra")
     tuned = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)).eval()
-    tuned.save_pretrained(tmp_path / "lora")
+    tuned.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
     flags = {"adapter": tmp_path / "lora", "settings": {"language": "fra"}, "options": {"fixed_length": 4001}}
     result = portamento.convert(mms, tmp_path / "port", "onnx", verify=False, **flags)
     inputs = {"input_values": SPEECH[None, 8000:12_001], "attention_mask": np.ones((1, 4001), np.int32)}
@@ -218,7 +222,7 @@ def test_word_pieces_are_joined_as_their_own_processor_joins_them(tmp_path):
     (folder / "spiece.model").write_bytes(b"\xff\x00")
     program = tmp_path / "port.mlpackage"
     result = portamento.convert(folder, program, "coreml", dtype="float32", options={"fixed_length": 450}, verify=False)
-    assert said(program) == said(folder) and portamento.open(program).metadata["README.md"] == "Créé ici"
+    assert said(program) == said(folder) and open_checkpoint(program).metadata["README.md"] == "Créé ici"
     assert [part.name for part in result.parts if part.kind == "file" and part.action == "dropped"] == ["spiece.model"]
 
 
@@ -232,6 +236,18 @@ def test_a_live_module_has_the_processor_of_its_folder(classifier, tmp_path):
     result = portamento.convert(model, tmp_path / "port", "onnx", vary="none", options={"fixed_length": 4001})
     assert result.passed and result.levels.task == "passed" and list(result.export.inputs) == ["input_values"]
     assert json.loads((tmp_path / "port/preprocessor_config.json").read_text())["sampling_rate"] == 8000
+
+
+def test_the_graph_of_an_encoder_and_decoder_is_said_to_be_one_call(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "vocab_size": 12}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_num_hidden_layers": 1, f"{part}_num_attention_heads": 2}
+    folders.saved(tmp_path, "MoonshineForConditionalGeneration", **sizes)
+    gathered = gather(open_sources([tmp_path], None, LoadOptions(), "onnx"), LoadOptions(), average=False)
+    request = Request({}, None, None, None, None, None, None, True)
+    source = stored_source(gathered, [], RUNTIMES["onnx"], LoadOptions(), Probe(), request)
+    assert any("`generate` is not in it" in note for note in source.notes)
+    assert list(cases_of(tmp_path)[0][0].inputs) == ["input_values", "decoder_input_ids"]
 
 
 def test_a_classifier_fails_on_another_top_label_but_not_on_a_tie():

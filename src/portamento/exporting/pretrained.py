@@ -25,7 +25,7 @@ from portamento.formats.reads import note_read
 from portamento.formats.text import json_text, read_text
 from portamento.model import Artifact, CannotRun, LoadOptions
 from portamento.recipes.ledger import SourcePart
-from portamento.sources.languages import TOKENIZER_CONFIG
+from portamento.sources.languages import TOKENIZER_CONFIG, tokenizer_config_for
 from portamento.targets.runtimes import Runtime
 from portamento.targets.target import Companions
 from portamento.tasks import CTC
@@ -62,9 +62,10 @@ def live_source(source: ExportSource, runtime: Runtime, load_options: LoadOption
     network = source.reference.native()
     settings = json.loads(network.config.to_json_string(use_diff=False)) | {"architectures": [type(network).__name__]}
     settings.pop("_name_or_path", None)
-    texts = {CONFIG: json_text(settings)}
-    home = _home_of(network)
-    copies = companions_in(home) if home else {}
+    language = getattr(network, "target_lang", None)
+    own = _files_of(network, language)
+    texts = own.texts | {CONFIG: json_text(settings)}
+    copies = own.copies
     note_read(copies.values())
     folder = unpacked(texts)
     for name, path in copies.items():
@@ -72,21 +73,26 @@ def live_source(source: ExportSource, runtime: Runtime, load_options: LoadOption
         (folder / name).symlink_to(path.absolute())
     surroundings = Surroundings(kind_of(network), folder, settings, load_options)
     reference = Surrounded(source.reference, surroundings)
-    texts |= _described(reference, surroundings, getattr(network, "target_lang", None))
+    texts |= _described(reference, surroundings, language)
     parts = [SourcePart("file", name, "kept") for name in copies]
     notes = source.notes + _what_it_computes(surroundings)
     return placed(replace(source, reference=reference, parts=parts, notes=notes), Companions(texts, copies), runtime)
 
 
-def _home_of(network: Any) -> Path | None:
-    """None unless its files are still about this model: a new head or another language has other labels."""
+def _files_of(network: Any, language: str | None) -> Companions:
+    """Those of the folder that it was loaded from, but for a tokenizer whose labels are no longer its head's."""
     name = str(network.name_or_path)
     home = Path(name) if name and Path(name).is_dir() else hub.cached_folder(name)
-    if home is None or getattr(network, "target_lang", None):
-        return None
-    saved = optional_settings(home / CONFIG)
+    if home is None or not (home / CONFIG).is_file():
+        return Companions({}, {})
+    copies = companions_in(home)
     labels = getattr(network.config, "vocab_size", None)
-    return home if saved and saved.get("vocab_size", labels) == labels else None
+    if language and isinstance(ids := optional_settings(home / "vocab.json").get(language), dict):
+        copies.pop(TOKENIZER_CONFIG, None)
+        return Companions({TOKENIZER_CONFIG: json_text(tokenizer_config_for(home, language, ids))}, copies)
+    if language or optional_settings(home / CONFIG).get("vocab_size", labels) != labels:
+        copies = {name: path for name, path in copies.items() if name.endswith("processor_config.json")}
+    return Companions({}, copies)
 
 
 def _described(reference: Artifact, surroundings: Surroundings, language: str | None) -> dict[str, str]:

@@ -66,7 +66,7 @@ def with_language(source: AnySource, load_options: LoadOptions) -> AnySource:
     linked = {name: path for name, path in files.items() if not (vocabularies and name == TOKENIZER_CONFIG)}
     merged = overlay.linked_folder(f"{folder.name}+{language}"[-200:], linked, config)
     if vocabularies:
-        tokenizer = _tokenizer_config(optional_settings(folder / TOKENIZER_CONFIG), language, vocabularies[language])
+        tokenizer = tokenizer_config_for(folder, language, vocabularies[language])
         (merged / TOKENIZER_CONFIG).write_text(json_text(tokenizer), encoding="utf-8")
     whole = source.whole
     whole = replace(whole, path=merged / whole.path.name, files=(whole.path, *whole.files, adapter.path))
@@ -121,13 +121,14 @@ def _with_adapter(source: Source, adapter: Checkpoint) -> Plan:
     return plan
 
 
-def _tokenizer_config(stated: dict[str, Any], language: str, ids: dict[str, Any]) -> dict[str, Any]:
+def tokenizer_config_for(folder: Path, language: str, ids: dict[str, Any]) -> dict[str, Any]:
     """Its added tokens have their ids of the language that it was saved in, where they would hide other labels."""
-    updated = stated | {"target_lang": language}
+    stated = optional_settings(folder / TOKENIZER_CONFIG)
+    updated: dict[str, Any] = stated | {"target_lang": language}
     if isinstance(added := stated.get("added_tokens_decoder"), dict):
         updated["added_tokens_decoder"] = {}
         for index, entry in added.items():
-            token = entry.get("content") if isinstance(entry, dict) else None
+            token = str(entry.get("content") if isinstance(entry, dict) else entry)
             if token in ids or str(index) not in map(str, ids.values()):
                 updated["added_tokens_decoder"][str(ids.get(token, index))] = entry
     return updated

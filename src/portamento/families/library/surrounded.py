@@ -13,8 +13,19 @@ import numpy as np
 from portamento.errors import PortamentoError
 from portamento.families.library.labels import vocabulary_of
 from portamento.families.library.processors import TOKENS, Network, processor_of
-from portamento.model import Arrays, CannotRun, FrontEnd, Lengths, LoadedModel, LoadOptions, Processor, Runner
+from portamento.model import (
+    Arrays,
+    Assumption,
+    CannotRun,
+    FrontEnd,
+    Lengths,
+    LoadedModel,
+    LoadOptions,
+    Processor,
+    Runner,
+)
 from portamento.model.altered import Altered
+from portamento.model.task import Task
 from portamento.model.vocabulary import Vocabulary
 from portamento.speech.framing import Framing, measure_framing
 from portamento.speech.processed import Feeder, noise
@@ -41,8 +52,8 @@ def kind_of(network: Any) -> Kind:
     name = type(network).__name__
     parameters = inspect.signature(network.forward).parameters.values()
     takes = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-    takes.sort(key=lambda one: one != network.main_input_name)
-    task = SIGNAL
+    takes = sorted(takes, key=lambda one: one != network.main_input_name) or [str(network.main_input_name)]
+    task: Task = SIGNAL
     if name.endswith("ForCTC"):
         task = CTC
     elif name.endswith("Classification") and takes[0] not in _NOT_AUDIO:
@@ -120,8 +131,15 @@ class Surroundings:
             return feeder.padded(self._without_padding(feeder, feeder.batch(heard["audio"][0])))
 
         assert feeder.processor.sample_rate is not None
+        assumptions = model.assumptions
+        if feeder.processor.caveat:
+            reason = "the model has no feature extractor of its own"
+            assumptions += (
+                Assumption("features", "the usual ones", reason, "put its preprocessor_config.json beside it"),
+            )
         return replace(
             model,
+            assumptions=assumptions,
             runner=Altered(model.runner, inputs=inputs),
             front_end=FrontEnd(feeder.processor.sample_rate),
             vocabulary=vocabulary,
