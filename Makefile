@@ -20,7 +20,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 
 BENCHMARKS ?= verifying large scaling mms release faults matching wenet onnx_wenet onnx_wav2vec2 onnx_any_graph coreml \
-    whisper_writing whisper_runtimes whisper_ports
+    whisper_writing whisper_runtimes whisper_ports exporting
 
 bench: $(VENV)/.dev
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

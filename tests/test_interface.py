@@ -10,6 +10,7 @@ from support import ROOT, cli, cli_json
 import portamento
 from portamento.cli import app
 from portamento.conversion.targets import destinations
+from portamento.targets.runtimes import RUNTIMES
 
 READ = "adapter take config vocab settings"
 PROBE = f"audio text manifest gradients device vary {READ}"
@@ -19,7 +20,7 @@ FUNCTIONS = {  # positional arguments in order, then those given by name
     "convert": (
         "source output to",
         "recipe average options dtype quantize shard_size chunk_size left_chunks verify force inputs budget report "
-        "require weights " + PROBE,
+        "require state weights " + PROBE,
     ),
     "verify": ("reference port inputs", f"budget pairs report require state fix force weights {PROBE}"),
     "assert_same": ("reference port inputs", ""),
@@ -33,7 +34,7 @@ DECODE_FLAGS = f"--language --search --chunk-size --left-chunks {READ_FLAGS}"
 COMMANDS = {
     "inspect": f"--tensors --weights {READ_FLAGS}",
     "convert": "--to --recipe --average --option --dtype --shard-size --quantize --chunk-size --left-chunks "
-    f"--no-verify --force --budget --report --require --weights {PROBE_FLAGS}",
+    f"--no-verify --force --budget --report --require --state --weights {PROBE_FLAGS}",
     "diff": "--weights --adapter --take",
     "verify": f"--pairs --budget --report --require --state --fix --force --weights {PROBE_FLAGS}",
     "trace": f"-o --output --force --weights {PROBE_FLAGS}",
@@ -47,10 +48,11 @@ OPTIONS = {
     "transformers": "head",
     "flax": "head",
     "ace-step": "run",
-    "onnx": "lengths normalize cpu word_times",
+    "onnx": "lengths normalize cpu word_times fixed_length",
     "sherpa-onnx": "streaming cpu word_times",
     "bpu": "layer_norm",
-    "coreml": "min_length max_length default_length lengths deployment_target normalize quantize_all",
+    "coreml": "min_length max_length default_length lengths deployment_target normalize quantize_all fixed_length",
+    "litert": "fixed_length",
 }
 
 STORED = ROOT / "tests/stored/1"
@@ -85,6 +87,8 @@ def test_each_target_keeps_its_options_and_the_manual_has_them():
         name: {option for target in destination.exporters.values() for option in target.options}
         for name, destination in destinations().items()
     }
+    for name, runtime in RUNTIMES.items():
+        offered[name] |= set(runtime.options)
     assert {name: options for name, options in offered.items() if options} == {
         name: set(options.split()) for name, options in OPTIONS.items()
     }

@@ -1,7 +1,4 @@
-"""Print the table: python -m benchmarks.exporting [--ways A,B] [--only NAME,NAME]
-
-litert-torch has to be importable, as `make bench` sees to.
-"""
+"""Print the table: python -m benchmarks.exporting [--ways A,B] [--only NAME,NAME]"""
 
 import argparse
 import importlib
@@ -21,7 +18,7 @@ from benchmarks.exporting.ways import WAYS
 from benchmarks.harness import scratch
 
 MOST_CPU_SECONDS = 300
-CELLS = {"free": "free", "fixed": "fixed", "wrong": "**wrong**", "crashes": "**crashes**", "fails": "fails"}
+LITERT_EXPORT = Path(sys.prefix, "litert-export")  # where `make` keeps that extra
 
 
 def _export_and_check(way_name: str, name: str, folder: Path) -> None:
@@ -65,7 +62,10 @@ def run_way(way_name: str, names: list[str]) -> None:
 
 def _in_a_process(way_name: str, names: list[str]) -> list[dict]:
     command = [sys.executable, "-m", __package__, "--worker", "--ways", way_name, "--only", ",".join(names)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
+    environment = dict(os.environ)
+    if WAYS[way_name].target == "litert":
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(LITERT_EXPORT)]))
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
@@ -75,7 +75,7 @@ def print_table(outcomes: list[dict]) -> None:
     names = list(dict.fromkeys(one["name"] for one in outcomes))
     print(f"| Architecture | Kind | {' | '.join(ways)} |\n|{'---|' * (len(ways) + 2)}")
     for name in names:
-        print(f"| {name} | {ARCHITECTURES[name].kind} | {' | '.join(CELLS[cells[name, way]] for way in ways)} |")
+        print(f"| {name} | {ARCHITECTURES[name].kind} | {' | '.join(cells[name, way] for way in ways)} |")
     for way in ways:
         seconds = sorted(one["seconds"] for one in outcomes if one["way"] == way)
         counts = Counter(cells[name, way] for name in names)

@@ -93,7 +93,7 @@ def _agrees(wanted: np.ndarray, found: np.ndarray) -> bool:
 
 
 def check(architecture: Architecture, target: str, path: Path, log_softmax: bool) -> str:
-    """`free` or `fixed` for a file that is right, by its length, and `wrong` for any other.
+    """`wrong`; or `free` or `fixed`, by the length of a file that is right; or `right`, if the model has one length.
 
     With `log_softmax` the file gives the log-probabilities of the model's logits.
     """
@@ -111,4 +111,4 @@ def check(architecture: Architecture, target: str, path: Path, log_softmax: bool
         has_main = any(_agrees(wanted[0], values) for values in found)
         if not has_main or not all(any(_agrees(one, values) for one in wanted) for values in found):
             return "wrong"
-    return "fixed" if length else "free"
+    return "fixed" if length else "free" if axes else "right"

@@ -1,14 +1,15 @@
 """One export: search for a right float32 file, lower its precision if that is asked, and say what came of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from portamento.backends.export import Route
 from portamento.conversion.exported import Export
 from portamento.conversion.planning import Request
 from portamento.conversion.result import Conversion
-from portamento.errors import PortamentoError
+from portamento.errors import PortamentoError, some
 from portamento.exporting.attempts import Attempt, fixed_attempts, free_attempts
 from portamento.exporting.axes import find_shapes
 from portamento.exporting.example import given_cases
@@ -18,7 +19,7 @@ from portamento.exporting.module import load_reference, tensors_read_by
 from portamento.exporting.precision import lower, scheme_for
 from portamento.exporting.search import Candidate, Search, clear, verify_written
 from portamento.exporting.source import ExportSource
-from portamento.exporting.streams import one_call, step_call
+from portamento.exporting.streams import StepCall, one_call, step_call
 from portamento.exporting.telling import describe, no_route, only_fixed
 from portamento.formats.scratch import Scratch
 from portamento.model.facts import typed_choices
@@ -50,7 +51,6 @@ def export_request(runtime: Runtime, request: Request, rules: Recipe | None) -> 
             raise PortamentoError(f"--to {runtime.name} doesn't take {flag} for this model", next_step)
     options = typed_choices(request.options, runtime.options, "--option", f"--to {runtime.name} of this model")
     scheme = scheme_for(runtime, request.dtype, request.quantize)
-    runtime.require()
     return ExportRequest(runtime, options, scheme, request.budget, request.verify)
 
 
@@ -58,6 +58,7 @@ def export(source: ExportSource, request: ExportRequest, probe: Probe, place: Pa
     """The files are at `place`, unless the result has a fault."""
     result = Conversion(target=request.runtime.name, ledger=source.ledger, parts=source.parts, notes=[*source.notes])
     if source.graph:
+        request.runtime.require()
         _lower(source, request, probe, source.graph, place, result)
         if not result.first_divergence:
             account_for_graph(result, source.graph, request.runtime.graph_in(place), request.scheme)
@@ -86,18 +87,16 @@ def _lower(
 def _export_in_float32(
     source: ExportSource, request: ExportRequest, probe: Probe, place: Path, result: Conversion
 ) -> Candidate | None:
+    routes = request.runtime.routes()  # first, since an exporter's extra brings its runtime along
+    request.runtime.require()
     reference = load_reference(source, probe.devices[0])
-    request.runtime.routes()  # a missing extra is told before the model is run
     asked = request.options.get(FIXED_LENGTH)
     length = None if isinstance(asked, bool) else asked
     step = step_call(reference.runner, probe) if probe.state else None
     if step:
-        if length:
-            raise PortamentoError(
-                f"--option {FIXED_LENGTH}={length} doesn't go with --state", "Give a chunk that long."
-            )
         probe = one_call(step)
         result.notes += step.notes
+    _refuse_the_impossible(request, routes, step)
     shapes = find_shapes(reference.runner, given_cases(reference, probe))
     search = Search(source, shapes, request.runtime, request.options, request.verify, step)
     result.export = Export(stops=search.stops)
@@ -119,3 +118,17 @@ def _export_in_float32(
     if kept.verdict is not None and not request.scheme:
         result.adopt(kept.verdict)
     return kept
+
+
+def _refuse_the_impossible(request: ExportRequest, routes: Sequence[Route], step: StepCall | None) -> None:
+    asked = request.options.get(FIXED_LENGTH)
+    if step and not isinstance(asked, bool | None):
+        raise PortamentoError(f"--option {FIXED_LENGTH}={asked} doesn't go with --state", "Give a chunk that long.")
+    if any(route.takes_free_axes for route in routes):
+        return
+    one_shape = f"--to {request.runtime.name} converts for one shape only"
+    if step and step.growing:
+        caches = some(name for axis in step.growing for name in axis.places)
+        raise PortamentoError(f"{one_shape}, and {caches} comes back longer", "Keep a fixed number of frames in it.")
+    if asked is False:
+        raise PortamentoError(one_shape, f"Choose the length with --option {FIXED_LENGTH}=N, or leave that out.")

@@ -41,6 +41,7 @@ class Runtime:
 
     def routes(self) -> Sequence[Route]:
         """In the order in which they are tried. Raises MissingExtra without the exporter."""
+        extras.require("torch", f"exporting this model --to {self.name}")
         routes: Sequence[Route] = import_module(f"portamento.backends.{self.name}.routes").routes()
         return routes
 
