@@ -89,7 +89,9 @@ def _other_side(branch: Branch, attempt: Attempt, shapes: Shapes) -> Arrays | No
 def unreached(branches: Branches) -> Fault | None:
     """No export can be called right then."""
     branch = next((one for one in branches.found if not one.witnesses and not one.beyond), None)
-    return branch and (branch, f"the model branches on {branch.on}, and no input was found for the other side")
+    if branch is None:
+        return None
+    return branch, f"the model branches on {branch.on}, and no input was found for the other side"
 
 
 def fault_of(

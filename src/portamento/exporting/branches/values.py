@@ -1,4 +1,4 @@
-"""Branches on what the inputs hold: whether the other side matters, and inputs that may reach it."""
+"""Whether the other side of a question about values matters, and inputs that may reach it."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -90,7 +90,7 @@ def _other_signals(values: Array) -> Iterator[tuple[str, Array]]:
     noise = np.random.default_rng(0).standard_normal(values.shape)
     yield "as noise", noise * (values.std() or 1.0)
     for gain in _GAINS:
-        yield f"times {gain:g}", values * gain + 0
+        yield f"times {gain:g}", np.asarray(values * gain + 0)
     yield "all positive", np.abs(values)
     yield "all negative", -np.abs(values) + 0
     yield "half silent", np.where(np.indices(values.shape).sum(0) * 2 < max(values.shape, default=0), 0, values)

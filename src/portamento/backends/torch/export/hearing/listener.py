@@ -244,7 +244,7 @@ def _constants_in(frame: FrameType) -> tuple[float, ...]:
     """Those that its function spells out, or names as a global or as an attribute of its own layer."""
     code = frame.f_code
     attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
-    named = [scope.get(name) for name in code.co_names for scope in (frame.f_globals, attributes)]
+    named: list[Any] = [scope.get(name) for name in code.co_names for scope in (frame.f_globals, attributes)]
     spelled = [item for one in code.co_consts for item in (one if isinstance(one, (tuple, frozenset)) else (one,))]
     found = {one for one in (*spelled, *named) if type(one) in (int, float) and 2 <= one < math.inf}
     return tuple(sorted(found)[-_MOST_CONSTANTS:])
