@@ -53,9 +53,10 @@ def _projections(query: Tensor, key: Tensor, value: Tensor, w: Tensor, b: Tensor
 def _unpack(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: Any) -> Any:
     """The exporter's keeps the input's length and pads with 0. torch's ends with the longest item, unless told."""
     padded, lengths = torch._pad_packed_sequence(data, batch_sizes, False, 0.0, total_length)
+    lengths = lengths.int().long()  # the graph holds them as int32, and a cast to their own type is not traced
     callers = (frame for frame, _ in walk_stack(None) if frame.f_code is pad_packed_sequence.__code__)
     if next(callers).f_locals["total_length"] is None:
-        padded = padded[: lengths.max().to(torch.int32).long()]  # the graph holds them as int32
+        padded = padded[: lengths.max()]
     if padding_value:
         beyond = torch.arange(padded.shape[0])[:, None] >= lengths
         padded = padded.masked_fill(beyond.reshape(*beyond.shape, *[1] * (padded.ndim - 2)), padding_value)
