@@ -103,7 +103,7 @@ def choose(
     `damage` runs the model with some layers at these schemes, by index, and the rest exact.
     """
     options = {layer: [Option(one.name, amount * one.time) for one in schemes] for layer, amount in work.items()}
-    return choose_among(options, work, damage, budget)
+    return choose_among(options, work, damage, budget, SPARE_TIME)
 
 
 def choose_among(
@@ -111,10 +111,12 @@ def choose_among(
     sizes: Mapping[str, float],
     damage: Callable[[Mapping[str, int]], Damage],
     budget: float,
+    spare_price: float,
 ) -> Choice:
     """As `choose`, where each layer has its own options, from the cheapest to the exact one.
 
-    `sizes` are what the share that is quantised is counted in.
+    `sizes` are what the share that is quantised is counted in. Up to `spare_price` times the cheapest choice's
+    price is spent on accuracy even within the budget.
     """
     known: dict[tuple[str, int], float] = {}
     levels = dict.fromkeys(options, 0)
@@ -143,12 +145,12 @@ def choose_among(
         return gain / max(added(layer, level), _NO_PRICE)
 
     def steps(most_price: float) -> Iterator[tuple[str, int]]:
-        spare_price = most_price - price()
+        price_left = most_price - price()
         spare_size = quantised() - LEAST_SHARE * whole
         for layer, now in levels.items():
             for level in range(now + 1, len(options[layer])):
                 leaves_enough = not is_exact(layer, level) or sizes[layer] <= spare_size
-                if leaves_enough and added(layer, level) <= spare_price and worth(layer, level) > 0:
+                if leaves_enough and added(layer, level) <= price_left and worth(layer, level) > 0:
                     yield layer, level
 
     def improve(by: float, most_price: float) -> bool:
@@ -169,7 +171,7 @@ def choose_among(
             alone(layer, 0)
             advance(1)
     with progress.task("Choosing each layer's precision"):
-        found, spare = damage(levels), SPARE_TIME * price()
+        found, spare = damage(levels), spare_price * price()
         while found.smooth > budget * _ENOUGH and improve(min(budget * _ENOUGH / found.smooth, 0.9), spare):
             found = damage(levels)
         while found.cost > budget and improve(min(budget / found.cost, 0.9), np.inf):

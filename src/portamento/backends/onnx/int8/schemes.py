@@ -24,6 +24,7 @@ _INTEGER = 0.27
 _AROUND_A_MATMUL = {INT8: (22, 10), INT8_FRAMES: (80, 10)}
 _AROUND_A_CONV = {INT8: (35, 45), INT8_FRAMES: (110, 45)}
 _GATHERING_A_TAP = 300
+_AMONG_INTEGER_CONVS = 1.3  # a float conv's time there, since the transposes on both sides no longer cancel
 _WORTH_IT = 0.85  # of float's time
 
 
@@ -39,7 +40,8 @@ def times_of(weight: Weight, opset: int) -> dict[str, float]:
             time = _INTEGER + going_in / outputs + coming_out / inputs + gathering
             if time < _WORTH_IT and opset >= _FIRST_OPSET[scheme]:
                 times[scheme] = time
-    return times | {INT8_WEIGHTS: 1.0, FLOAT: 1.0}
+    in_float = _AMONG_INTEGER_CONVS if times and weight.products[0].is_conv else 1.0
+    return times | {INT8_WEIGHTS: in_float, FLOAT: in_float}
 
 
 class _Patch(Layers):

@@ -24,6 +24,7 @@ from portamento.model import CannotRun
 from portamento.tasks.audio import GeneratedAudio
 from portamento.tensors import Array
 
+_SPARE_PRICE = 1.15  # time and size are half of the price each, so either may grow by 30%
 _MARGIN = 0.9  # of the budget, since `verify` tries other inputs too
 
 
@@ -100,7 +101,7 @@ def _choose(
 
     measuring.rank_feeds(rounded(dict.fromkeys(options, 0)))
     sizes = {weight.name: weight.tensor.size for weight in weights}
-    choice = choose_among(options, sizes, damage, _MARGIN * measuring.budget)
+    choice = choose_among(options, sizes, damage, _MARGIN * measuring.budget, _SPARE_PRICE)
     layers = [replace(chosen, layer=weight.layer) for chosen, weight in zip(choice.layers, weights, strict=True)]
     schemes = {name: scheme for name, scheme in choice.schemes.items() if scheme != FLOAT}
     met = choice.cost <= measuring.budget
