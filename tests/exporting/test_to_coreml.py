@@ -64,7 +64,9 @@ FUNCTIONS = {
     "norms": lambda x: F.instance_norm(x) + F.group_norm(x, 2) + F.rms_norm(x.mT, [4]).mT + F.normalize(x, 1),
     "attended": attended,
     "six_axes": lambda x: x.view(2, 2, 2, 1, -1).unfold(4, 3, 2).permute(5, 1, 0, 4, 3, 2)[1:, 0],
-    "by_coremltools": lambda x: torch.diagonal(x[0, :, :4]),
+    "branch": lambda x: torch.cond(x[0, 0, 0] > 0, torch.tanh, torch.exp, (x,)),
+    "diagonal": lambda x: torch.diagonal(x, 1, 1, 2),
+    "by_coremltools": lambda x: torch.searchsorted(torch.tensor([-1.0, 0.0, 0.5]), x[0, :, 0].contiguous()),
     "wider_condition": lambda x: torch.where(x > 0, 1.0, -2.0) + torch.where(x > 1, x[:, :1], 0.0),
 }
 
@@ -172,7 +174,8 @@ class Gated(nn.Module):
 
 @pytest.mark.parametrize("route", [0, 1], ids=["torch.export", "TorchScript"])
 def test_inputs_and_outputs_that_core_ml_has_no_type_or_name_for(tmp_path, route, monkeypatch):
-    monkeypatch.setattr(routes, "routes", lambda chosen=routes.routes()[route]: [chosen])
+    chosen = routes.routes()[route]
+    monkeypatch.setattr(routes, "routes", lambda: [chosen])
     registered = dict(_TORCH_OPS_REGISTRY.name_to_func_mapping)
     inputs = {"state": normal(4, 6), "keep": normal(4, 6) > 0, "gain": np.array(0.7, np.float32), "ids": np.arange(6)}
     result = portamento.convert(
@@ -181,6 +184,22 @@ def test_inputs_and_outputs_that_core_ml_has_no_type_or_name_for(tmp_path, route
     assert result.passed, result.export.stops
     assert "state_workaround" in " ".join(result.notes)
     assert registered == _TORCH_OPS_REGISTRY.name_to_func_mapping
+
+
+class Step(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(8, 8)
+
+    def forward(self, x, state):
+        state = self.cell(x.mean(2), state)
+        return {"y": 2 * state, "new_state": state}
+
+
+def test_a_stream_feeds_back_an_input_that_core_ml_has_renamed(tmp_path):
+    inputs = {"x": normal(1, 8, 4), "state": np.zeros((1, 8), np.float32)}
+    path = tmp_path / "a.mlpackage"
+    assert portamento.convert(seeded(Step), path, "coreml", inputs=inputs, state={"state": "new_state"}).passed
 
 
 def test_a_wrong_converter_is_caught_and_the_next_route_is_kept(tmp_path, monkeypatch):
@@ -195,7 +214,7 @@ def test_listed_lengths_are_verified_though_the_inputs_have_another(tmp_path):
     model = seeded(lambda: nn.Sequential(nn.Linear(8, 3)))
     path = tmp_path / "a.mlpackage"
     result = portamento.convert(model, path, "coreml", inputs=(normal(1, 20, 8),), options={"lengths": [12, 30]})
-    assert result.passed
+    assert result.passed and (result.coverage.shortest_input, result.coverage.longest_input) == (12, 30)
     assert [one.choices for one in open_checkpoint(path).program.inputs.values()] == [((1, 12, 8), (1, 30, 8))]
 
 

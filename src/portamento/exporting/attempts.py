@@ -1,7 +1,8 @@
 """The shapes that a model is exported with, from the freest to one fixed length."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from portamento.backends.export import FreeAxis
 from portamento.errors import PortamentoError
@@ -66,6 +67,23 @@ def fixed_attempts(shapes: Shapes, probe: Probe, length: int | None) -> Iterator
         )
     fixed = replace(probe, inputs=cases[0].inputs, traced=None, audio=[], texts=[], spans=[], further=cases[1:])
     yield Attempt(shapes.with_padding(cases[0].inputs, shapes.lengths), (), fixed)
+
+
+def within_bounds(shapes: Shapes, probe: Probe, options: Mapping[str, Any]) -> Probe:
+    """A file can be verified only on the lengths that the user's options leave it."""
+    if (along := shapes.along) is None:
+        return probe
+    given = along.timing.length
+    if listed := sorted(options.get("lengths", ())):
+        lengths = [listed[len(listed) // 2], listed[0], listed[-1]]
+    elif given < options.get("min_length", 0):
+        lengths = [along.lengths.up(options["min_length"])]
+    elif given > options.get("max_length", given):
+        lengths = [along.lengths.up(options["max_length"] - along.lengths.step + 1)]
+    else:
+        return probe
+    first, *others = (_of_length(case, along, length) for length in dict.fromkeys(lengths) for case in shapes.given)
+    return replace(probe, inputs=first.inputs, traced=None, audio=[], texts=[], spans=[], further=others)
 
 
 def _of_length(case: Case, along: FreeLength, length: int) -> Case:

@@ -10,7 +10,7 @@ from portamento.conversion.exported import Export
 from portamento.conversion.planning import Request
 from portamento.conversion.result import Conversion
 from portamento.errors import PortamentoError, some
-from portamento.exporting.attempts import Attempt, fixed_attempts, free_attempts
+from portamento.exporting.attempts import Attempt, fixed_attempts, free_attempts, within_bounds
 from portamento.exporting.axes import find_shapes
 from portamento.exporting.example import given_cases
 from portamento.exporting.graph_source import account_for_graph
@@ -99,10 +99,11 @@ def _export_in_float32(
     _refuse_the_impossible(request, routes, step)
     shapes = find_shapes(reference.runner, given_cases(reference, probe))
     search = Search(source, shapes, request.runtime, request.options, request.verify, step)
+    bounded = within_bounds(shapes, probe, request.options)
     result.export = Export(stops=search.stops)
     if step and step.growing:
         kept = search.first_right([Attempt(step.later, step.growing, probe)], place)
-    elif asked or not (kept := search.first_right(free_attempts(shapes, probe), place)):
+    elif asked or not (kept := search.first_right(free_attempts(shapes, bounded), place)):
         kept = search.first_right(fixed_attempts(shapes, probe, length), place)
         accepted = bool(request.runtime.usually_fixed or step) if asked is None else asked
         if kept and shapes.timing and not accepted:

@@ -28,7 +28,9 @@ def predictions(runner: MilRunner, cases: list[Arrays]) -> list[Arrays]:
     fed = [{name: values.astype(types[name]) for name, values in runner.bind(case).items()} for case in cases]
     with model_errors():
         model = (models.CompiledMLModel if (path / "model.mil").is_file() else models.MLModel)(str(path))
-        return [{name: np.asarray(found[name]) for name in runner.outputs} for found in map(model.predict, fed)]
+        return [
+            {name: np.asarray(found[own]) for name, own in runner.outputs.items()} for found in map(model.predict, fed)
+        ]
 
 
 def _differs(output: str, evidence: str) -> Outcome:

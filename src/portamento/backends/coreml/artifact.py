@@ -22,7 +22,9 @@ class ProgramArtifact(Artifact):
 
     def load(self, device: str | None = None, threads: int = 0) -> LoadedModel:
         runner = MilRunner(self.checkpoint, device)
-        defaults = {name: declared.default for name, declared in runner.program.inputs.items()}
+        defaults = dict(
+            zip(runner.declared_inputs(), (one.default for one in runner.program.inputs.values()), strict=True)
+        )
         return LoadedModel(runner, SIGNAL, default_shapes=defaults)
 
     def native(self) -> MilRunner:

@@ -36,6 +36,7 @@ _REPLACED: dict[str, Callable[..., Var]] = {
     "log_softmax": lambda x, dim, dtype: CONVERTERS["_log_softmax"](x, dim),
     "max_pool1d": lambda *given: max_pool(1, *given)[0],
     "max_pool2d": lambda *given: max_pool(2, *given)[0],
+    "mt": lambda x: CONVERTERS["permute"](x, [*range(x.rank - 2), -1, -2]),
 }
 _OF_TWO_TENSORS = ("atan2",)
 

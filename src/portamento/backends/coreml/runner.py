@@ -32,6 +32,11 @@ def _as_written(value: Any, dtype: DType) -> Any:
     return float(str(dtype.type(value))) if is_float(dtype) else value
 
 
+def _plain(name: str) -> str:
+    """An input or an output is known by the name that it was to have."""
+    return name.removesuffix(RESERVED_SUFFIX)
+
+
 class _AnyShapes(Machine):
     """After a value of another shape has been put in, the shapes that the program declares no longer hold."""
 
@@ -58,7 +63,7 @@ class MilRunner(Runner):
         self._taps = dict(taps or zip(floats, floats, strict=True))
         self._heard: dict[str, list[str]] = {}
         self.layers: dict[str, Layer] = {}
-        self.outputs = {name: name for name in self.program.outputs}
+        self.outputs = {_plain(name): name for name in self.program.outputs}
         """What a run returns, and the variable that holds each."""
         for layer, variable in self._taps.items():
             self._heard.setdefault(variable, []).append(layer)
@@ -91,14 +96,14 @@ class MilRunner(Runner):
         for name, given in self.program.inputs.items():
             bounds = [(min(lengths), max(lengths)) for lengths in zip(*given.choices, strict=True)] or given.bounds
             shape = tuple(least if least == most else None for least, most in bounds)
-            declared[name] = DeclaredInput(shape, numpy_type(given.variable.dtype))
+            declared[_plain(name)] = DeclaredInput(shape, numpy_type(given.variable.dtype))
         return declared
 
     def input_names(self, inputs: Arrays) -> dict[str, str]:
         declared = self.program.inputs
         if len(inputs) == len(declared) and declared.keys().isdisjoint(map(self._own_name, inputs)):
-            return dict(zip(inputs, declared, strict=True))
-        return {name: self._own_name(name) for name in inputs}
+            return dict(zip(inputs, map(_plain, declared), strict=True))
+        return super().input_names(inputs)
 
     def constants(self, inputs: Arrays) -> Tensors:
         found = {name: one for name, one in float_constants(self.checkpoint).items() if name not in self.checkpoint}
@@ -200,7 +205,7 @@ class MilRunner(Runner):
         last = ends.get(overrides.until or "")
         sealed = {*agreed, *overrides.substitute}
         recorder = recorder_of(tape, self.machine, self.layers, ends, sealed, last, constant)
-        recorder.start(values, {own: name for name, own in self.input_names(inputs).items()})
+        recorder.start(values, {self._own_name(own): name for name, own in self.input_names(inputs).items()})
         changes = self._changes(overrides)
         with suppress(CannotRun):
             for index, operation in self._steps(values, overrides):
@@ -235,6 +240,7 @@ class MilRunner(Runner):
     def predict(self, inputs: Arrays) -> Arrays:
         """As coremltools' `MLModel.predict`: arrays by name in, and arrays by name out."""
         try:
-            return self.run(inputs)
+            found = self.run(inputs)
         except CannotRun as error:
             raise PortamentoError(str(error), "Check the inputs' names and shapes.") from error
+        return {self.outputs[name]: values for name, values in found.items()}

@@ -81,6 +81,13 @@ def index(x: Var, indices: Sequence[Var | None]) -> Var:
     return take(reshaped(permute(x, before + dims + after), shape), place, flat)
 
 
+def diagonal(x: Var, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Var:
+    rows, columns = max(-offset, 0), max(offset, 0)
+    steps = positions(0, binary("minimum", plus(size(x, dim1), -rows), plus(size(x, dim2), -columns)))
+    others = [dim for dim in range(x.rank) if dim not in (dim1 % x.rank, dim2 % x.rank)]
+    return index(permute(x, [*others, dim1, dim2]), [*[None] * len(others), plus(steps, rows), plus(steps, columns)])
+
+
 def _written(kind: str, x: Var, dim: int, places: Var, values: Any, mode: str = "update") -> Var:
     dtype = common_type(x)
     return getattr(mb, kind)(
@@ -154,6 +161,7 @@ CONVERTERS: Converters = {
             slice_scatter,
         )
     },
+    "diagonal": diagonal,
     "embedding": lambda weight, indices, *_for_training: take(weight, 0, indices),
     "index_select": lambda x, dim, index: take(x, dim, index if index.rank else unsqueeze(index, 0)),
     "scatter_add": partial(scatter, reduce="add"),

@@ -44,6 +44,8 @@ class _Lengths(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # the body of a `torch.cond`
+            return function(*args, **kwargs)
         caller = sys._getframe(1)
         while caller.f_back and caller.f_code.co_name == "__torch_function__":  # other modes, which passed the call on
             caller = caller.f_back
