@@ -109,7 +109,7 @@ def refuse_beyond(graph: ir.Graph, axis: FreeAxis) -> None:
 
     def add(operator: str, *inputs: ir.Value, name: str = "", **attributes: object) -> ir.Value:
         name = name or f"{axis.name}_limit_{len(graph)}"
-        graph.append(node := ir.node(operator, inputs, attributes, name=name))  # type: ignore[arg-type]
+        graph.append(node := ir.node(operator, inputs, attributes, name=name))
         node.outputs[0].name = f"{name}_result"
         return node.outputs[0]
 

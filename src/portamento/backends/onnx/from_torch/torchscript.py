@@ -18,7 +18,7 @@ from portamento.backends.export import Exportable
 from portamento.backends.onnx.from_torch.finishing import OPSET, input_shape
 from portamento.backends.onnx.from_torch.rewrites import REWRITES
 from portamento.backends.torch.export.program import example_of
-from portamento.backends.torch.export.rewriting import Rewriting
+from portamento.backends.torch.export.rewriting import Rewrites, Rewriting
 from portamento.backends.torch.export.tracing import plain_layers
 
 
@@ -63,7 +63,7 @@ def _unpack(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value:
     return padded.transpose(0, 1) if batch_first else padded, lengths
 
 
-_REWRITES = {
+_REWRITES: Rewrites = {
     **REWRITES,
     "unfold": _unfold,
     "unflatten": _unflatten,

@@ -67,7 +67,8 @@ _SYMBOLIC = {"int": _like(int, _int), "float": _like(float, _float), "len": _len
 
 def _only_called(tree: ast.Module) -> set[str]:
     """The builtins that a file calls, and uses in no way that needs the real one, as `dtype=int` does."""
-    called, harmless = set(), set()
+    called: set[str] = set()
+    harmless: set[ast.AST] = set()
     for node in ast.walk(tree):
         parts = [getattr(node, "annotation", None), getattr(node, "returns", None)]
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
