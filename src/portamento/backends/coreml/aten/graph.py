@@ -55,7 +55,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 def _needed(graph: Graph) -> list[Node]:
     """Checks on lengths lead to no output, and nor does what only they read."""
-    needed = set()
+    needed: set[Node] = set()
     for node in reversed(graph.nodes):
         if node.op == "output" or node in needed:
             needed.update((node, *node.all_input_nodes))
@@ -106,7 +106,7 @@ class _Translator:
         *steps, output = _needed(module.graph)
         for node in steps:
             values[node] = getattr(module, str(node.target)) if node.op == "get_attr" else self._value(node, values)
-        return list(map_arg(output.args[0], lambda node: self.variable(node, values[node])))  # type: ignore[arg-type]
+        return list(map_arg(output.args[0], lambda node: self.variable(node, values[node])))
 
     def _value(self, node: Node, values: Mapping[Node, Any]) -> Any:
         target: Any = node.target
@@ -157,7 +157,7 @@ class _Translator:
         if id(result) not in self._named and result.op is not None and result.val is None:
             self._named.add(id(result))
             source = node.args[0] if node.target is operator.getitem else node
-            result.name = self._fresh(f"{_layer_of(node)}_{_name_of(source.target)}")  # type: ignore[union-attr]
+            result.name = self._fresh(f"{_layer_of(node)}_{_name_of(source.target)}")
             result.op.name = result.op.outputs[0].name
         return result
 

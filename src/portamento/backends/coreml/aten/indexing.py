@@ -104,8 +104,8 @@ def index_put(x: Var, indices: Sequence[Var | None], values: Var, accumulate: bo
         return where(mask, squeeze(values), x)
     lengths = sizes(x)
     places = index(reshaped(positions(0, product(lengths)), lengths), indices)
-    flat = (reshaped(one, [-1]) for one in (x, places, broadcast(values, sizes(places))))
-    return reshaped(_written("scatter", next(flat), 0, *flat, mode="add" if accumulate else "update"), lengths)
+    x, places, values = (reshaped(one, [-1]) for one in (x, places, broadcast(values, sizes(places))))
+    return reshaped(_written("scatter", x, 0, places, values, "add" if accumulate else "update"), lengths)
 
 
 def slice_scatter(x: Var, src: Var, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Var:

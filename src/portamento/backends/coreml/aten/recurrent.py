@@ -10,7 +10,7 @@ from coremltools.converters.mil.mil import Var
 
 from portamento.backends.coreml.aten.indexing import select
 from portamento.backends.coreml.aten.moving import cat, full, permute, squeeze, unsqueeze
-from portamento.backends.coreml.aten.values import Converters, is_constant, minus, plus, size, times
+from portamento.backends.coreml.aten.values import Converters, is_constant, minus, plus, size, sizes, times
 
 Sweep = Callable[[Var, Sequence[Var], Sequence[Var]], Sequence[Var]]
 """One layer in one direction: from a sequence, its states and its weights, to a sequence and its states."""
@@ -61,7 +61,7 @@ def _gru(x: Var, states: Sequence[Var], weights: Sequence[Var]) -> Sequence[Var]
         h = plus(new, times(mb.sigmoid(x=plus(x_update, h_update)), minus(h, new)))
         return plus(index, 1), h, mb.scatter(data=seen, indices=index, updates=unsqueeze(h, 0), axis=0, mode="update")
 
-    start = (mb.const(val=[0]), states[0], full([steps, size(x, 1), across.shape[1]], 0.0))
+    start = (mb.const(val=[0]), states[0], full([steps, *sizes(states[0])], 0.0))
     _, h, seen = mb.while_loop(_cond=lambda index, *_: mb.less(x=index, y=steps), _body=step, loop_vars=start)
     return seen, h
 
