@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from onnx import TensorProto, helper, numpy_helper, parser
 
 import portamento
@@ -143,3 +144,21 @@ def test_a_few_costly_layers_among_many_are_found_in_few_runs(seed):
     assert {name for name, scheme in choice.schemes.items() if scheme == "exact"} == costly
     assert choice.met
     assert len(runs) < 60
+
+
+class Spectra(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("window", torch.hann_window(64))
+        self.head = torch.nn.Linear(33, 8)
+
+    def forward(self, audio):
+        spectrum = torch.stft(audio, 64, 16, window=self.window, return_complex=True)
+        return self.head(spectrum.abs().transpose(1, 2))
+
+
+def test_a_table_that_only_the_export_has_is_unrounded_too(tmp_path):
+    torch.manual_seed(0)
+    inputs = (torch.randn(1, 800),)
+    result = portamento.convert(Spectra().eval(), tmp_path / "out", "onnx", dtype="float16", inputs=inputs, vary="none")
+    assert result.levels.outputs == "passed"

@@ -81,7 +81,7 @@ def _lower(
     if lowered.choice and not lowered.choice.met:
         result.fail_on_cost(lowered.choice, request.scheme)
     elif request.verify:
-        result.adopt(verify_written(source, place, probe, request.budget))
+        result.adopt(verify_written(source, place, probe, request.budget, None if source.graph else exact))
 
 
 def _export_in_float32(

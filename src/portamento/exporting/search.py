@@ -62,10 +62,13 @@ def add_companions(source: ExportSource, place: Path) -> None:
         shutil.copyfile(path, place / name)
 
 
-def verify_written(source: ExportSource, place: Path, probe: Probe, budget: float | None) -> Verdict:
-    """It is opened as a user's file would be."""
+def verify_written(
+    source: ExportSource, place: Path, probe: Probe, budget: float | None, exact: Path | None = None
+) -> Verdict:
+    """It is opened as a user's file would be. `exact` is the float32 export, if it was lowered from one."""
     port = open_artifact(place, LoadOptions(), probe)
-    verdict = compare(source.reference, port, probe, Options(budget=budget))
+    rounded_from = open_artifact(exact, LoadOptions(), probe).weights() if exact else {}
+    verdict = compare(source.reference, port, probe, Options(budget=budget, rounded_from=rounded_from))
     verdict.assumptions += probe.assumptions
     verdict.notes += probe.notes
     return verdict

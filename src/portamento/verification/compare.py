@@ -10,6 +10,7 @@ from portamento.model import Artifact, Assumption, Divergence, LoadedModel, Outc
 from portamento.model.findings import NOT_RUN, PASSED, Status, failed
 from portamento.model.residency import taking_turns
 from portamento.room import require_memory
+from portamento.tensors import Tensors
 from portamento.verification import known_faults, remarks
 from portamento.verification.controls import check_controls
 from portamento.verification.coverage import coverage_of, require_a_signal
@@ -40,6 +41,8 @@ class Options:
     """If the models can't be run here, judge their weights alone instead of raising."""
     evaluate: bool = False
     """A port in training mode is no fault: it is a twin that was only just made."""
+    rounded_from: Tensors = field(default_factory=dict)
+    """The weights of the float32 export that a lossy port was made from. It has tables that the reference lacks."""
 
 
 @within_memory()
@@ -69,7 +72,7 @@ def compare(reference: Artifact, port: Artifact, probe: Probe, options: Options)
 def _by_running(
     reference: Artifact, port: Artifact, accounted: Accounted | None, probe: Probe, options: Options, runs: bool
 ) -> Verdict:
-    models = Models(reference, port, probe, options.evaluate)
+    models = Models(reference, port, probe, options.evaluate, options.rounded_from)
     front_ends = models.reference.front_end, models.port.front_end
     surroundings = check_surroundings(reference.settings(), port.settings(), front_ends)
     if surroundings.input.fault:

@@ -69,9 +69,12 @@ class Attempt:
 
 
 class Models:
-    def __init__(self, reference: Artifact, port: Artifact, probe: Probe, evaluate: bool) -> None:
+    def __init__(
+        self, reference: Artifact, port: Artifact, probe: Probe, evaluate: bool, rounded_from: Tensors | None = None
+    ) -> None:
         """Loads both. Raises MissingExtra, before anything is run, if a framework is missing."""
         self._probe = probe
+        self._rounded_from = rounded_from
         self._loaded: dict[tuple[int, int], tuple[Artifact, LoadedModel]] = {}
         with progress.task("Loading both models"):
             self._reference, self._port = as_stored(reference), port
@@ -153,7 +156,8 @@ class Models:
         runner = self.load(REFERENCE, reference.artifact).runner
         weights = runner.weights() or reference.artifact.weights() if self.port_rounding else {}
         wanted = accounted.wanted if accounted else {}
-        port = restored(self._port, self.port_rounding, runner, weights, self.cases[0].inputs, wanted)
+        inputs = self.cases[0].inputs
+        port = restored(self._port, self.port_rounding, runner, weights, inputs, wanted, tables=self._rounded_from)
         return Attempt(reference, port, accounted, still_rounded=port.obstacle or reference.obstacle)
 
     def _reference_restored(self) -> Unrounded:

@@ -85,16 +85,21 @@ def restored(
     inputs: Arrays,
     wanted: Tensors,
     nearest: bool = True,
+    tables: Tensors | None = None,
 ) -> Unrounded:
-    """With the `other` model's values wherever its own are a rounding of them. `wanted` are candidates by name."""
+    """With the `other` model's values wherever its own are a rounding of them. `wanted` are candidates by name.
+
+    `tables` are further candidates, which count as constants that the other model computes.
+    """
     if rounding is None or rounding.without is None:
         return Unrounded(artifact, rounding, artifact)
+    known = {f"table/{name}": table for name, table in (tables or {}).items()}
     with progress.task("Taking the rounding out"):
         originals = find_originals(
             rounding.tensors,
             other_weights,
             wanted=wanted,
-            constants=partial(constants_of, other, inputs),
+            constants=lambda: constants_of(other, inputs) | known,
             epsilons=partial(epsilons_of, other),
             nearest=nearest,
         )
