@@ -36,7 +36,8 @@ voice (int64[b, n] input, int64[b] input_lengths, float[3] scales, int64[b] sid)
     latent = Add(frames, scaled)
     mixed = Conv<pads=[1, 1]>(latent, mix)
     bent = Tanh(mixed)
-    output = ConvTranspose<strides=[64]>(bent, up)
+    wave = ConvTranspose<strides=[64]>(bent, up)
+    output = Tanh(wave)
 }
 """
 

@@ -14,7 +14,7 @@ class Scales(BaseModel, allow_inf_nan=False):
     """In the order in which the graph takes them, with Piper's defaults."""
 
     noise_scale: float = 0.667
-    length_scale: float = Field(1.0, gt=0)
+    length_scale: float = Field(default=1.0, gt=0)
     noise_w: float = 0.8
 
 

@@ -31,8 +31,11 @@ class PiperVoice(OnnxArtifact):
         scales = np.array(list(config.inference.model_dump().values()), np.float32)
         utterances = []
         for ids, speaker in zip(sentences, speakers, strict=True):
-            inputs = {"input": np.array([ids], np.int64), "input_lengths": np.array([len(ids)], np.int64)}
-            inputs["scales"] = scales
+            inputs: Arrays = {
+                "input": np.array([ids], np.int64),
+                "input_lengths": np.array([len(ids)], np.int64),
+                "scales": scales,
+            }
             if has_speakers:
                 inputs[_SPEAKER] = np.array([speaker], np.int64)
             utterances.append(inputs)

@@ -15,7 +15,7 @@ from portamento.tensors.size import numeric
 
 BUDGET = 0.15
 """On a real voice, another phase or a few frames of timing cost up to 0.09. Noise at 20 dB, 3 dB of level, a cut at
-4 kHz, and a word that is dropped or changed each cost 0.16 or more. `benchmarks/piper.py --faults` measures them."""
+4 kHz, and a word that is dropped or changed each cost over 0.16. `benchmarks/piper.py --faults` measures them."""
 
 _BRIEF_SAMPLES = 4096  # a stream's chunks, which are too short to be heard one at a time
 _PAUSE = 0.25  # of the amplitude of all the audio; a clip below this is held to that level, and not to its own
@@ -38,7 +38,7 @@ def _distance(reference: Sequence[Array], port: Sequence[Array]) -> float:
     if all(channel.size < _BRIEF_SAMPLES for channel in sides[0]):
         sides = [[np.concatenate(side)] for side in sides]
     level = _PAUSE * math.sqrt(np.mean(np.square(np.concatenate(sides[0]))))
-    return max(spectral_distance(*pair, level) for pair in zip(*sides, strict=True))
+    return max(spectral_distance(exact, lossy, level) for exact, lossy in zip(*sides, strict=True))
 
 
 @dataclass(frozen=True)
