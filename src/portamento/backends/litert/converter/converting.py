@@ -9,7 +9,7 @@ from litert_torch import fx_infra
 from litert_torch._convert import core, fx_passes, litert_converter, signature
 from torch.export import ExportedProgram
 
-from portamento.backends.litert.converter import blame
+from portamento.backends.litert.converter.blame import Blame
 from portamento.backends.litert.converter.builtins import BUILTINS
 from portamento.backends.litert.converter.job import Job, Reply
 from portamento.backends.litert.converter.outlining import outline_loops
@@ -60,6 +60,7 @@ def convert(job: Job) -> Reply:
     except RuntimeError as error:  # such as for another library's operator, which isn't imported here
         raise_if_out_of_memory(error)
         return Reply("model", first_line(error.__cause__ or error))
+    blame = Blame(program)
     module = None
     try:
         module = _lowered(program, job.optimise)
@@ -69,5 +70,5 @@ def convert(job: Job) -> Reply:
         raise
     except Exception as error:  # an exporter may raise anything
         raise_if_out_of_memory(error)
-        return blame.stop(error, program, module)
+        return blame.stop(error, module)
     return Reply()
