@@ -59,8 +59,8 @@ class _Windows:
 
 
 def _windows(x: Tensor, size: Setting, stride: Setting, padding: Setting, dilation: Setting, ceil: bool) -> Any:
-    settings = (per_axis(one, 2) for one in (size, stride or size, padding, dilation))
-    return [_Windows(*one, ceil) for one in zip(x.shape[-2:], *settings, strict=True)]
+    sizes, strides, paddings, dilations = (per_axis(one, 2) for one in (size, stride or size, padding, dilation))
+    return [_Windows(*one, ceil) for one in zip(x.shape[-2:], sizes, strides, paddings, dilations, strict=True)]
 
 
 def _adaptive_bounds(length: int, count: int) -> tuple[Tensor, Tensor]:
