@@ -22,6 +22,7 @@ Call = tuple[Arrays, Arrays]
 
 _LEAST_UPSAMPLING = 4  # samples for each frame or token
 _LEAST_FIXED_SAMPLES = 1024
+_LONGEST_EMBEDDING = 4096
 _FULL_SCALE = 2.0  # with room for a model that doesn't clip
 _SELF_LIKE = 0.3  # a correlation that the entries of an embedding don't have with each other at any distance
 _AS_LOUD = 2.0  # times, either way
@@ -36,10 +37,13 @@ def _samples(values: Array) -> int:
     return values.shape[axis] if values.size <= 2 * items * values.shape[axis] else 0
 
 
-def _looks_like_audio(values: Array) -> bool:
+def _looks_like_audio(values: Array, fed: Array) -> bool:
     """For an output of one length, which could as well be an embedding or scores."""
     if _samples(values) < _LEAST_FIXED_SAMPLES or (is_float(values.dtype) and size_of(values).peak > _FULL_SCALE):
         return False
+    whole_hops = any(steps > 1 and _samples(values) % steps == 0 for steps in fed.shape)
+    if whole_hops and _samples(values) > _LONGEST_EMBEDDING:
+        return True
     samples = np.moveaxis(numeric(values), int(np.argmax(values.shape)), -1).ravel().astype(np.float64)
     likeness = np.fft.irfft(np.abs(np.fft.rfft(samples - samples.mean(), 2 * samples.size)) ** 2)
     return bool(np.abs(likeness[1 : samples.size // 4]).max() > _SELF_LIKE * likeness[0])
@@ -53,7 +57,7 @@ def _is_upsampled(fed: Sequence[Array], given: Sequence[Array]) -> bool:
     varied = [axis for axis in range(fed[0].ndim) if len({values.shape[axis] for values in fed}) > 1]
     if len(set(lengths)) == 1:
         only_batch_varied = set(varied) <= {0}
-        return only_batch_varied and fed[0].size > 1 and _looks_like_audio(given[0])
+        return only_batch_varied and fed[0].size > 1 and _looks_like_audio(given[0], fed[0])
     steps = [max(values.shape[axis] for axis in varied) if varied else max(values.shape, default=1) for values in fed]
     return all(length >= _LEAST_UPSAMPLING * count for length, count in zip(lengths, steps, strict=True))
 
