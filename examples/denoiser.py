@@ -1,4 +1,4 @@
-"""A small denoiser, whole and as a step. Running this file writes denoiser.pt, step.onnx and stale.onnx."""
+"""A small denoiser, whole and as a step. Running this file writes denoiser.pt, chunk.pt and two graphs."""
 
 import torch
 from torch import Tensor, nn
@@ -36,5 +36,6 @@ if __name__ == "__main__":
     torch.save(step.state_dict(), "denoiser.pt")
     example = torch.randn(1, BINS, 4), torch.zeros(1, BINS, KERNEL - 1), torch.zeros(1, 1, WIDTH)
     names = {"input_names": ["spectrum", "cache", "h"], "output_names": ["clean", "cache_out", "h_out"]}
+    torch.save(dict(zip(names["input_names"], example, strict=True)), "chunk.pt")
     for path, step.stale in (("step.onnx", False), ("stale.onnx", True)):
         torch.onnx.export(step, example, path, dynamo=False, **names)

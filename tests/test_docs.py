@@ -11,6 +11,7 @@ import subprocess
 import sys
 import warnings
 
+import library_folders
 import numpy as np
 import pytest
 import soundfile
@@ -76,6 +77,7 @@ def files(tmp_path_factory):
     for name in ("conformer", "u2pp"):
         experiment(folder / "exp" / name, u2pp(width=32, layers=1, units=30, hidden=64, heads=2), units)
     dora_adapter(narrow(folder / "my-whisper", encoder_layers=1), folder / "my-lora")
+    library_folders.classifier(folder / "keywords")
     tiny.ace_step_file(folder / "last.ckpt")
     tiny.small_dcae().save_config(folder)
     torch.save({f"vae.{name}": t for name, t in tiny.small_dcae().state_dict().items()}, folder / "vae.ckpt")
@@ -93,7 +95,8 @@ def files(tmp_path_factory):
     shutil.copy(EXPORTED / "int8.tflite", folder / "net-int8.tflite")
     np.savez(folder / "inputs.npz", audio=bundled_clip(16_000).samples[None, 4000:9000])
     with contextlib.chdir(folder), warnings.catch_warnings(action="ignore"):
-        runpy.run_path("examples/denoiser.py", run_name="__main__")
+        for example in ("denoiser", "wake_word"):
+            runpy.run_path(f"examples/{example}.py", run_name="__main__")
     return folder
 
 

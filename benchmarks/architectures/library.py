@@ -46,7 +46,8 @@ def _entry(
         model_class = getattr(importlib.import_module(module), class_name)
         return model_class(model_class.config_class(**settings))
 
-    return Architecture(kind, construct, inputs, processor, from_transformers=True, free_length=free_length)
+    is_public = "." not in name  # a part of a model is saved in no folder of its own
+    return Architecture(kind, construct, inputs, processor, from_transformers=is_public, free_length=free_length)
 
 
 def _extractor(name: str, **settings: Any) -> Callable[[Path], Any]:

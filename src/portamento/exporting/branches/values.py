@@ -88,7 +88,7 @@ def variants(inputs: Arrays, names: Collection[str], near: Collection[float]) ->
 
 def _other_signals(values: Array) -> Iterator[tuple[str, Array]]:
     noise = np.random.default_rng(0).standard_normal(values.shape)
-    yield "as noise", noise * (values.std() or 1.0)
+    yield "as noise", np.asarray(noise * (values.std() or 1.0))
     for gain in _GAINS:
         yield f"times {gain:g}", np.asarray(values * gain + 0)
     yield "all positive", np.abs(values)
