@@ -104,7 +104,9 @@ def check(architecture: Architecture, target: str, path: Path, log_softmax: bool
     for seed, scale in enumerate(SCALES, 100):
         inputs = _fresh(architecture, opened, seed, 1.0 if length else scale, length)
         with torch.no_grad():
-            results = tensors_in(model(**{name: torch.from_numpy(values) for name, values in inputs.items()}))
+            returned = model(**{name: torch.from_numpy(values) for name, values in inputs.items()})
+        results = tensors_in(returned)
+        results.sort(key=lambda result: result is getattr(returned, "loss", None))  # a loss is not the main output
         wanted = [(result.log_softmax(-1) if log_softmax else result).numpy() for result in results]
         found = opened.run({name: inputs[own[name]] for name in opened.shapes})
         # A file may leave out a library's auxiliary outputs, but not the first, and none that it has may be wrong.

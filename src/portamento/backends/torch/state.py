@@ -71,6 +71,8 @@ def swap_tensors(
     def stand_in(tensor: Any) -> Any:
         if not isinstance(tensor, torch.Tensor):
             return None
+        if tensor.is_meta:  # transformers leaves some behind as it loads, and they have no values to keep
+            return tensor
         learned = isinstance(tensor, torch.nn.Parameter)
         source = edits.get(id(tensor), tensor).data
         shares = learned and source.layout == torch.strided and source.nbytes > _COPIED_BYTES
