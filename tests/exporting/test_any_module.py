@@ -182,3 +182,9 @@ def test_bad_input_is_refused_with_the_next_step(project, tmp_path, arguments, t
 def test_a_live_module_is_refused_by_a_target_that_takes_files(tmp_path):
     with pytest.raises(portamento.PortamentoError, match="onnx, coreml, litert"):
         portamento.convert(nn.Sequential(nn.Linear(2, 2)), tmp_path / "out", "flax")
+
+
+def test_a_meta_tensor_that_loading_left_behind_is_no_obstacle(tmp_path):
+    model = nn.Conv1d(4, 2, 3).eval()
+    model.unused = torch.tensor(3, device="meta") // 2
+    assert portamento.convert(model, tmp_path / "port", "onnx", inputs=(torch.randn(1, 4, 30),))

@@ -91,7 +91,8 @@ def settings_in(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str,
     """Buffers and attributes of one number, while they still have their values."""
     for layer in module.modules():
         for name, tensor in (*vars(layer).items(), *layer._buffers.items()):
-            if isinstance(tensor, torch.Tensor) and tensor.numel() == 1 and (value := _ratio(tensor.item())):
+            is_number = isinstance(tensor, torch.Tensor) and tensor.numel() == 1 and not tensor.is_meta
+            if is_number and (value := _ratio(tensor.item())):
                 yield layer, name, value
 
 
