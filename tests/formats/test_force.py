@@ -16,6 +16,7 @@ from support import ROOT, cli, cli_json, refusal
 
 import portamento
 from portamento.api import convert as converting
+from portamento.api import delivery
 from portamento.formats.scratch import Scratch
 from portamento.formats.staging import staged
 
@@ -292,7 +293,7 @@ def test_a_signal_cleans_up(name, disposition, call, status):
 def test_an_interruption_after_the_port_is_in_place_says_so(monkeypatch, request):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    monkeypatch.setattr(converting, "write_report", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(delivery, "write_report", lambda *_: signal.raise_signal(signal.SIGINT))
     assert cli(*convert("out", "npz"), status=130).stderr == "interrupted: out was written\n"
 
 
