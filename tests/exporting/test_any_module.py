@@ -188,3 +188,75 @@ def test_a_meta_tensor_that_loading_left_behind_is_no_obstacle(tmp_path):
     model = nn.Conv1d(4, 2, 3).eval()
     model.unused = torch.tensor(3, device="meta") // 2
     assert portamento.convert(model, tmp_path / "port", "onnx", inputs=(torch.randn(1, 4, 30),))
+
+
+class Framed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(1, 4, 160, 80)
+        self.register_buffer("mean", torch.zeros(4))
+        self.calls = 0
+
+    def forward(self, audio, gain=1.0):
+        self.calls += 1
+        return self.conv(audio[:, None]) * gain
+
+
+class Running(Framed):
+    def forward(self, audio):
+        frames = self.conv(audio[:, None])
+        self.mean.mul_(0.9).add_(0.1 * frames.mean((0, 2)))
+        return frames - self.mean[:, None]
+
+
+class Catching(Framed):
+    def forward(self, audio):
+        frames = self.conv(audio[:, None])
+        try:
+            return frames.reshape(len(frames), 4, -1, 37).flip(-1).flatten(2)
+        except RuntimeError:
+            return frames
+
+
+class BackToSamples(Framed):
+    def forward(self, audio):
+        samples = audio.shape[-1]
+        frames = self.conv(audio[:, None]) * round(samples / 1000)
+        return [nn.functional.interpolate(frames, size=samples, mode=mode) for mode in ("nearest", "nearest-exact")]
+
+
+@pytest.fixture
+def audio():
+    torch.manual_seed(0)
+    return torch.randn(1, 4000)
+
+
+@pytest.mark.parametrize("target", ["onnx", "coreml"])
+def test_state_kept_in_a_buffer_is_refused_at_a_fixed_length_too(audio, tmp_path, target):
+    result = portamento.convert(
+        Running().eval(), tmp_path / "out", target, inputs=(audio,), options={"fixed_length": True}
+    )
+    assert result.passed is False and result.first_divergence.cause == "state kept between calls"
+    assert "its mean" in result.first_divergence.evidence[0] and "--state" in result.first_divergence.fix
+
+
+def test_what_the_file_does_not_hold_is_told(audio, tmp_path):
+    result = portamento.convert(Framed().eval(), tmp_path / "out", "onnx", inputs={"audio": audio, "gain": 0.5})
+    notes = " ".join(result.notes)
+    assert result.passed and "gain=0.5" in notes and "the model's calls." in notes
+
+
+def test_an_error_that_the_model_catches_does_not_crash_the_tracer(audio, tmp_path, monkeypatch):
+    tracer = next(route for route in routes.routes() if route.name == "TorchScript")
+    monkeypatch.setattr(routes, "routes", lambda: [tracer])
+    result = portamento.convert(Catching().eval(), tmp_path / "out", "onnx", inputs=(audio,), verify=False)
+    assert not result.output and "catches an operator's error" in result.export.stops[0].problem
+
+
+def test_nearest_frames_are_those_that_torch_takes_at_any_length(audio, tmp_path):
+    model = BackToSamples().eval()
+    assert portamento.convert(model, tmp_path / "out", "onnx", inputs=(audio,))
+    for samples in (801, 33_333, 80_000):
+        wave = torch.randn(1, samples)
+        for found, wanted in zip(run(tmp_path / "out", audio=wave.numpy()), model(wave), strict=True):
+            np.testing.assert_allclose(found, wanted.detach(), atol=1e-3)

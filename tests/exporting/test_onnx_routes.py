@@ -18,7 +18,7 @@ from portamento.backends.onnx.routes import routes
 from portamento.backends.torch.export.bounds import bounded_program
 from portamento.backends.torch.export.program import program_of
 from portamento.backends.torch.export.recurrences import RECURRENCES
-from portamento.exporting.silence import silenced
+from portamento.silence import silenced
 
 ROUTES = {route.name: route for route in routes()}
 AXES = (FreeAxis("batch", {"x": 0}), FreeAxis("frames", {"x": 1}))

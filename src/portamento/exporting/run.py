@@ -15,15 +15,16 @@ from portamento.exporting.axes import find_shapes
 from portamento.exporting.example import given_cases
 from portamento.exporting.graph_source import account_for_graph
 from portamento.exporting.ledger import as_exported
-from portamento.exporting.module import load_reference, tensors_read_by
+from portamento.exporting.module import load_reference, state_kept_by, tensors_read_by
 from portamento.exporting.precision import lower, scheme_for
 from portamento.exporting.search import Candidate, Search, clear, verify_written
 from portamento.exporting.source import ExportSource
 from portamento.exporting.streams import StepCall, one_call, step_call
-from portamento.exporting.telling import describe, no_route, only_fixed
+from portamento.exporting.telling import describe, keeps_state, no_route, not_in_the_file, only_fixed
 from portamento.formats.scratch import Scratch
 from portamento.model.facts import typed_choices
 from portamento.recipes.recipe import Recipe
+from portamento.silence import silenced
 from portamento.targets.runtimes import FIXED_LENGTH, Runtime
 from portamento.verification.probe import Probe
 
@@ -87,8 +88,9 @@ def _lower(
 def _export_in_float32(
     source: ExportSource, request: ExportRequest, probe: Probe, place: Path, result: Conversion
 ) -> Candidate | None:
-    routes = request.runtime.routes()  # first, since an exporter's extra brings its runtime along
-    request.runtime.require()
+    with silenced():
+        routes = request.runtime.routes()  # first, since an exporter's extra brings its runtime along
+        request.runtime.require()
     reference = load_reference(source, probe.devices[0])
     asked = request.options.get(FIXED_LENGTH)
     length = None if isinstance(asked, bool) else asked
@@ -111,11 +113,13 @@ def _export_in_float32(
             result.fail("outputs", only_fixed(kept, shapes, search.stops))
             return None
     if kept is None:
-        result.fail("outputs", no_route(search.stops))
+        state = state_kept_by(source, shapes, search.wrong) if search.wrong else []
+        result.fail("outputs", keeps_state(state) if state else no_route(search.stops))
         return None
     describe(kept, shapes, result.export)
     result.ledger = as_exported(source.ledger, tensors_read_by(source, kept.names, kept.attempt))
     result.notes += [*kept.written.notes, *kept.attempt.branches.notes]
+    result.notes += not_in_the_file(probe.constants, state_kept_by(source, shapes, kept.attempt))
     if kept.verdict is not None and not request.scheme:
         result.adopt(kept.verdict)
     return kept

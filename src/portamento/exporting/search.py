@@ -16,10 +16,10 @@ from portamento.exporting.axes import Shapes
 from portamento.exporting.branches import guard
 from portamento.exporting.module import exportable_of
 from portamento.exporting.naming import Names, names_for
-from portamento.exporting.silence import silenced
 from portamento.exporting.source import ExportSource
 from portamento.exporting.streams import StepCall, over_a_stream
 from portamento.model import Arrays, CannotRun, LoadOptions
+from portamento.silence import silenced
 from portamento.sources.artifacts import open_artifact
 from portamento.targets.runtimes import Runtime
 from portamento.verification.compare import Options, compare
@@ -87,6 +87,8 @@ class Search:
     verify: bool
     step: StepCall | None = None
     stops: list[Stop] = field(default_factory=list)
+    wrong: Attempt | None = None
+    """The last whose file ran, and diverged."""
 
     def first_right(self, attempts: Iterable[Attempt], place: Path) -> Candidate | None:
         """Its files are at `place`."""
@@ -126,6 +128,7 @@ class Search:
                 stop = stops.unusable(route, exportable, error)
             if verdict is not None and (not verdict.passed or verdict.levels.outputs != "passed"):
                 stop = stops.diverged(route, exportable, verdict)
+                self.wrong = attempt
             declines = partial(_declines, place, probe)
             if probe is witnessed and (fault := guard.fault_of(attempt, probe, verdict, verify, declines)):
                 stop = guard.stop_for(route.name, attempt, fault)

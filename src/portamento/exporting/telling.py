@@ -1,9 +1,11 @@
 """What a search for a route came to, in the terms of a conversion's result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from portamento.backends.export import BATCH
 from portamento.conversion.exported import Export, Length, Stop
+from portamento.errors import some
 from portamento.exporting.axes import Shapes
 from portamento.exporting.search import Candidate
 from portamento.model import Divergence
@@ -39,6 +41,20 @@ def only_fixed(kept: Candidate, shapes: Shapes, stops: Sequence[Stop]) -> Diverg
     evidence = f"By {kept.route.name}, it exports for exactly {length.least:,} {length.axis}."
     free = [stop for stop in stops if set(stop.free) - {BATCH}]
     return _at_the_likeliest(free, "only a fixed length works", fix, (evidence,))
+
+
+def not_in_the_file(constants: Mapping[str, Any], kept_state: Sequence[str]) -> Iterator[str]:
+    if constants:
+        values = some((f"{name}={value!r}" for name, value in constants.items()), 8)
+        yield f"Arguments that are no tensors are fixed in the file: {values}. To keep one free, give it as a tensor."
+    if kept_state:
+        yield f"Every call changes the model's {some(kept_state)}. The file keeps nothing between calls."
+
+
+def keeps_state(names: Sequence[str]) -> Divergence:
+    fix = "Make that an input and an output of `forward`, and export it with --state INPUT=OUTPUT."
+    evidence = f"Every call changes its {some(names)}, and a file keeps nothing between calls."
+    return Divergence("the model", "state kept between calls", fix, (evidence,))
 
 
 def no_route(stops: Sequence[Stop]) -> Divergence:

@@ -17,7 +17,7 @@ from portamento.backends.coreml.aten.values import reshaped, typed
 from portamento.backends.coreml.options import bounded
 from portamento.backends.export import Exportable, Written
 from portamento.backends.torch.export.program import example_of
-from portamento.backends.torch.export.tracing import plain_layers
+from portamento.backends.torch.export.tracing import NothingCaught, plain_layers
 
 NAME = "TorchScript"
 
@@ -64,7 +64,8 @@ class _AsCoreMLCallsIt(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         pairs = zip(tensors, self._like, strict=True)
-        results = self.model(*((given if like.ndim else given[0]).to(like.dtype) for given, like in pairs))
+        with NothingCaught():
+            results = self.model(*((given if like.ndim else given[0]).to(like.dtype) for given, like in pairs))
         # Each is made anew, since coremltools names an output by renaming whatever holds it.
         return tuple((result.int() if result.dtype is torch.bool else result) * 1 for result in results)
 

@@ -10,6 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from portamento.backends.litert.graph import Graph, listed
+from portamento.silence import silenced
 from portamento.tensors import Array, Shape, Tensor
 
 _SCHEMA_VERSION = 3
@@ -71,7 +72,8 @@ def interpreter_of(main: Graph, others: Sequence[Graph], shapes: Mapping[int, Sh
     kernels = OpResolverType.AUTO if main.inputs else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     content = bytes(packer.Output())
     interpreter = Interpreter(model_content=content, num_threads=threads or None, experimental_op_resolver_type=kernels)
-    interpreter.allocate_tensors()
+    with silenced():  # it announces its delegate
+        interpreter.allocate_tensors()
     return interpreter
 
 

@@ -27,14 +27,16 @@ from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
 from portamento.model.declared import DeclaredInput
 from portamento.model.runner import model_errors
 from portamento.model.tape import Tape
+from portamento.silence import silenced
 from portamento.tensors import Held, Tensors
 from portamento.tensors.dtypes import FLOAT32, is_float
 
 
 def open_interpreter(path: Path, threads: int = 0) -> Any:
     try:
-        interpreter = Interpreter(model_path=str(path), num_threads=threads or None)
-        interpreter.allocate_tensors()
+        with silenced():  # it announces its delegate
+            interpreter = Interpreter(model_path=str(path), num_threads=threads or None)
+            interpreter.allocate_tensors()
     except (ValueError, RuntimeError) as error:
         raise_if_out_of_memory(error)
         advice = "Export it again, with LiteRT's built-in operators only."

@@ -43,7 +43,7 @@ def with_witnesses(attempts: Iterable[Attempt], source: ExportSource, shapes: Sh
 def _guarded(attempt: Attempt, source: ExportSource, shapes: Shapes) -> Attempt:
     from portamento.backends.torch.export.hearing.runs import Hearing
     from portamento.exporting.branches.finding import find_branches
-    from portamento.exporting.silence import silenced
+    from portamento.silence import silenced
 
     probe = attempt.probe
     with progress.task("Looking for branches"), silenced():

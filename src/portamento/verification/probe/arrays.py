@@ -44,9 +44,9 @@ def from_inputs(
     names = reference.input_names(inputs)
     main = main_input(inputs, names)
     if not is_constant(inputs[main]) or inputs[main].size == 1:
-        return _Variations(inputs, main, reference, vary).cases(both)
+        return _Variations(inputs, main, reference, vary, both).cases()
     # Layers are paired on the first case, which silence can't do.
-    first, *rest = _Variations(_with_a_signal(inputs, main, reference), main, reference, vary, SIGNAL).cases(both)
+    first, *rest = _Variations(_with_a_signal(inputs, main, reference), main, reference, vary, both, SIGNAL).cases()
     length = rest[0].length if first.excerpt else first.length
     given = Case(GIVEN, inputs, length=length, extreme=True, outputs_only=first.excerpt)
     return [first, rest[0], given, *rest[1:]] if first.excerpt else [first, given, *rest]
@@ -75,10 +75,17 @@ def _with_a_signal(inputs: Arrays, main: str, reference: Runner) -> Arrays:
 
 class _Variations:
     def __init__(
-        self, inputs: Arrays, main: str, reference: Runner, vary: Collection[Variation], name: str = GIVEN
+        self,
+        inputs: Arrays,
+        main: str,
+        reference: Runner,
+        vary: Collection[Variation],
+        both: Sequence[Runner] | None,
+        name: str = GIVEN,
     ) -> None:
         self._given, self._name, self._main = inputs, name, main
         self._reference, self._vary = reference, vary
+        self._both = both
         self._accepts = partial(trying.accepts, reference)
         self._names = reference.input_names(inputs)
         self._batch = len(inputs[main]) if inputs[main].ndim > 1 else 0
@@ -104,7 +111,8 @@ class _Variations:
         time_first = self._timing is not None and self._timing.axes[self._main] == 0
         return extent_of(self._reference, self._base, 1 if time_first else max(self._batch, 1))
 
-    def cases(self, both: Sequence[Runner] | None) -> list[Case]:
+    def cases(self) -> list[Case]:
+        both = self._both
         cases = self._within_memory(both)
         if "batch" not in self._vary:
             return cases
@@ -122,7 +130,7 @@ class _Variations:
         if (excerpt := self._excerpt(self._extent, both)) is None:
             require_room_for(self._extent.nbytes)
             return self._all_cases()
-        part = _Variations(excerpt, self._main, self._reference, self._vary, self._name)
+        part = _Variations(excerpt, self._main, self._reference, self._vary, both, self._name)
         first, *variations = part._all_cases()
         # Only a longer input shows a table or a mask that ends at the given length.
         longer = self._longer() if "length" in self._vary else []
@@ -273,5 +281,7 @@ class _Variations:
     def _repeats(self) -> Iterator[Case]:
         earlier = [self._other(self._base)]
         if self._timing and self._short and "length" in self._vary:  # a table or a mask may be cached by its first call
-            earlier.insert(0, self._timing.resize(self._base, self._short))
+            short = self._timing.resize(self._base, self._short)
+            if not any(runner.declines(short) for runner in self._both or ()):
+                earlier.insert(0, short)
         yield Case(trying.SECOND_CALL, self._base, variation="repeat", earlier=tuple(earlier), extreme=True)

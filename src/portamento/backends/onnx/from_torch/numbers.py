@@ -66,7 +66,9 @@ def _truncate(number: Any) -> Any:
     return _whole(_exact(number))
 
 
-def _round(number: Any) -> Any:
+def _round(number: Any, digits: Any = None) -> Any:
+    if digits is not None:
+        raise NotImplementedError("a length is rounded to decimal places")
     return _whole(op.Round(_exact(number)))
 
 

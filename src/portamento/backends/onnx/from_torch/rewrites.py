@@ -50,7 +50,17 @@ def _adaptive(along: Any, axes: int, input: Tensor, output_size: Any, return_ind
 def _interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any) -> Any:
     if mode == "area" and size is not None:
         return _adaptive(_adaptive_mean, input.ndim - 2, input, size)
+    if mode in ("nearest", "nearest-exact") and size is not None and input.ndim == 3:
+        return _nearest(input, size[0] if isinstance(size, (list, tuple)) else size, mode == "nearest-exact")
     return NotImplemented
+
+
+def _nearest(frames: Tensor, count: Any, centred: bool) -> Tensor:
+    """torch finds each source frame in float32. ONNX's Resize rounds another way, and now and then takes the next."""
+    length = torch.zeros(1) + frames.shape[-1]
+    places = torch.arange(count).float() + (0.5 if centred else 0.0)
+    sources = (places * (length / (torch.zeros(1) + count))).floor()
+    return frames.index_select(2, torch.minimum(sources, length - 1).long())
 
 
 def _attention(

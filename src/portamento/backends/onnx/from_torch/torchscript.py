@@ -19,7 +19,7 @@ from portamento.backends.onnx.from_torch.finishing import OPSET, input_shape
 from portamento.backends.onnx.from_torch.rewrites import REWRITES
 from portamento.backends.torch.export.program import example_of
 from portamento.backends.torch.export.rewriting import Rewrites, Rewriting
-from portamento.backends.torch.export.tracing import plain_layers
+from portamento.backends.torch.export.tracing import NothingCaught, plain_layers
 
 
 def _unfold(input: Tensor, dimension: Any = None, size: Any = None, step: Any = None, **others: Any) -> Any:
@@ -77,7 +77,7 @@ def _rewritten(module: torch.nn.Module) -> Iterator[None]:
     forward = module.forward
 
     def rewritten(*tensors: torch.Tensor) -> Any:
-        with Rewriting(_REWRITES), patch.object(F, "_in_projection_packed", _projections):
+        with NothingCaught(), Rewriting(_REWRITES), patch.object(F, "_in_projection_packed", _projections):
             return forward(*tensors)
 
     with patch.dict(vars(module), forward=rewritten):

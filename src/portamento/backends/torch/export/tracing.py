@@ -12,10 +12,12 @@ import torch
 from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 
+from portamento.backends.export import Stopped
 from portamento.backends.torch.export.builtins import SymbolicBuiltins
 from portamento.backends.torch.export.checks import checks_on_numbers_passed, passing_answer
 from portamento.backends.torch.export.rewriting import FOR_FREE_LENGTHS, Rewrites, Rewriting
 from portamento.backends.torch.export.scalars import Scalars, settings_in
+from portamento.errors import first_line
 
 
 def _causal_if_told(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
@@ -32,6 +34,25 @@ def plain_layers() -> Iterator[None]:
         undo.enter_context(patch.object(transformer, "_detect_is_causal_mask", _causal_if_told))
         undo.enter_context(torch.no_grad())
         yield
+
+
+class NothingCaught(TorchFunctionMode):
+    """Around a model that TorchScript traces. An operator that raises leaves half a node, on which torch crashes."""
+
+    _raised: Exception | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return function(*args, **kwargs or {})
+        except (RuntimeError, IndexError) as error:
+            self._raised = error
+            raise
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+        if self._raised and not error:
+            problem = f"the model catches an operator's error ({first_line(self._raised)}), which can't be traced"
+            raise Stopped(problem) from self._raised
 
 
 class _Lengths(TorchFunctionMode):

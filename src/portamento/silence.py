@@ -1,4 +1,4 @@
-"""Exporters talk a lot, through logging, warnings, Python's streams and, from C++, the descriptors."""
+"""Exporters and runtimes talk a lot, through logging, warnings, Python's streams and, from C++, the descriptors."""
 
 import logging
 import os
