@@ -28,6 +28,7 @@ EXTRA_OF = {
     "pywhispercpp": "whisper-cpp",
     "whisper": "openai-whisper",
     "mlx_whisper": "mlx-whisper",
+    "parakeet_mlx": "parakeet-mlx",
     "sherpa_onnx": "sherpa-onnx",
     "distributed": "cluster",
 }

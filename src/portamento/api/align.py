@@ -13,6 +13,7 @@ from portamento.sources.source import Place
 from portamento.speech.align import Word, align_words, spell
 from portamento.speech.audio import duration
 from portamento.speech.listen import Listener
+from portamento.tasks import CTC
 from portamento.verification.spool import Spool
 
 
@@ -42,6 +43,11 @@ def align(source: Place, audio: Place, text: str, load_options: LoadOptions, ada
             "Get the words with `portamento transcribe`, and time them with a CTC model such as wav2vec2 or MMS.",
         )
     model = artifact.listening()
+    if model.transducer and model.task is not CTC:
+        raise PortamentoError(
+            f"align needs a score for every frame, and {source} has none: it is a transducer with no CTC head",
+            "Use a model with a CTC head. A hybrid's export has one if it was made with --option head=ctc.",
+        )
     listener = Listener(model)
     assert model.vocabulary is not None
     spelled, stretches = spell(text, model.vocabulary), []

@@ -28,7 +28,7 @@ def require_room(planned: Planned, output: Path, verify: bool) -> None:
     if bundle.write:  # a runtime's weights take at least half a byte each
         nbytes += sum(tensor.size for tensor in bundle.plan.tensors.values()) // 2
     require_disk(output, nbytes, "the port", "Free some space, or write it to another disk.")
-    if verify and reference and not bundle.unchecked and not bundle.check:
+    if verify and reference and not bundle.unchecked and not (bundle.check and bundle.check[0]):
         require_memory_for(FAMILIES[reference.family].artifact(reference))
 
 
@@ -48,6 +48,8 @@ def write_bundle(bundle: Bundle, place: Path, result: Conversion, read_back: boo
         (place / name).parent.mkdir(parents=True, exist_ok=True)
     for name, text in bundle.texts.items():
         (place / name).write_text(text, encoding="utf-8")
+    for name, data in bundle.binaries.items():
+        (place / name).write_bytes(data)
     for name, path in bundle.copies.items():
         with progress.task(f"Copying {name}"):
             shutil.copyfile(path, place / name)

@@ -3,6 +3,7 @@
 from portamento.families.acestep.family import AceStepFamily
 from portamento.families.family import Family
 from portamento.families.library.family import LibraryFamily
+from portamento.families.parakeet.family import ParakeetFamily
 from portamento.families.wav2vec2.family import Wav2Vec2Family
 from portamento.families.wenet.family import WenetFamily
 from portamento.families.whisper.family import WhisperFamily
@@ -13,7 +14,8 @@ LIBRARY = LibraryFamily()
 
 # ACE-Step comes first, since its training checkpoint has HuBERT models inside.
 FAMILIES: dict[str, Family] = {
-    family.name: family for family in (AceStepFamily(), Wav2Vec2Family(), WenetFamily(), WhisperFamily(), LIBRARY)
+    family.name: family
+    for family in (AceStepFamily(), Wav2Vec2Family(), WenetFamily(), WhisperFamily(), ParakeetFamily(), LIBRARY)
 }
 
 

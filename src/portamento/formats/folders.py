@@ -48,7 +48,7 @@ _COMPANIONS = (
     *("*vocabulary.json", "*vocabulary.txt"),
     *("*.model", "*.spm", "*.tiktoken", "*.jinja", "alphabet.json", "*cmvn*", "mean_std.json"),
     *("ctc.onnx", "decoder.onnx", "model-streaming.onnx", "*.onnx.data", "*.onnx_data"),
-    *("*decoder*.onnx", "*-tokens.txt"),
+    *("*decoder*.onnx", "*joiner*.onnx", "*-tokens.txt"),
     *("Manifest.json", "metadata.json", "coremldata.bin", "portamento.json", "README.md"),
 )
 _COMPANION = re.compile("|".join(map(fnmatch.translate, _COMPANIONS)))

@@ -37,12 +37,6 @@ _FROM_KERAS = "Load it in Keras, then save its weights as npz, or export it: mod
 KERAS_ARCHIVE = Foreign("a Keras model (a zip archive of HDF5 weights)", _FROM_KERAS, names=("*.keras",))
 OPENVINO = Foreign("an OpenVINO model", _ORIGINAL, rb"(<\?xml[^>]*>)?\s*<net\s", ("openvino_*.xml", "openvino_*.bin"))
 NCNN = Foreign("an ncnn model", _ORIGINAL, rb"7767517\s", ("*.ncnn.param", "*.ncnn.bin"))
-NEMO = Foreign(
-    "a NeMo archive",
-    "Unpack it with tar -xf, and give the model_weights.ckpt inside.",
-    rb"(?=.{257}ustar)(\./)?(model_config\.yaml|model_weights\.ckpt)\0",
-    ("*.nemo",),
-)
 TENSORFLOW_CHECKPOINT = Foreign(
     "part of a TensorFlow checkpoint",
     "Read its variables with tf.train.load_checkpoint, and save them as npz.",
@@ -95,7 +89,6 @@ FOREIGN = (
         "Restore it with Orbax, and save it with flax.serialization.msgpack_serialize.",
         names=("_checkpoint_metadata", "manifest.ocdbt"),
     ),
-    NEMO,
     Foreign(
         "a Kaldi model",
         "To see its weights as text, use Kaldi's nnet3-copy --binary=false.",

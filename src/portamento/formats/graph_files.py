@@ -14,13 +14,17 @@ _NAMES = (
     # Optimum's: encoder_model_quantized.onnx
     r"(?P<prefix>)(?P<part>encoder_model|decoder_model_merged|decoder_with_past_model|decoder_model)(?P<variant>(_\w+)?)",
     # sherpa-onnx's: tiny-encoder.int8.onnx
-    r"(?P<prefix>(.*[-_.])?)(?P<part>encoder|decoder)(?P<variant>(\.\w+)?)",
+    r"(?P<prefix>(.*[-_.])?)(?P<part>encoder|decoder|joiner)(?P<variant>(\.\w+)?)",
+    # NeMo's: encoder-model.int8.onnx
+    r"(?P<prefix>)(?P<part>encoder-model|decoder_joint-model)(?P<variant>(\.\w+)?)",
 )
 _SETS = (
     ("encoder_model", "decoder_model_merged"),
     ("encoder_model", "decoder_model", "decoder_with_past_model"),
     ("encoder_model", "decoder_model"),
+    ("encoder", "decoder", "joiner"),
     ("encoder", "decoder"),
+    ("encoder-model", "decoder_joint-model"),
 )
 """The parts that make a model, the most wanted first."""
 

@@ -24,7 +24,7 @@ from portamento.formats.text import read_bytes, read_settings
 Sizes = Mapping[str, int]
 """Bytes of each file, by its path."""
 
-WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".npz", ".pdparams", ".onnx")
+WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".npz", ".pdparams", ".nemo", ".onnx")
 """The most wanted first."""
 
 _READABLE = (".index.json", *WEIGHT_ENDINGS, ".pth.tar", ".pt.tar", ".mlmodel", ".tflite", ".ggml")
@@ -35,7 +35,7 @@ _NO_PART = re.compile(
     r"|.*tfevents.*|(runs|wandb|logs)/.*|(.*/)?\..*"
 )
 _TOGETHER = (
-    ("encoder.onnx", "ctc.onnx", "decoder.onnx"),
+    ("encoder.onnx", "ctc.onnx", "decoder.onnx", "joiner.onnx"),
     ("model.onnx", "model-streaming.onnx"),
 )
 _ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")

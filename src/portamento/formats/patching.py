@@ -28,8 +28,10 @@ def _entry(archive: zipfile.ZipFile, member: Member) -> zipfile.ZipInfo:
 def can_patch(tensor: Tensor) -> bool:
     """Whether its values lie in a file as they are: not compressed, in pieces, or inside a pickle's own data."""
     stored = _stored(tensor)
-    if stored is None or not isinstance(stored.span, Member):
-        return stored is not None
+    if stored is None or stored.span.inner:
+        return False
+    if not isinstance(stored.span, Member):
+        return True
     with zipfile.ZipFile(stored.span.path) as archive:
         return _entry(archive, stored.span).compress_type == zipfile.ZIP_STORED
 

@@ -95,6 +95,12 @@ def _read_onnx(path: Path) -> Checkpoint:
     return onnx.read(path)
 
 
+def _read_nemo(path: Path) -> Checkpoint:
+    from portamento.formats.nemo import reader
+
+    return reader.read(path)
+
+
 def _read_tflite(path: Path) -> Checkpoint:
     from portamento.formats.tflite import reader
 
@@ -147,6 +153,7 @@ _READERS: dict[str, Callable[[Path], Checkpoint]] = {
     "pdparams": paddle.read,
     "msgpack": msgpack.read,
     "onnx": _read_onnx,
+    "nemo": _read_nemo,
     "tflite": _read_tflite,
     "ctranslate2": ctranslate2.read,
     "ggml": ggml.read,

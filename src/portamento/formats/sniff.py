@@ -9,6 +9,7 @@ from pathlib import Path
 from portamento.errors import PortamentoError
 from portamento.formats import foreign
 from portamento.formats.ggml import header as ggml
+from portamento.formats.nemo.marks import is_nemo
 from portamento.formats.reads import only_looking
 from portamento.formats.torch import LEGACY_MAGIC
 
@@ -96,8 +97,6 @@ def _unmarked(path: Path, head: bytes) -> foreign.Foreign | None:
     if path.suffix in (".index", ".meta") and any(path.parent.glob(f"{glob.escape(path.stem)}.data-*-of-*")):
         return foreign.TENSORFLOW_CHECKPOINT
     named = foreign.called(path.name)
-    if named is foreign.NEMO:  # whose members may come in any order
-        return named if head[257:262] == b"ustar" else None
     return None if named is None or named.start or named is foreign.KERAS_ARCHIVE else named
 
 
@@ -120,6 +119,8 @@ def sniff(path: Path) -> str:
     if kind := foreign_format(path):
         raise kind.refusal(path)
     head = _head(path)
+    if is_nemo(path, head):
+        return "nemo"
     if name := _format(head):
         return name
     for pattern, problem, advice in _NOT_CHECKPOINTS:
@@ -127,5 +128,5 @@ def sniff(path: Path) -> str:
             raise PortamentoError(f"{path} {problem}", advice)
     raise PortamentoError(
         f"{path} is not a checkpoint of any known format (it starts with {head[:16]!r})",
-        "Portamento reads torch, safetensors, npz, Paddle, Flax msgpack, ONNX, Core ML, CTranslate2, ggml and LiteRT.",
+        "Portamento reads torch, safetensors, npz, Paddle, Flax, NeMo, ONNX, Core ML, CTranslate2, ggml and LiteRT.",
     )

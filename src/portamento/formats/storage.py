@@ -5,7 +5,7 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -18,20 +18,27 @@ from portamento.formats import limits
 from portamento.tensors import BLOCK_BYTES, Array, Computed, Shape, Tensor
 from portamento.tensors.dtypes import DType
 
+Opener = Callable[[], IO[bytes]]
+"""Opens a file that lies inside another."""
+
 
 def as_bytes(block: Array) -> Array:
     return block.view(np.uint8)
 
 
 class Span:
-    """`nbytes` of a file, from `offset`."""
+    """`nbytes` of a file, from `offset`. With `inner`, the file is one inside `path`."""
 
-    def __init__(self, path: Path, offset: int, nbytes: int) -> None:
+    def __init__(self, path: Path, offset: int, nbytes: int, inner: Opener | None = None) -> None:
         self.path, self.offset, self.nbytes = path, offset, nbytes
+        self.inner = inner
+
+    def open_file(self) -> Any:
+        return self.inner() if self.inner else self.path.open("rb", buffering=0)
 
     @contextmanager
     def opened(self, start: int = 0) -> Iterator[Any]:
-        with self.path.open("rb", buffering=0) as file:
+        with self.open_file() as file:
             file.seek(self.offset + start)
             yield file
 
@@ -55,8 +62,8 @@ class Span:
 class Member(Span):
     """One file inside a zip archive. Stored ones are read in place, which `zipfile` can't do."""
 
-    def __init__(self, info: zipfile.ZipInfo, path: Path) -> None:
-        super().__init__(path, info.header_offset, info.file_size)
+    def __init__(self, info: zipfile.ZipInfo, path: Path, inner: Opener | None = None) -> None:
+        super().__init__(path, info.header_offset, info.file_size, inner)
         self._info = info
         # torch can be told to skip CRCs, and then writes zero.
         self._sound = info.CRC == 0
@@ -65,7 +72,7 @@ class Member(Span):
     @contextmanager
     def opened(self, start: int = 0) -> Iterator[Any]:
         try:
-            with self.path.open("rb", buffering=0) as file:
+            with self.open_file() as file:
                 file.seek(self.offset)
                 magic, name_bytes, extra_bytes = struct.unpack("<4s22xHH", file.read(30))
                 if magic != b"PK\x03\x04":
@@ -163,18 +170,22 @@ def write_values(file: IO[bytes], tensor: Tensor) -> None:
         file.write(as_bytes(block).data)
 
 
-def members(path: Path) -> dict[str, Member]:
-    """The files in a zip archive, by name."""
+def whole_file(path: Path) -> Span:
+    return Span(path, 0, path.stat().st_size)
+
+
+def members(path: Path, whole: Span | None = None) -> dict[str, Member]:
+    """The files in a zip archive, by name. `whole` is the archive, if it lies inside `path`."""
+    whole = whole or whole_file(path)
     try:
-        archive = zipfile.ZipFile(path)
+        with whole.open_file() as file, zipfile.ZipFile(file) as archive:
+            entries = archive.infolist()
     except zipfile.BadZipFile as error:
         raise DamagedFile(path, "is a zip archive without its index: the download was probably cut off") from error
-    with archive:
-        size = path.stat().st_size
-        for info in archive.infolist():
-            if not 0 <= info.header_offset <= size - info.compress_size:
-                raise DamagedFile(path, f"is cut off: {info.filename} lies past its end")
-            if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 1:
-                raise DamagedFile(path, f"is encrypted, or compressed as no framework does it, in {info.filename}")
-            limits.check(path, "expansion", info.file_size // max(info.compress_size, 1), limits.EXPANSION)
-        return {info.filename: Member(info, path) for info in archive.infolist()}
+    for info in entries:
+        if not 0 <= info.header_offset <= whole.nbytes - info.compress_size:
+            raise DamagedFile(path, f"is cut off: {info.filename} lies past its end")
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 1:
+            raise DamagedFile(path, f"is encrypted, or compressed as no framework does it, in {info.filename}")
+        limits.check(path, "expansion", info.file_size // max(info.compress_size, 1), limits.EXPANSION)
+    return {info.filename: Member(info, path, whole.inner) for info in entries}

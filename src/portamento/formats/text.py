@@ -92,10 +92,15 @@ def read_yaml(path: Path, as_text: bool = False) -> Any:
 
     A key with two values is then refused. In a library's config the last one wins, as it does in that library.
     """
+    return parse_yaml(path, read_bytes(path), as_text)
+
+
+def parse_yaml(path: object, data: bytes, as_text: bool = False) -> Any:
+    """`path` is where the data is from, for a message."""
     import yaml
 
     try:
-        return _bounded(path, yaml.load(read_bytes(path), _text_loader() if as_text else _safe_loader()))
+        return _bounded(path, yaml.load(data, _text_loader() if as_text else _safe_loader()))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f"line {mark.line + 1}: {problem}" if mark else first_line(error)
@@ -113,7 +118,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     return data
 
 
-def _bounded(path: Path, data: Any) -> Any:
+def _bounded(path: object, data: Any) -> Any:
     limits.check_tree(path, data)
     return data
 

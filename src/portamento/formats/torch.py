@@ -11,13 +11,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from portamento.errors import PortamentoError
 from portamento.formats import limits, unpickle
 from portamento.formats import pickle_writer as emit
 from portamento.formats.revive import Reviver, Storage
-from portamento.formats.storage import Member, Span, write_values
+from portamento.formats.storage import Member, Span, whole_file, write_values
 from portamento.formats.tree import flatten
 from portamento.tensors import Checkpoint, Tensor
 from portamento.tensors.dtypes import DTYPES
@@ -114,9 +114,9 @@ def _keep_script_state(root: Any, classes: Mapping[str, list[str]]) -> None:
         pending.extend(children.values())
 
 
-def read_legacy(path: Path) -> Checkpoint:
+def read_legacy(path: Path, whole: Span | None = None) -> Checkpoint:
     """Three small pickles, the data, the list of storage keys, and then each storage after its length."""
-    whole = Span(path, 0, path.stat().st_size)
+    whole = whole or whole_file(path)
     storages: dict[str, Storage] = {}
 
     def persistent(key: Any) -> Any:
@@ -126,12 +126,13 @@ def read_legacy(path: Path) -> Checkpoint:
             raise PortamentoError(f"{path} has storage views, from before torch 0.4", "Load and save it with torch.")
         return storages.setdefault(key[2], _storage(Span(path, 0, 0), key[1]))
 
-    with path.open("rb") as file:
+    with io.BufferedReader(whole.open_file()) as file:
         *_, records, order = (unpickle.load(file, whole, persistent) for _ in range(5))
         for key in order:
             storage = storages[key]
             (count,) = struct.unpack("<Q", file.read(8))
-            storage.span = Span(path, file.tell(), count * (storage.dtype.itemsize if storage.dtype else 1))
+            nbytes = count * (storage.dtype.itemsize if storage.dtype else 1)
+            storage.span = Span(path, file.tell(), nbytes, whole.inner)
             if storage.span.offset + storage.span.nbytes > whole.nbytes:
                 raise EOFError
             file.seek(storage.span.nbytes, 1)
@@ -159,6 +160,13 @@ def write(path: Path, tensors: Mapping[str, Tensor], under: str = "", beside: Ma
 
     With `under`, it is that key's value in an outer dict, which also has the plain data of `beside`.
     """
+    with path.open("wb") as file:
+        write_into(file, tensors, under, beside)
+
+
+def write_into(
+    file: IO[bytes], tensors: Mapping[str, Tensor], under: str = "", beside: Mapping[str, Any] | None = None
+) -> None:
     entries = (
         emit.plain(name) + _pickled(tensor, str(key)) + pickle.SETITEM
         for key, (name, tensor) in enumerate(tensors.items())
@@ -167,7 +175,7 @@ def write(path: Path, tensors: Mapping[str, Tensor], under: str = "", beside: Ma
     if under:
         pickled = emit.plain(dict(beside or {})) + emit.plain(under) + pickled + pickle.SETITEM
     header = pickle.PROTO + b"\x02" + pickled + pickle.STOP
-    with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, data in (("data.pkl", header), ("byteorder", b"little"), ("version", b"3\n")):
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
         for key, tensor in enumerate(tensors.values()):

@@ -118,7 +118,7 @@ class _Reader(pickle._Unpickler):
         start = self._file.tell()
         if start + nbytes > self._span.offset + self._span.nbytes:
             raise EOFError
-        in_place = type(self._span) is Span
+        in_place = type(self._span) is Span and not self._span.inner
         self.stack.append(Span(self._span.path, start, nbytes) if in_place else self._read(nbytes))
         self._file.seek(start + nbytes)
 

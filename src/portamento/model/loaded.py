@@ -9,8 +9,9 @@ from portamento.model.model import Assumption, FrontEnd
 from portamento.model.processor import Processor
 from portamento.model.runner import Arrays, Runner
 from portamento.model.task import Task
+from portamento.model.transducer import Transducer
 from portamento.model.vocabulary import Vocabulary
-from portamento.tensors import Shape
+from portamento.tensors import Array, Shape
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,17 @@ class Part:
 
 
 @dataclass(frozen=True)
+class OwnFeatures:
+    """What a runtime feeds the network, where that isn't what the model's front end gives."""
+
+    runtime: str
+    difference: str
+    """In a few words."""
+    compute: Callable[[Array], Array]
+    """From samples to (frames, mels)."""
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     runner: Runner
     task: Task
@@ -94,6 +106,9 @@ class LoadedModel:
     parts: Mapping[str, Part] = field(default_factory=dict)
     decoder: Decoder | None = None
     """For a model that writes its text token by token: the same network, driven as in use."""
+    transducer: Transducer | None = None
+    """Its predictor and joint, which read the runner's `encoder_out`. Its task is CTC only if it has that head too."""
+    own_features: OwnFeatures | None = None
     up_to_head: Runner | None = None
     """The runner without whatever its file goes on to do with the model's scores."""
     processor: Callable[[], Processor | None] | None = None

@@ -46,7 +46,8 @@ class FrontEnd:
     """Each clip is brought to zero mean and unit variance."""
     normalize_eps: float = 1e-7
     fbank: Mapping[str, float] | None = None
-    """Kaldi filter banks, for a network that takes features: num_mel_bins, frame_length, frame_shift (ms)."""
+    """For a network that takes features. Kaldi's have num_mel_bins, frame_length and frame_shift (ms), and NeMo's
+    the fields of `NemoMel`."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Model:
     """What its settings and labels were read from, besides the checkpoint."""
     named_files: tuple[Path, ...] = ()
     """Those that its config points to, which we may have no need to read."""
+    enclosed_files: tuple[str, ...] = ()
+    """Those inside the checkpoint's archive that its labels were read from."""
     stated: tuple[Stated, ...] = ()
 
     @property

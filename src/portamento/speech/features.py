@@ -6,6 +6,7 @@ import numpy as np
 
 from portamento.model import Arrays, FrontEnd, Lengths
 from portamento.speech.fbank import fbank_blocks
+from portamento.speech.nemo_mel import NemoMel, nemo_mel
 from portamento.tensors import Array
 
 
@@ -23,10 +24,16 @@ def pad(items: Sequence[Array], value: float = 0) -> tuple[Array, Array]:
     return batch, lengths
 
 
+def _features(front_end: FrontEnd, clip: Array) -> Array:
+    if settings := NemoMel.of(front_end):
+        return nemo_mel(clip, settings)
+    return np.concatenate(list(fbank_blocks(front_end, [clip])))
+
+
 def network_inputs(front_end: FrontEnd, clips: Sequence[Array]) -> Arrays:
     """One batch. Each clip is prepared by itself, so that padding stays out of its statistics."""
     if front_end.fbank:
-        feats, lengths = pad([np.concatenate(list(fbank_blocks(front_end, [clip]))) for clip in clips])
+        feats, lengths = pad([_features(front_end, clip) for clip in clips])
         return {"feats": feats, "feats_lengths": lengths}
     prepared = [normalize(clip, front_end.normalize_eps) if front_end.normalize else clip for clip in clips]
     audio, lengths = pad(prepared)

@@ -1,6 +1,7 @@
 """From a recording of any length to frame scores and text, in bounded memory."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,12 +10,14 @@ import numpy as np
 
 from portamento.errors import PortamentoError
 from portamento.model import Arrays, CannotRun, LoadedModel
+from portamento.model.transducer import ENCODED
 from portamento.speech.audio import WHOLE, Span, audio_blocks, too_short
 from portamento.speech.beam import prefix_beam_search, rescore
-from portamento.speech.ctc import log_softmax, runs
+from portamento.speech.ctc import greedy_text, log_softmax, runs
 from portamento.speech.fbank import fbank_blocks
 from portamento.speech.features import fitted, network_inputs
 from portamento.speech.stream import Stream, check_chunks, windows
+from portamento.speech.transducing import decide, written
 from portamento.tensors import Array
 
 Search = Literal["greedy", "beam", "rescore"]
@@ -22,6 +25,24 @@ Search = Literal["greedy", "beam", "rescore"]
 WHOLE_SECONDS = 40
 """A recording up to this long is run in one piece, and a longer one in windows."""
 _WINDOW_SECONDS, _CONTEXT_SECONDS = 16, 2
+
+
+def greedy_transcript(model: LoadedModel, inputs: Arrays) -> str:
+    """Of one item, which is run whole."""
+    assert model.vocabulary is not None
+    outputs = model.runner.run(inputs)
+    if model.transducer:
+        return model.vocabulary.text(written(decide(model.transducer, [outputs[ENCODED][0]]), model.vocabulary.blank))
+    return greedy_text(next(iter(outputs.values()))[0].argmax(axis=-1), model.vocabulary)
+
+
+@contextmanager
+def _failing_on(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except CannotRun as error:
+        advice = "Check the model with `portamento verify`."
+        raise PortamentoError(f"the model failed on {path}: {error}", advice) from error
 
 
 @dataclass(frozen=True)
@@ -36,6 +57,11 @@ class Listener:
             raise PortamentoError(
                 "this model can't give text: it has no head, or its labels are not known",
                 "Give them with --vocab FILE.",
+            )
+        if self.search != "greedy" and self.model.transducer:
+            raise PortamentoError(
+                f"--search {self.search} is for CTC models, and a transducer is decoded greedily",
+                "Leave --search out. If the model has a CTC head too, choose that with --set head=ctc.",
             )
         if self.search == "rescore" and not self.model.rescoring:
             raise PortamentoError(
@@ -60,19 +86,21 @@ class Listener:
 
     def frames(self, path: Path, span: Span = WHOLE) -> Iterator[Arrays]:
         """Successive stretches of `log_probs`, (frames, labels), and for rescoring of `hidden`."""
-        assert self.model.front_end is not None
-        blocks, heard = audio_blocks(path, self.model.front_end.sample_rate, span), False
-        try:
-            for outputs, kept in self._streamed(blocks) if self._chunks else self._windowed(blocks):
-                scores, heard = next(iter(outputs.values()))[0, kept].astype(np.float32), True
+        with _failing_on(path):
+            for outputs, kept in self._stretches(path, span):
+                scores = next(iter(outputs.values()))[0, kept].astype(np.float32)
                 if np.isnan(scores).any():
                     raise CannotRun("it gave NaN")
                 hidden = {"hidden": outputs["encoder_out"][0, kept]} if self.search == "rescore" else {}
                 yield {"log_probs": log_softmax(scores)} | hidden
-        except CannotRun as error:
-            raise PortamentoError(
-                f"the model failed on {path}: {error}", "Check the model with `portamento verify`."
-            ) from error
+
+    def _stretches(self, path: Path, span: Span) -> Iterator[tuple[Arrays, slice]]:
+        """The outputs of each run, and which of their frames count."""
+        assert self.model.front_end is not None
+        blocks, heard = audio_blocks(path, self.model.front_end.sample_rate, span), False
+        for stretch in self._streamed(blocks) if self._chunks else self._windowed(blocks):
+            heard = True
+            yield stretch
         if not heard:
             raise too_short(path, self.model.front_end.sample_rate, self.model.least_samples)
 
@@ -140,6 +168,10 @@ class Listener:
     def transcribe(self, path: Path, span: Span = WHOLE) -> str:
         vocabulary = self.model.vocabulary
         assert vocabulary is not None
+        if transducer := self.model.transducer:
+            encoded = (outputs[ENCODED][0, kept] for outputs, kept in self._stretches(path, span))
+            with _failing_on(path):
+                return vocabulary.text(written(decide(transducer, encoded), vocabulary.blank))
         labels: list[int] = []
         for piece in self._pieces(path, span):
             if self.search == "greedy":

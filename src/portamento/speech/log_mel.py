@@ -29,18 +29,25 @@ class LogMel:
         return self.window_samples // self.hop_samples
 
 
+def _in_mels(hz: float) -> float:
+    return hz * _KNEE_MELS / _KNEE_HZ if hz < _KNEE_HZ else float(_KNEE_MELS + np.log(hz / _KNEE_HZ) * _MELS_PER_LOG)
+
+
 @cache
-def mel_filters(settings: LogMel) -> Array:
+def slaney_filters(count: int, sample_rate: int, fft_samples: int, low_hz: float, high_hz: float) -> Array:
     """(mels, frequency bins) triangles of equal area."""
-    highest_mels = _KNEE_MELS + np.log(_HIGHEST_HZ / _KNEE_HZ) * _MELS_PER_LOG
-    mels = np.linspace(0, highest_mels, settings.mels + 2)
+    mels = np.linspace(_in_mels(low_hz), _in_mels(high_hz), count + 2)
     edges_hz = np.where(
         mels < _KNEE_MELS, mels * _KNEE_HZ / _KNEE_MELS, _KNEE_HZ * np.exp((mels - _KNEE_MELS) / _MELS_PER_LOG)
     )
-    bins_hz = np.linspace(0, settings.sample_rate // 2, settings.fft_samples // 2 + 1)
+    bins_hz = np.linspace(0, sample_rate / fft_samples * (fft_samples // 2), fft_samples // 2 + 1)
     low, middle, high = edges_hz[:-2, None], edges_hz[1:-1, None], edges_hz[2:, None]
     triangles = np.minimum((bins_hz - low) / (middle - low), (high - bins_hz) / (high - middle)).clip(0)
     return np.asarray(triangles * 2 / (high - low), np.float32)
+
+
+def mel_filters(settings: LogMel) -> Array:
+    return slaney_filters(settings.mels, settings.sample_rate, settings.fft_samples, 0.0, _HIGHEST_HZ)
 
 
 def log_mel(samples: Array, settings: LogMel) -> Array:

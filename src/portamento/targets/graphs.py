@@ -23,7 +23,7 @@ def lossy_scheme(target: str, job: Job, has_float16: bool) -> str:
     asked = f"{job.dtype} and int8 at once" if job.quantize else job.dtype
     raise PortamentoError(
         f"--to {target} can't be {asked} for a {job.model.family} model",
-        "wav2vec2 and Whisper models can be float16 or int8, and WeNet models int8.",
+        "wav2vec2, Whisper and Parakeet models can be float16 or int8, and WeNet models int8.",
     )
 
 

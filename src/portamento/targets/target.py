@@ -72,6 +72,9 @@ class Bundle:
     texts: dict[str, str] = field(default_factory=dict)
     copies: dict[str, Path] = field(default_factory=dict)
     """The source's files that go along as they are, by their paths in the output."""
+    binaries: dict[str, bytes] = field(default_factory=dict)
+    kept: set[str] = field(default_factory=set)
+    """The source's settings by key, and the files of its archive by name, that the port has as they were."""
     check: tuple[str, Model] | None = None
     """A folder inside the output and its reference, if it is not the whole output that can be run."""
     write: Callable[[Path], list[str]] | None = None

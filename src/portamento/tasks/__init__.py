@@ -4,7 +4,9 @@ from portamento.tasks.classes import Classes
 from portamento.tasks.ctc import Ctc
 from portamento.tasks.seq2seq import Seq2Seq
 from portamento.tasks.signal import Signal
+from portamento.tasks.transducer import Transducing
 
 CTC, SEQ2SEQ, SIGNAL = Ctc(), Seq2Seq(), Signal()
 CLASSES = Classes()
-TASKS = {task.name: task for task in (CLASSES, CTC, SEQ2SEQ, SIGNAL)}
+TRANSDUCER = Transducing()
+TASKS = {task.name: task for task in (CLASSES, CTC, SEQ2SEQ, SIGNAL, TRANSDUCER)}

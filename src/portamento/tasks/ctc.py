@@ -21,7 +21,7 @@ BUDGET = 0.05
 """Most changed labels only move a letter by a frame. About this many go with one point of word error rate."""
 
 
-def _vocabulary_fault(reference: Vocabulary, port: Vocabulary) -> Divergence | None:
+def vocabulary_fault(reference: Vocabulary, port: Vocabulary) -> Divergence | None:
     """Compared whole, since a probe uses only some of the labels."""
     if reference.blank != port.blank or (port.conflict and not reference.conflict):
         found = port.conflict if reference.blank == port.blank else f"The port's blank is label {port.blank}."
@@ -95,7 +95,7 @@ class Ctc(Task):
             return Judgement(Outcome(notes=(note,)))
         scored = (one for one in answers if one.reference.ndim == 3)
         transcripts = tuple(said for one in scored for said in _transcripts(one, (reference, port)))
-        if fault := _vocabulary_fault(reference, port):
+        if fault := vocabulary_fault(reference, port):
             return Judgement(failed(fault), transcripts)
         if wrong := [said.audio for said in transcripts if not said.equal]:
             fault = Divergence(output, evidence=(f"Words or word times differ on {wrong[0]}.",))

@@ -1,6 +1,6 @@
 """Named tensors, and whatever else their file holds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ class Checkpoint(Mapping[str, Tensor]):
     """The texts that its author stored by name, in a container that has a place for such. They are settings too."""
     named_by_folder: bool = False
     """Its folder was given, and not the file itself, so what lies beside it is the model's."""
+    enclosed: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
+    """The other files inside its archive, and how to read each."""
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]

@@ -25,6 +25,7 @@ from portamento.verification.probe import NoInputs, Probe
 from portamento.verification.spool import Spool
 from portamento.verification.surroundings import Surroundings, check_surroundings
 from portamento.verification.task import check_task, main_row
+from portamento.verification.transducing import check_transducer
 from portamento.verification.verdict import Implementation, Level, Levels, Verdict
 from portamento.verification.weights import Accounted, WeightsFound, check_account, check_by_value, link_weights
 from portamento.verification.weights.unreached import unreached_weights
@@ -146,6 +147,7 @@ def _judge(
     if runs and not wrong:
         decoded = check_decoding(models, attempt, probe, options.budget, surroundings.decoding)
     in_use = decoded or check_in_use(models, attempt, options.budget, overflow)
+    in_use = check_transducer(models, attempt, options.budget, in_use)
 
     told = Outcome(notes=remarks.on(models, attempt, probe, in_use.cost is not None))
     beside_layers = (surroundings.input, gradients.outcome, controls, overflow, in_use.own_runtime)

@@ -203,7 +203,7 @@ class Models:
         self, part: str, main: list[Case], sides: tuple[Unrounded, Unrounded], only_ordinary: bool
     ) -> list[Case]:
         whole_clips: Callable[[], list[Case]] = cache(partial(self._probe.cases, self.reference))
-        cases = main if part == MAIN else self.port.parts[part].cases(whole_clips)
+        cases = main if part == MAIN else self.reference.parts[part].cases(whole_clips)
         if only_ordinary:
             return [case for case in cases if not case.extreme]
         # Fixed ranges clip what is beyond them, on purpose.

@@ -6,6 +6,7 @@ from portamento.errors import some
 from portamento.verification.cost import padding_notes
 from portamento.verification.layers import Comparison
 from portamento.verification.networks import PORT, Attempt, Models
+from portamento.verification.own_features import what_they_change
 from portamento.verification.probe import Probe
 from portamento.verification.recording import OUTPUT, outputs_of
 from portamento.verification.streaming import step_hint, stream_notes
@@ -22,6 +23,7 @@ def on(models: Models, attempt: Attempt, probe: Probe, costed: bool) -> tuple[st
         notes += [*_skipped(comparison), *comparison.notes, *_differences(comparison)]
     if not attempt.wrong:
         notes += padding_notes(models.reference, models.cases[0], probe)
+        notes += what_they_change(models.port, probe)
     return tuple(notes)
 
 

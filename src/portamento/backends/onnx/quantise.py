@@ -78,22 +78,32 @@ class _Switched:
         return self._segments.run(entries[start] | self._schemes(levels), start)
 
 
+Readout = Callable[[Array], Callable[[Array], Array]]
+"""From a graph's exact output on one feed, to how any output on that feed becomes the scores of its task."""
+
+
 def quantise(
-    build: Callable[[Precision], Layers], feeds: Sequence[Arrays], task: Task, budget: float | None, cpu: str
+    build: Callable[[Precision], Layers],
+    feeds: Sequence[Arrays],
+    task: Task,
+    budget: float | None,
+    cpu: str,
+    readout: Readout = lambda exact: np.asarray,
 ) -> tuple[Precision, Choice]:
-    """`build` makes the graph, whose first output is what the cost is measured on."""
+    """`build` makes the graph, whose first output is what the cost is measured on, through `readout`."""
     layers = build(Precision(listening=True))
     main, heard = _listen(layers, feeds)
     loudness = {name: np.mean([run[f"loudness/{name}"] for run in heard], axis=0) for name in layers.products}
     work = {name: float(sum(run[f"work/{name}"] for run in heard)) for name in layers.products}
-    exact = [run[main] for run in heard]
+    scored = [readout(run[main]) for run in heard]
+    exact = [scores(run[main]) for scores, run in zip(scored, heard, strict=True)]
     measure, limit = damage_measure(exact, task, budget)
     precision = Precision(loudness=loudness, levels=63 if cpu == "any" else 127, switched=True)
     switched = _Switched(build(precision), feeds)
 
     @cache
     def outputs(levels: tuple[tuple[str, int], ...], feed: int) -> Array:
-        return switched.run(dict(levels), feed)[main]
+        return scored[feed](switched.run(dict(levels), feed)[main])
 
     # Layers are ranked on the half of the audio that int8 harms most. A whole choice is measured on all of it.
     fastest = tuple((name, 0) for name in work)
@@ -104,7 +114,7 @@ def quantise(
 
     def damage(levels: Mapping[str, int]) -> Damage:
         if len(levels) < len(work):
-            return measure_hardest([switched.run(levels, feed)[main] for feed in hardest])
+            return measure_hardest([scored[feed](switched.run(levels, feed)[main]) for feed in hardest])
         return measure([outputs(tuple(levels.items()), feed) for feed in range(len(feeds))])
 
     choice = choose(work, SCHEMES, damage, limit)

@@ -63,6 +63,7 @@ def account_for_files(
         prefix = f"{number}:" if len(folders) > 1 else ""
         listed = _listed(folder, fates) if own else _beside_a_bare_file(folder, source.path, fates)
         parts += [SourcePart("file", prefix + name, *fate) for name, fate in _shortened(listed)]
+    parts += [part for source in sources for part in _enclosed(source, model, bundle)]
     known = list(folders)
     if adapted and (home := adapted.files[0].parent.resolve()) not in known:
         known.append(home)
@@ -70,6 +71,14 @@ def account_for_files(
     if model:
         parts += _outside(model, known, fates, load_options)
     return parts
+
+
+def _enclosed(source: Checkpoint, model: Model | None, bundle: Bundle) -> Iterator[SourcePart]:
+    """The files inside an archive."""
+    read = model.enclosed_files if model else ()
+    unused: Fate = _UNUSED if model else ("dropped", "a container gets tensors alone")
+    fates = ((name, _COPIED if name in bundle.kept else _READ if name in read else unused) for name in source.enclosed)
+    return (SourcePart("file", f"{source.path.name}/{name}", *fate) for name, fate in _shortened(fates))
 
 
 def account_for_copies(

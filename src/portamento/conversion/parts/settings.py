@@ -22,7 +22,7 @@ def account_for_settings(model: Model, bundle: Bundle) -> list[SourcePart]:
     copied = {path.name for path in bundle.copies.values()}
     parts = []
     for one in model.stated:
-        kept = one.file in copied or _is_written(one, written)
+        kept = one.file in copied or one.key in bundle.kept or _is_written(one, written)
         fate: Fate = ("kept", "") if kept else _IF_ABSENT[one.use]
         parts.append(SourcePart("setting", f"{one.file}:{one.key}", *fate))
     return parts

@@ -1,0 +1,77 @@
+"""A checkpoint of the family, as something to verify."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from portamento.errors import PortamentoError
+from portamento.families.checkpoint_artifact import CheckpointArtifact
+from portamento.families.parakeet.choosing import with_only
+from portamento.families.parakeet.config import EMBEDDING, Config
+from portamento.families.parakeet.driving import FACTOR
+from portamento.families.parakeet.layouts import MLX, TRANSFORMERS, second_biases
+from portamento.families.parakeet.limits import starts_from_zeros
+from portamento.families.parakeet.transformers_config import generation_defects
+from portamento.model import Account, Artifact, Canonical, Divergence, LoadOptions
+from portamento.tensors import Held, Tensors
+from portamento.tensors.dtypes import FLOAT32
+
+
+def split_like(source: Tensors, own: Tensors) -> Tensors:
+    """An LSTM uses only the sum of its two biases. Where either model has just that, the sums are compared."""
+    tensors = dict(source)
+    for first, second in second_biases(source).items():
+        if second not in own or own[second].shape != source[second].shape:
+            continue
+        wanted, found = (side[second].read().astype(FLOAT32) for side in (source, own))
+        if wanted.any() != found.any():
+            tensors[first] = Held(np.asarray(source[first].read().astype(FLOAT32) + wanted - found))
+            tensors[second] = own[second]
+    return tensors
+
+
+class ParakeetArtifact(CheckpointArtifact):
+    def account(self, source: Canonical) -> Account | None:
+        return super().account(replace(source, tensors=split_like(source.tensors, self.family.comparable(self.model))))
+
+    def defects(self) -> Sequence[Divergence]:
+        model = self.model
+        if model.layout == TRANSFORMERS:
+            return list(generation_defects(model.checkpoint.path.parent, model.config))
+        if model.layout == MLX and not starts_from_zeros(model.config, dict(model.checkpoint)):
+            evidence = "The blank's embedding is not zero, and parakeet-mlx starts every text from zeros."
+            return [Divergence(EMBEDDING, "another start", "Use a runtime that starts from the blank.", (evidence,))]
+        return ()
+
+    def beside(self, other: Artifact) -> Artifact:
+        """A hybrid stands for the head that the other model has."""
+        settings = other.settings()
+        if FACTOR not in settings:
+            return self.alone(())
+        heads = getattr(other, "heads", ())
+        if len(heads) != 1 or heads == self.heads:
+            return self
+        if heads[0] not in self.heads:
+            raise PortamentoError(
+                "one model has only a CTC head, and the other only a transducer",
+                "Verify each against the hybrid that it came from.",
+            )
+        note = f"Only the {heads[0]} head of the hybrid was compared: the other model has no other."
+        narrowed = with_only(self.model, heads[0])
+        return self.family.artifact(replace(narrowed, notes=(*narrowed.notes, note)))
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        config: Config = self.model.config
+        return config.heads
+
+    def alone(self, inputs: Collection[str]) -> Artifact:
+        """Beside a model of no family, a transformers folder is called as its class is."""
+        from portamento.families import LIBRARY
+
+        model = self.model
+        if model.layout != TRANSFORMERS or not (model.as_saved or model.edited):
+            return self
+        by_class = LIBRARY.read(model.checkpoint, LoadOptions())
+        return LIBRARY.artifact(replace(by_class, as_saved=model.as_saved, edited=model.edited, notes=model.notes))

@@ -1,0 +1,1 @@
+"""NeMo's ONNX graphs, for onnx-asr and sherpa-onnx: building them from the tensors, and checking them."""
