@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # pip compiles on one core, which is most of an install's time. Some packages hold files for other Pythons, which fail.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV) || true
 
-.PHONY: demo test lint bench u2model
+.PHONY: demo test lint bench u2model nemo
 
 demo: $(VENV)/.demo
 	$(BIN)/portamento convert facebook/wav2vec2-base-960h out/wav2vec2-flax --to flax --force
@@ -20,7 +20,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 
 BENCHMARKS ?= verifying large scaling mms release faults matching wenet onnx_wenet onnx_wav2vec2 onnx_any_graph coreml \
-    whisper_writing whisper_runtimes whisper_ports exporting
+    whisper_writing whisper_runtimes whisper_ports exporting parakeet
 
 bench: $(VENV)/.dev
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
@@ -59,4 +59,14 @@ u2model: $(VENV)/.dev .venv-u2/.ready
 	$(PYTHON) -m venv .venv-u2
 	.venv-u2/bin/python -m pip install --quiet -r $<
 	.venv-u2/bin/python -m pip install --quiet --no-deps paddlespeech==1.5.0
+	touch $@
+
+# NeMo pins much, so it gets one too.
+nemo: $(VENV)/.dev .venv-nemo/.ready
+	PYTHONPATH=tests $(BIN)/python tests/nemo_toolkit/write.py out/nemo
+	.venv-nemo/bin/python tests/nemo_toolkit/check.py out/nemo
+
+.venv-nemo/.ready: tests/nemo_toolkit/requirements.txt
+	$(PYTHON) -m venv .venv-nemo
+	.venv-nemo/bin/python -m pip install --quiet -r $<
 	touch $@

@@ -6,6 +6,7 @@ import re
 import pytest
 import tiny
 import torch
+from parakeet_models import random_archive
 from support import FRAMEWORKS, cli, cli_json, refusal, without
 
 from benchmarks.conformer import experiment, u2pp
@@ -19,6 +20,7 @@ SUITS = {
     "wav2vec2": {"transformers", "torchaudio", "flax", "onnx", "coreml"},
     "wenet": {"wenet", "paddle", "onnx", "sherpa-onnx", "bpu"},
     "whisper": {"transformers", "openai-whisper", "ctranslate2", "whisper-cpp", "mlx", "onnx", "sherpa-onnx"},
+    "parakeet": {"nemo", "transformers", "onnx", "sherpa-onnx", "mlx"},
     "acestep": {"ace-step"},
     "library": {"diffusers"},
     None: set(),
@@ -37,8 +39,9 @@ def sources(tmp_path_factory):
     dcae.save_pretrained(folder / "dcae")
     torch.save(torch.nn.Linear(3, 4).state_dict(), folder / "own.pt")
     whisper = narrow(folder / "whisper", "turbo", encoder_layers=1, decoder_layers=2)
-    files = tiny.torchaudio_file(folder / "a.pt"), wenet, whisper, tiny.ace_step_file(folder / "b.pt"), folder / "dcae"
-    return dict(zip(SUITS, (*files, folder / "own.pt"), strict=True))
+    parakeet = random_archive(("transducer",), (0, 1, 2)).save(folder / "a.nemo")
+    files = tiny.torchaudio_file(folder / "a.pt"), wenet, whisper, parakeet, tiny.ace_step_file(folder / "b.pt")
+    return dict(zip(SUITS, (*files, folder / "dcae", folder / "own.pt"), strict=True))
 
 
 def test_every_family_and_target_has_its_row():

@@ -47,9 +47,11 @@ COMMANDS = {
 OPTIONS = {
     "transformers": "head",
     "flax": "head",
+    "nemo": "head",
+    "mlx": "head",
     "ace-step": "run",
-    "onnx": "lengths normalize cpu word_times fixed_length",
-    "sherpa-onnx": "streaming cpu word_times",
+    "onnx": "lengths normalize cpu word_times fixed_length head",
+    "sherpa-onnx": "streaming cpu word_times head",
     "bpu": "layer_norm",
     "coreml": "min_length max_length default_length lengths deployment_target normalize quantize_all fixed_length",
     "litert": "fixed_length",

@@ -2,7 +2,6 @@
 
 import pickle
 import shutil
-import tarfile
 import zipfile
 
 import numpy as np
@@ -47,13 +46,11 @@ def test_onnx_runtimes_own_format(tmp_path):
     cli("inspect", tmp_path)
 
 
-def test_archives_of_keras_and_nemo(tmp_path):
+def test_an_archive_of_keras(tmp_path):
     with zipfile.ZipFile(tmp_path / "a", "w") as archive:
         for name in ("metadata.json", "config.json", "model.weights.h5"):
             archive.writestr(name, "{}")
-    with tarfile.open(tmp_path / "b", "w", format=tarfile.GNU_FORMAT) as archive:
-        archive.addfile(tarfile.TarInfo("./model_config.yaml"))
-    assert "Keras" in problem(tmp_path / "a") and "NeMo" in problem(tmp_path / "b")
+    assert "Keras" in problem(tmp_path / "a")
 
 
 def test_bare_values_are_known_by_the_files_around_them(tmp_path):

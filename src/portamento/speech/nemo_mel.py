@@ -31,7 +31,9 @@ class NemoMel:
         return 2 * self.hop_samples
 
     def window(self) -> Array:
-        return np.hanning(self.window_samples)
+        """Hann's, from float32 angles as torch has it."""
+        angles = np.arange(self.window_samples, dtype=np.float32) * np.float32(2 * np.pi / (self.window_samples - 1))
+        return np.asarray(0.5 - 0.5 * np.cos(angles, dtype=np.float64), np.float32)
 
     def filters(self) -> Array:
         return slaney_filters(self.mels, self.sample_rate, self.fft_samples, self.low_hz, self.high_hz)
@@ -48,8 +50,9 @@ class NemoMel:
 
 
 def preemphasised(samples: Array, share: float) -> Array:
-    samples = samples.astype(np.float64)
-    return np.concatenate([samples[:1], samples[1:] - share * samples[:-1]])
+    """In float32, as NeMo does it. The lowest bins are what is left of a cancellation, and show that rounding."""
+    samples = samples.astype(np.float32)
+    return np.concatenate([samples[:1], samples[1:] - np.float32(share) * samples[:-1]])
 
 
 def nemo_mel(samples: Array, settings: NemoMel) -> Array:
@@ -63,7 +66,7 @@ def nemo_mel(samples: Array, settings: NemoMel) -> Array:
     power = np.empty((len(frames), settings.mels))
     for start in range(0, len(frames), _FRAMES_AT_ONCE):
         part = slice(start, start + _FRAMES_AT_ONCE)
-        power[part] = np.abs(np.fft.rfft(frames[part] * window)) ** 2 @ filters
+        power[part] = np.abs(np.fft.rfft((frames[part] * window).astype(np.float64))) ** 2 @ filters
     features = np.log(power + settings.log_guard)
     if settings.normalised:
         features = (features - features.mean(axis=0)) / (features.std(axis=0, ddof=1) + DEVIATION_FLOOR)

@@ -46,6 +46,8 @@ class Comparison(Rows):
     skipped: list[Skipped] = field(default_factory=list)
     searched: set[str] = field(default_factory=set)
     """Cases whose layers were too large to keep, and were all compared a section at a time."""
+    further: list["Comparison"] = field(default_factory=list)
+    """Of the same two runners on other inputs, which reach other layers: a decoder's, say."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -197,6 +197,8 @@ class Models:
             networks[part] = comparison
             if comparison.failure:
                 break
+            if part != MAIN and runners == [model.runner for model in models]:
+                networks[MAIN].further.append(comparison)
         return replace(found, networks=networks)
 
     def _cases(

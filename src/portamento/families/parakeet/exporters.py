@@ -42,7 +42,7 @@ def _kept_settings(model: Model, tree: Mapping[str, Any]) -> set[str]:
 
 def _with_nemos_buffers(plan: Plan, config: Config) -> Plan:
     features = config.features
-    tables = {WINDOW: features.window().astype(FLOAT32), FILTERS: features.filters()[None]}
+    tables = {WINDOW: features.window(), FILTERS: features.filters()[None]}
     for name, values in (tables | dict.fromkeys(config.counters(), np.array(0))).items():
         if name not in plan.tensors:
             plan.make(name, Held(values), "NeMo saves it, and it follows from the config")

@@ -27,11 +27,12 @@ def _as_sherpa(settings: NemoMel, transducer: bool, samples: Array) -> Array:
     frames.window_type = "povey" if transducer else "hann"
     filters.num_bins, filters.is_librosa = settings.mels, True
     filters.low_freq, filters.high_freq = 0, -_SHERPA_MARGIN_HZ if transducer else 0
+    options.use_log_fbank = not settings.normalised  # with per_feature, it takes the logarithm as NeMo does
     bank = kaldi.OnlineFbank(options)
     bank.accept_waveform(settings.sample_rate, samples.tolist())
     bank.input_finished()
     features = np.array([bank.get_frame(index) for index in range(bank.num_frames_ready)], np.float32)
-    return _normalised(features) if settings.normalised else features
+    return _normalised(np.log(features + settings.log_guard)) if settings.normalised else features
 
 
 def of_sherpa(settings: NemoMel, transducer: bool) -> OwnFeatures:

@@ -117,10 +117,11 @@ def _fault(comparison: Comparison, name: str, port: Array, reference: Array, ove
     mended = found.copy()
     mended[wrong] = wanted[wrong]
     mended = (mended if overlap.port_axis == 0 else mended.T).reshape(port.shape).astype(port.dtype)
-    allowed = {row.port_name: row.tolerance for row in comparison.layers()}
     try:
-        if moves_an_output(comparison.port, {name: mended}, plain_runs(comparison.port_runs.values()), allowed):
-            return None
+        for one in (comparison, *comparison.further):
+            allowed = {row.port_name: row.tolerance for row in one.layers()}
+            if moves_an_output(one.port, {name: mended}, plain_runs(one.port_runs.values()), allowed):
+                return None
     except CannotRun:
         if not looked_up:
             return None

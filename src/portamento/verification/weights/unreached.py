@@ -36,6 +36,8 @@ def unreached_weights(comparison: Comparison) -> tuple[str, ...]:
     reference = comparison.reference
     runs = plain_runs(comparison.reference_runs[name] for name in comparison.port_runs)
     heard = {name.partition("#")[0] for run in runs for name in run.values}
+    further = (run for other in comparison.further for run in other.reference_runs.values())
+    heard |= {name.partition("#")[0] for run in further for name in run.values}
     heard |= {without_chunk(name) for name in heard}  # a stream's layers are heard chunk by chunk
     around = {name[:end] for name in heard for end, char in enumerate(name) if char == "."}
     silent = [layer for layer in reference.layers if layer not in heard and layer not in around]
