@@ -17,6 +17,7 @@ import pytest
 import soundfile
 import tiny
 import torch
+from parakeet_models import random_archive
 from small_net import EXPORTED
 from support import ROOT, cli
 
@@ -77,6 +78,7 @@ def files(tmp_path_factory):
     for name in ("conformer", "u2pp"):
         experiment(folder / "exp" / name, u2pp(width=32, layers=1, units=30, hidden=64, heads=2), units)
     dora_adapter(narrow(folder / "my-whisper", encoder_layers=1), folder / "my-lora")
+    random_archive(("transducer", "ctc"), (0, 1, 2)).save(folder / "tuned.nemo")
     library_folders.classifier(folder / "keywords")
     tiny.ace_step_file(folder / "last.ckpt")
     tiny.small_dcae().save_config(folder)

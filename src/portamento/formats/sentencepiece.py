@@ -59,7 +59,7 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def _fields(data: bytes) -> dict[int, list[Any]]:
-    found = defaultdict(list)
+    found: dict[int, list[Any]] = defaultdict(list)
     at = 0
     while at < len(data):
         key, at = _varint(data, at)

@@ -96,8 +96,8 @@ def check_transducer(models: Models, attempt: Attempt, budget: float | None, oth
         pairs = [(_Hearing.of(reference, case), _Hearing.of(port, case)) for case in cases]
         found = _costed(pairs, budget) if lossy else InUse()
     except CannotRun as error:
-        fault = Divergence(DECODING, "the runtime fails", "Check its states and its labels.", (f"It raises: {error}",))
-        return replace(others, words=failed(fault))
+        raised = Divergence(DECODING, "the runtime fails", "Check its states and its labels.", (f"It raises: {error}",))
+        return replace(others, words=failed(raised))
     faults = [TRANSDUCER.judge("", [], reference.vocabulary, port.vocabulary).outcome.fault]
     transcripts = []
     for case, (wanted, heard) in zip(cases, pairs, strict=True):

@@ -8,7 +8,7 @@ import numpy as np
 from portamento.errors import PortamentoError
 from portamento.families.checkpoint_artifact import CheckpointArtifact
 from portamento.families.parakeet.choosing import with_only
-from portamento.families.parakeet.config import EMBEDDING, Config
+from portamento.families.parakeet.config import EMBEDDING, Config, Head
 from portamento.families.parakeet.driving import FACTOR
 from portamento.families.parakeet.layouts import MLX, TRANSFORMERS, second_biases
 from portamento.families.parakeet.limits import starts_from_zeros
@@ -49,7 +49,7 @@ class ParakeetArtifact(CheckpointArtifact):
         settings = other.settings()
         if FACTOR not in settings:
             return self.alone(())
-        heads = getattr(other, "heads", ())
+        heads: tuple[Head, ...] = getattr(other, "heads", ())
         if len(heads) != 1 or heads == self.heads:
             return self
         if heads[0] not in self.heads:
@@ -62,7 +62,7 @@ class ParakeetArtifact(CheckpointArtifact):
         return self.family.artifact(replace(narrowed, notes=(*narrowed.notes, note)))
 
     @property
-    def heads(self) -> tuple[str, ...]:
+    def heads(self) -> tuple[Head, ...]:
         config: Config = self.model.config
         return config.heads
 

@@ -70,9 +70,10 @@ def _plan_nemo(job: Job) -> Bundle:
     tree = nemo_describe.describe(config, nemo_tree(model))
     has_dropout = bool(nemo_describe.value_at(tree, "joint.jointnet.dropout"))
     plan = _in_layout(_with_nemos_buffers(plan, config), NEMO, config, has_dropout)
-    enclosed = model.checkpoint.enclosed
-    files = {name: read() for name, read in enclosed.items()}
-    if not model.enclosed_files:
+    has_its_tokenizer = len(model.enclosed_files) == len(TOKENIZER_KEYS)
+    enclosed = [name for name in model.checkpoint.enclosed if has_its_tokenizer or name not in model.enclosed_files]
+    files = {name: model.checkpoint.enclosed[name]() for name in enclosed}
+    if not has_its_tokenizer:
         tree["tokenizer"], made = _tokenizer_files(config)
         files |= made
 

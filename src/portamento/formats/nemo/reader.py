@@ -25,7 +25,7 @@ def _tar_of(path: Path) -> tuple[Opener, int]:
     with path.open("rb") as file:
         gzipped = file.read(len(GZIP_MARK)) == GZIP_MARK
     if not gzipped:
-        return partial(path.open, "rb", buffering=0), path.stat().st_size
+        return lambda: path.open("rb", buffering=0), path.stat().st_size
     try:
         index = GzipIndex(path)
     except zlib.error as error:

@@ -4,6 +4,7 @@ This says again what the builder says, on purpose, and from the other end: it st
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -59,7 +60,7 @@ class ParakeetAudit:
     def _block(self, block: str) -> list[str]:
         """Returns its layers, in the order that they must run."""
         order = []
-        sublayers = {
+        sublayers: dict[str, Callable[[], list[str]]] = {
             "norm_feed_forward1": partial(self._feed_forward, f"{block}.feed_forward1"),
             "norm_self_att": partial(self._attention, f"{block}.self_attn"),
             "norm_conv": partial(self._convolution, f"{block}.conv"),
