@@ -19,7 +19,7 @@ def check(path):
     for name, values in found.items():
         print(f"{path.name:<22}{name:<14}{np.abs(values.numpy() - wanted[name]).max():.1e}")
         np.testing.assert_allclose(values, wanted[name], atol=1e-4, rtol=0)
-    (heard,) = model.transcribe([wanted["audio"]], verbose=False)
+    (heard,) = model.transcribe([str(path.with_name("clip.wav"))], verbose=False)
     text = " ".join(heard.text.replace(" ⁇ ", "").split())  # NeMo's spelling of <unk>, which we leave out
     assert text == wanted["text"] != "", (text, wanted["text"])
 

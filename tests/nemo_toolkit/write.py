@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import soundfile
 from parakeet_models import Answers, random_archive
 from support import SHARED
 
@@ -28,6 +29,7 @@ def main(folder):
         "other-features": other_features.set("preprocessor.window_size", 0.02).set("preprocessor.preemph", None),
     }
     samples = Answers.of(SHARED / "nemo/ctc").clips[0]
+    soundfile.write(folder / "clip.wav", samples, 16_000, "FLOAT")
     for name, archive in archives.items():
         source, port = archive.save(folder / "source"), folder / f"{name}.nemo"
         if name in ("ctc", "rnnt", "tdt"):  # so that nothing of NeMo's config or tokenizer is left to copy

@@ -56,10 +56,7 @@ def test_sherpa_onnx_writes_what_the_verdict_foretells(nemo, ported, name, head)
         recognizer = OfflineRecognizer.from_nemo_ctc(**files)
     else:
         recognizer = OfflineRecognizer.from_transducer(**files, model_type="nemo_transducer")
-    if name == "tdt":
-        assert "5 tokens on one frame" in open_artifact(folder, LoadOptions()).notes[0]
-        rules = replace(model.transducer.rules, most_symbols=5)
-        model = replace(model, transducer=replace(model.transducer, rules=rules))
+    model = replace(model, transducer=model.transducer and model.transducer.as_its_runtime_decodes())
     for clip in Answers.of(nemo(name).parent).clips:
         clip = clip[: len(clip) // 1280 * 1280]  # whole frames, so that sherpa-onnx drops none
         stream = recognizer.create_stream()

@@ -105,6 +105,16 @@ def with_metadata(path, **changes):
     onnx.save(model, path)
 
 
+def with_lengths_halved(path):
+    model = onnx.load(path)
+    (last,) = (node for node in model.graph.node if "encoded_lengths" in node.output)
+    for node in model.graph.node:
+        for names in (node.input, node.output):
+            names[:] = ["whole" if name == "encoded_lengths" else name for name in names]
+    model.graph.node.append(onnx.helper.make_node("Div", ["whole", last.input[1]], ["encoded_lengths"]))
+    onnx.save(model, path)
+
+
 def with_labels_exchanged(path):
     path.write_text(path.read_text().replace("q 46", "q 47").replace("x 47", "x 46"))
 
@@ -126,6 +136,21 @@ def with_labels_exchanged(path):
         ("tdt", "transformers", "preprocessor_config.json", lambda path: edit_json(path, preemphasis=0.9), "front end"),
         ("tdt", "transformers", "config.json", lambda path: edit_json(path, max_symbols_per_step=2), "max_symbols"),
         ("tdt", "onnx", "config.json", lambda path: edit_json(path, model_type="nemo-conformer-rnnt"), "durations"),
+        (
+            "tdt",
+            "transformers",
+            "generation_config.json",
+            lambda path: edit_json(path, eos_token_id=48),
+            "eos_token_id",
+        ),
+        ("tdt", "transformers", "processor_config.json", lambda path: edit_json(path, decoder_type="ctc"), "twice"),
+        ("tdt", "mlx", "config.json", lambda path: without_key(path, "model_defaults"), "as an RNN-T"),
+        ("tdt", "transformers", "generation_config.json", lambda path: edit_json(path, max_new_tokens=5), "max_new"),
+        ("tdt", "transformers", "tokenizer.json", lambda path: edit_json(path, decoder=None), "into a space"),
+        ("tdt", "transformers", "tokenizer_config.json", lambda path: edit_json(path, pad_token="he"), "as padding"),
+        ("tdt", "onnx", "config.json", lambda path: path.unlink(), "features_size 128"),
+        ("tdt", "onnx", "encoder-model.onnx", with_lengths_halved, "encoder_lengths"),
+        ("hybrid_rnnt", "sherpa-onnx", "encoder.onnx", lambda path: with_metadata(path, url="tdt"), "no durations"),
         ("tdt", "onnx", "vocab.txt", with_labels_exchanged, "permuted vocabulary"),
         ("tdt", "sherpa-onnx", "encoder.onnx", lambda path: with_metadata(path, url=""), "durations"),
         ("tdt", "sherpa-onnx", "encoder.onnx", lambda path: with_metadata(path, vocab_size="49"), "vocab_size"),
@@ -216,3 +241,40 @@ def test_mlx_refuses_a_blank_whose_embedding_is_not_zero(nemo, tmp_path):
     archive = Archive.of(nemo("tdt"))
     archive.weights["decoder.prediction.embed.weight"][-1] = torch.from_numpy(np.linspace(-1, 1, 24))
     assert "zeros" in refusal("convert", archive.save(tmp_path / "a.nemo"), tmp_path / "port", "--to", "mlx")
+
+
+def test_a_fine_tune_with_a_new_tokenizer_keeps_its_old_labels_in_the_config(nemo, tmp_path):
+    source = Archive.of(nemo("tdt")).set("labels", ["old", "pieces"]).save(tmp_path / "a.nemo")
+    assert portamento.convert(source, tmp_path / "b.nemo", "nemo", vary="none")
+    assert len(Archive.of(tmp_path / "b.nemo").config["labels"]) == 48
+
+
+def test_an_archive_that_nemo_cant_restore_or_whose_filters_differ_is_no_port(nemo, tmp_path):
+    archive = Archive.of(nemo("tdt")).set("model_defaults.enc_hidden", 64)
+    verdict = portamento.verify(nemo("tdt"), archive.save(tmp_path / "a.nemo"), vary="none")
+    assert verdict.first_divergence.cause == "NeMo can't load it"
+    archive.weights["preprocessor.featurizer.fb"] += 1e-4
+    assert "featurizer.fb" in refusal("verify", nemo("tdt"), archive.save(tmp_path / "b.nemo"))
+
+
+def test_right_graphs_pass_beside_a_trace_an_mlx_model_and_as_the_reference(nemo, ported, tmp_path):
+    graphs = ported("hybrid_rnnt", "onnx")
+    trace = portamento.trace(nemo("hybrid_rnnt"), tmp_path / "a.safetensors", vary="none").output
+    for pair in ((trace, graphs), (ported("hybrid_rnnt", "mlx"), graphs), (graphs, nemo("hybrid_rnnt"))):
+        verdict = portamento.verify(*pair, vary="none")
+        assert verdict, verdict.first_divergence
+
+
+def test_a_runtimes_own_limit_of_tokens_is_told_where_it_matters(nemo, ported, shared):
+    port = ported("tdt", "transformers")
+    verdict = portamento.verify(nemo("tdt"), port, audio=shared / "speech/1688-142285-0005.flac", vary="none")
+    assert any("transformers has no limit" in note for note in verdict.notes)
+    inputs = nemo("tdt").with_name("expected.safetensors")
+    assert not any("no limit" in note for note in portamento.verify(nemo("tdt"), port, inputs=inputs).notes)
+
+
+def test_nan_in_the_joint_is_a_failure_and_no_crash(nemo, tmp_path):
+    archive = Archive.of(nemo("tdt"))
+    archive.weights["joint.enc.weight"][0, 0] = np.nan
+    assert not portamento.verify(nemo("tdt"), archive.save(tmp_path / "a.nemo"), vary="none")
+    assert not portamento.convert(tmp_path / "a.nemo", tmp_path / "port", "onnx", vary="none")

@@ -1,5 +1,7 @@
 """A runtime that computes other features than the model was trained on: say what that changes."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from portamento.model import LoadedModel
@@ -18,9 +20,10 @@ def what_they_change(port: LoadedModel, probe: Probe) -> tuple[str, ...]:
     trained_on, computed = network_inputs(port.front_end, [samples])["feats"][0], own.compute(samples)
     frames = min(len(trained_on), len(computed))
     gap = np.abs(trained_on[:frames] - computed[:frames]).mean()
+    in_its_runtime = replace(port, transducer=port.transducer and port.transducer.as_its_runtime_decodes())
     before, after = (
-        greedy_transcript(port, {"feats": features[None], "feats_lengths": np.array([len(features)])})
-        for features in (trained_on, computed)
+        greedy_transcript(model, {"feats": features[None], "feats_lengths": np.array([len(features)])})
+        for model, features in ((port, trained_on), (in_its_runtime, computed))
     )
     change = "the text stays the same" if before == after else f'the text becomes "{after}"'
     return (

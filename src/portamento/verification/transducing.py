@@ -1,12 +1,13 @@
 """For a transducer whose layers have agreed: let both decode, and measure a lossy port on the reference's path."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from portamento.model import CannotRun, Case, Divergence, LoadedModel, Outcome, Transcript
-from portamento.model.findings import PASSED, failed
+from portamento.model.findings import failed
 from portamento.model.transducer import ENCODED, Transducer
 from portamento.speech.transducing import Decision, decide, forced, written
 from portamento.tasks import CTC, TRANSDUCER
@@ -67,6 +68,22 @@ def _parting(case: Case, reference: _Hearing, port: _Hearing, tie: float) -> Div
     return Divergence(DECODING, "another text", fix, (evidence,), case=case.name)
 
 
+def _past_its_own_limit(case: Case, reference: _Hearing, port: Transducer) -> tuple[str, ...]:
+    """No file can change that limit, so this is told, and fails nothing."""
+    own, rules = port.own_limit, reference.transducer.rules
+    if own is None or own.most_symbols == rules.most_symbols:
+        return ()
+    on_a_frame = Counter(one.frame for one in reference.decisions if one.token != rules.blank)
+    most = max(on_a_frame.values(), default=0)
+    if most < min(own.most_symbols or rules.most_symbols, rules.most_symbols):
+        return ()
+    limit = f"allows {own.most_symbols}" if own.most_symbols else "has no limit"
+    return (
+        f"{own.runtime} may write another text for {case.name}. The model writes {most} tokens on one frame of it, "
+        f"of at most {rules.most_symbols}, and {own.runtime} {limit}.",
+    )
+
+
 def _tie(attempt: Attempt) -> float:
     rows = (one.worst.get(f"{OUTPUT}joint_logits") for one in attempt.networks.values())
     return 2 * max((row.tolerance for row in rows if row), default=0.0)
@@ -100,13 +117,15 @@ def check_transducer(models: Models, attempt: Attempt, budget: float | None, oth
         return replace(others, words=failed(raised))
     faults = [TRANSDUCER.judge("", [], reference.vocabulary, port.vocabulary).outcome.fault]
     transcripts = []
+    notes: list[str] = []
     for case, (wanted, heard) in zip(cases, pairs, strict=True):
         texts = wanted.text(reference), heard.text(port)
         transcripts.append(Transcript(case.name, *texts, equal=texts[0] == texts[1]))
         faults.append(None if lossy else _parting(case, wanted, heard, _tie(attempt)))
+        notes += _past_its_own_limit(case, wanted, heard.transducer)
     fault = next(filter(None, faults), None)
-    found = replace(found, words=failed(fault) if fault else PASSED, own_runtime=others.own_runtime)
-    found = replace(found, transcripts=tuple(transcripts))
+    words = Outcome("failed" if fault else "passed", fault, tuple(notes))
+    found = replace(found, words=words, own_runtime=others.own_runtime, transcripts=tuple(transcripts))
     return _with_the_ctc_heads(found, others) if reference.task is CTC else found
 
 

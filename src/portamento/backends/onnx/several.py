@@ -16,6 +16,7 @@ class SeveralGraphs(Runner):
     """A family's `run` takes its inputs `through` each file in turn."""
 
     framework = "onnx"
+    approximates = True
 
     def __init__(self, graphs: Mapping[str, OnnxRunner]) -> None:
         self.graphs = graphs

@@ -3,32 +3,14 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from portamento.errors import PortamentoError
 from portamento.families.checkpoint_artifact import CheckpointArtifact
+from portamento.families.parakeet import defects
 from portamento.families.parakeet.choosing import with_only
-from portamento.families.parakeet.config import EMBEDDING, Config, Head
+from portamento.families.parakeet.config import Config, Head
 from portamento.families.parakeet.driving import FACTOR
-from portamento.families.parakeet.layouts import MLX, TRANSFORMERS, second_biases
-from portamento.families.parakeet.limits import starts_from_zeros
-from portamento.families.parakeet.transformers_config import generation_defects
+from portamento.families.parakeet.layouts import MLX, NEMO, TRANSFORMERS, split_like
 from portamento.model import Account, Artifact, Canonical, Divergence, LoadOptions
-from portamento.tensors import Held, Tensors
-from portamento.tensors.dtypes import FLOAT32
-
-
-def split_like(source: Tensors, own: Tensors) -> Tensors:
-    """An LSTM uses only the sum of its two biases. Where either model has just that, the sums are compared."""
-    tensors = dict(source)
-    for first, second in second_biases(source).items():
-        if second not in own or own[second].shape != source[second].shape:
-            continue
-        wanted, found = (side[second].read().astype(FLOAT32) for side in (source, own))
-        if wanted.any() != found.any():
-            tensors[first] = Held(np.asarray(source[first].read().astype(FLOAT32) + wanted - found))
-            tensors[second] = own[second]
-    return tensors
 
 
 class ParakeetArtifact(CheckpointArtifact):
@@ -36,13 +18,8 @@ class ParakeetArtifact(CheckpointArtifact):
         return super().account(replace(source, tensors=split_like(source.tensors, self.family.comparable(self.model))))
 
     def defects(self) -> Sequence[Divergence]:
-        model = self.model
-        if model.layout == TRANSFORMERS:
-            return list(generation_defects(model.checkpoint.path.parent, model.config))
-        if model.layout == MLX and not starts_from_zeros(model.config, dict(model.checkpoint)):
-            evidence = "The blank's embedding is not zero, and parakeet-mlx starts every text from zeros."
-            return [Divergence(EMBEDDING, "another start", "Use a runtime that starts from the blank.", (evidence,))]
-        return ()
+        finders = {NEMO: defects.of_nemo, TRANSFORMERS: defects.of_transformers, MLX: defects.of_mlx}
+        return list(finders[self.model.layout](self.model))
 
     def beside(self, other: Artifact) -> Artifact:
         """A hybrid stands for the head that the other model has."""

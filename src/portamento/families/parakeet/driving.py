@@ -1,13 +1,14 @@
 """What every form of a model is fed and gives, whichever library or runtime runs it."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from portamento.errors import PortamentoError, some
-from portamento.model import Arrays, Case, LoadedModel, Part, Runner, Setting, Vocabulary
-from portamento.model.transducer import ENCODED, Transducer, TransducerRules
+from portamento.model import Arrays, CannotRun, Case, LoadedModel, Part, Runner, Setting, Vocabulary
+from portamento.model.transducer import ENCODED, OwnLimit, Transducer, TransducerRules
 from portamento.speech.features import network_inputs
 from portamento.speech.nemo_mel import NemoMel
 from portamento.speech.transducing import decide, written
@@ -16,6 +17,7 @@ from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32, is_float
 
 CTC_OUTPUT = "ctc_log_probs"
+FRAME_COUNTS = "encoder_lengths"
 DECODER = "predictor and joint"
 FACTOR = "subsampling_factor"
 """A setting that every form has, by which a trace is known to be of this family."""
@@ -25,8 +27,8 @@ _MOST_FRAMES, _MOST_TOKENS, _LEAST_TOKENS = 6, 60, 8
 
 
 def auxiliary_outputs(heads: Collection[str]) -> frozenset[str]:
-    """A CTC graph gives only its scores."""
-    return frozenset() if "transducer" in heads else frozenset({ENCODED})
+    """A graph gives only what its one head needs."""
+    return frozenset({CTC_OUTPUT} if "transducer" in heads else {ENCODED, FRAME_COUNTS})
 
 
 def decoding_settings(factor: int, rules: TransducerRules | None, presumed: bool = False) -> dict[str, Setting]:
@@ -79,7 +81,9 @@ def _decoder_cases(transducer: Transducer, own_cases: Callable[[], list[Case]]) 
     rules, random = transducer.rules, np.random.default_rng(0)
     case = next(case for case in own_cases() if not case.items and not case.excerpt)
     encoded = transducer.runner.run(case.inputs)[ENCODED][0]
-    tokens = written(decide(transducer, [encoded]), rules.blank)[:_MOST_TOKENS]
+    tokens: list[int] = []
+    with suppress(CannotRun):  # the comparison will say where
+        tokens = written(decide(transducer, [encoded]), rules.blank)[:_MOST_TOKENS]
     tokens += random.integers(rules.labels - 1, size=max(_LEAST_TOKENS - len(tokens), 0)).tolist()
     frames = encoded[:: -(-len(encoded) // _MOST_FRAMES)]
     layers, width = rules.state_shape
@@ -104,8 +108,9 @@ def loaded_model(
     vocabulary: Vocabulary | None,
     rules: TransducerRules | None,
     ctc: bool,
+    own_limit: OwnLimit | None,
 ) -> LoadedModel:
-    transducer = Transducer(runner, rules) if rules else None
+    transducer = Transducer(runner, rules, own_limit) if rules else None
     return LoadedModel(
         runner,
         CTC if ctc else SIGNAL,

@@ -53,7 +53,7 @@ def _tokenizer_files(config: Config) -> tuple[dict[str, str], dict[str, bytes]]:
     """The config's section for the tokenizer, and its files, each behind a digest as NeMo names them."""
     tokenizer = config._tokenizer
     contents = tokenizer.model_bytes, tokenizer.word_piece_listing().encode(), tokenizer.scores_listing().encode()
-    section, files = {"dir": "tokenizer", "type": "bpe"}, {}
+    section, files = {}, {}
     for (key, name), data in zip(TOKENIZER_KEYS.items(), contents, strict=True):
         name = f"{md5(data, usedforsecurity=False).hexdigest()}_{name}"
         section[key], files[name] = f"nemo:{name}", data
@@ -76,6 +76,7 @@ def _plan_nemo(job: Job) -> Bundle:
     if not has_its_tokenizer:
         tree["tokenizer"], made = _tokenizer_files(config)
         files |= made
+    tree["tokenizer"] = {"dir": "tokenizer", "type": "bpe"} | tree.get("tokenizer", {})
 
     def write(path: Path) -> list[str]:
         writer.write(path, tree, plan.tensors, files)

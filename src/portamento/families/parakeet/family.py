@@ -11,6 +11,7 @@ from portamento.families.family import Family
 from portamento.families.parakeet import layouts
 from portamento.families.parakeet.layouts import MLX, TRANSFORMERS
 from portamento.model import Artifact, LoadedModel, LoadOptions, Model, Setting
+from portamento.model.transducer import OwnLimit
 from portamento.recipes.ledger import Plan
 from portamento.targets.target import Target
 from portamento.tensors import Checkpoint, Tensors
@@ -100,7 +101,9 @@ class ParakeetFamily(Family):
         config: Config = model.config
         runner = _loader(model).runner(model, device)
         features, factor = config.features, config.encoder.factor
-        loaded = driving.loaded_model(runner, features, factor, model.vocabulary, config.rules, config.ctc)
+        is_tdt = config.transducer is not None and bool(config.transducer.durations)
+        limit = OwnLimit(TRANSFORMERS, None) if is_tdt and model.layout == TRANSFORMERS else None
+        loaded = driving.loaded_model(runner, features, factor, model.vocabulary, config.rules, config.ctc, limit)
         own = own_features.of_mlx(features) if model.layout == MLX else None
         return replace(loaded, assumptions=model.assumptions, own_features=own)
 

@@ -4,11 +4,14 @@ from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from portamento.families.family import builtin_recipe
 from portamento.families.parakeet.config import LSTM, SUBSAMPLING, Config
 from portamento.recipes.ledger import Plan
 from portamento.recipes.recipe import Recipe
-from portamento.tensors import Checkpoint, Tensors, ops
+from portamento.tensors import Checkpoint, Held, Tensors, ops
+from portamento.tensors.dtypes import FLOAT32
 
 NEMO, TRANSFORMERS, MLX = "nemo", "transformers", "mlx"
 UNDROPPED_JOINT = "joint.joint_net.1.weight"
@@ -37,6 +40,19 @@ def recipe_for(layout: str, config: Config, joint_has_dropout: bool = True) -> R
 def second_biases(names: Collection[str]) -> dict[str, str]:
     """The LSTM's biases for its state, each by the name of the one for its input."""
     return {name: name.replace("bias_ih", "bias_hh") for name in names if name.startswith(f"{LSTM}.lstm.bias_ih")}
+
+
+def split_like(source: Tensors, own: Tensors) -> Tensors:
+    """An LSTM uses only the sum of its two biases. Where either model has just that, the sums are compared."""
+    tensors = dict(source)
+    for first, second in second_biases(source).items():
+        if second not in own or own[second].shape != source[second].shape:
+            continue
+        wanted, found = (side[second].read().astype(FLOAT32) for side in (source, own))
+        if wanted.any() != found.any():
+            tensors[first] = Held(np.asarray(source[first].read().astype(FLOAT32) + wanted - found))
+            tensors[second] = own[second]
+    return tensors
 
 
 def to_canonical(tensors: Tensors, layout: str, config: Config) -> Plan:

@@ -11,7 +11,7 @@ from portamento.backends.mlx.arrays import to_mlx
 from portamento.backends.mlx.runner import MlxRunner
 from portamento.errors import PortamentoError
 from portamento.families.parakeet.config import CTC_HEAD, Config
-from portamento.families.parakeet.driving import CTC_OUTPUT, auxiliary_outputs
+from portamento.families.parakeet.driving import CTC_OUTPUT, FRAME_COUNTS, auxiliary_outputs
 from portamento.families.parakeet.read import nemo_tree
 from portamento.model import Arrays, CannotRun, Model, Runner
 from portamento.model.runner import model_errors
@@ -44,8 +44,9 @@ def runner(model: Model, device: str | None) -> Runner:
 
     def drive(network: Any, **inputs: mx.array) -> dict[str, mx.array]:
         if ENCODED not in inputs:
-            encoded, _ = network.encoder(inputs["feats"])
-            return ({CTC_OUTPUT: getattr(network, ctc_head)(encoded)} if config.ctc else {}) | {ENCODED: encoded}
+            encoded, lengths = network.encoder(inputs["feats"])
+            scores = {CTC_OUTPUT: getattr(network, ctc_head)(encoded)} if config.ctc else {}
+            return scores | {ENCODED: encoded, FRAME_COUNTS: lengths}
         # Its LSTM takes a batch for its steps, and so is right only for one token of one item, as it decodes.
         items = []
         for item in range(len(inputs["targets"])):

@@ -269,7 +269,6 @@ def read_config(top: Section, tokenizer: Tokenizer) -> NemoConfig:
         top.section("aux_ctc").mark("read", "decoding")
     if top.has("adapters"):
         raise top.unimplemented("adapters", "NeMo's adapters")
-    _check_pieces(top, "labels", tokenizer)
     pieces = len(tokenizer.model.pieces)
     config = Config(features, encoder, pieces, transducer is None or top.has("aux_ctc"), transducer, tokenizer)
     named = top.read("target", str, "").rpartition(".")[2]
@@ -280,6 +279,6 @@ def read_config(top: Section, tokenizer: Tokenizer) -> NemoConfig:
         )
     has_dropout = bool(transducer and top.section("joint").section("jointnet").is_on("dropout"))
     notes = _remarks(top)
-    top.mark("read", "sample_rate", "model_defaults")
+    top.mark("read", "sample_rate", "model_defaults", "labels")  # change_vocabulary leaves the old labels
     top.mark("inert", *_OF_TRAINING)
     return NemoConfig(config, has_dropout, assumptions, notes)

@@ -15,6 +15,7 @@ _NEEDED: Tree = {
     "preprocessor": {"dither": 1e-5, "pad_to": 0},
     "encoder": {"pos_emb_max_len": 5000},
     "decoding": {"strategy": "greedy_batch", "greedy": {}},
+    "validation_ds": {"manifest_filepath": None},
 }
 """Keys that change no result, and that a reader asks for."""
 

@@ -27,7 +27,8 @@ from portamento.tensors import Checkpoint, Shape
 SETTINGS: dict[str, Any] = {"head": Head, "max_symbols": Depth}
 TOKENIZER_KEYS = {"model_path": MODEL_FILE, "vocab_path": "vocab.txt", "spe_tokenizer_vocab": "tokenizer.vocab"}
 
-_FLOAT32_ROUNDING, _BFLOAT16_ROUNDING = 1e-5, 2**-7  # of a table's largest value
+_FLOAT32_ROUNDING = 1e-5  # of a table's largest value
+_BFLOAT16_ROUNDING = 2**-8  # of each value
 
 
 def config_path(checkpoint: Checkpoint, layout: str, load_options: LoadOptions) -> Path | None:
@@ -168,14 +169,19 @@ def _table_notes(model: Model) -> list[str]:
     for name, wanted in ((WINDOW, features.window()), (FILTERS, features.filters())):
         if name not in model.checkpoint:
             continue
-        off = np.abs(model.checkpoint[name].read().astype(np.float64) - wanted).max() / wanted.max()
-        if not off <= _BFLOAT16_ROUNDING:
+        beyond_float32 = (
+            np.abs(model.checkpoint[name].read().astype(np.float64) - wanted) - _FLOAT32_ROUNDING * wanted.max()
+        )
+        if not (beyond_float32 <= _BFLOAT16_ROUNDING * wanted).all():
             raise PortamentoError(
-                f"{name} is not the table that the config's preprocessor describes: it is off by {off:.0%}",
+                f"{name} is not the table that the config's preprocessor describes",
                 "The config disagrees with the weights. Check its window, sample_rate, lowfreq and highfreq.",
             )
-        if off > _FLOAT32_ROUNDING:
-            notes.append(f"{name} was rounded, by up to {off:.2%}. NeMo uses it so, and Portamento the exact table.")
+        if (beyond_float32 > 0).any():
+            notes.append(
+                f"{name} was rounded to half precision, which changes NeMo's own features and can change its text. "
+                "Portamento and the other runtimes use the exact table."
+            )
     return notes
 
 

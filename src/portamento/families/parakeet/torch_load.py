@@ -14,7 +14,7 @@ from portamento.backends.torch.runner import TorchRunner, to_torch
 from portamento.errors import PortamentoError, some
 from portamento.families.parakeet import transformers_config
 from portamento.families.parakeet.config import COUNTER, CTC_HEAD, EMBEDDING, JOINT_HEAD, LSTM, SUBSAMPLING, Config
-from portamento.families.parakeet.driving import CTC_OUTPUT, auxiliary_outputs
+from portamento.families.parakeet.driving import CTC_OUTPUT, FRAME_COUNTS, auxiliary_outputs
 from portamento.families.parakeet.layouts import MLX, TRANSFORMERS
 from portamento.families.parakeet.torch_net import Parakeet, real_frames
 from portamento.formats.text import read_settings
@@ -102,9 +102,10 @@ def _drive_stand_in(network: Parakeet, **inputs: Tensor) -> State:
 def _drive_transformers(network: Any, **inputs: Tensor) -> State:
     if ENCODED not in inputs:
         mask = real_frames(inputs["feats_lengths"], inputs["feats"].shape[1]).long()
-        encoded = network.encoder(inputs["feats"], attention_mask=mask).last_hidden_state
+        result = network.encoder(inputs["feats"], attention_mask=mask)
+        encoded, lengths = result.last_hidden_state, result.attention_mask.sum(dim=1)
         scores = {CTC_OUTPUT: network.ctc_head(encoded).log_softmax(dim=-1)} if hasattr(network, "ctc_head") else {}
-        return scores | {ENCODED: encoded}
+        return scores | {ENCODED: encoded, FRAME_COUNTS: lengths}
     decoder = network.decoder
     predicted, (h, c) = decoder.lstm(decoder.embedding(inputs["targets"]), (inputs["h"], inputs["c"]))
     heard = network.encoder_projector(inputs[ENCODED])[:, :, None]

@@ -131,14 +131,14 @@ class Conformer(nn.Module):
         self.pre_encode = Subsampling(sizes, mels)
         self.layers = nn.ModuleList(Block(sizes) for _ in range(sizes.layers))
 
-    def forward(self, feats: Tensor, lengths: Tensor) -> Tensor:
-        """From (batch, frames, mels) to (batch, fewer frames, width)."""
+    def forward(self, feats: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """From (batch, frames, mels) to (batch, fewer frames, width), with each item's frames."""
         x, lengths = self.pre_encode(feats, lengths)
         x = x * self.scale
         positions, real = relative_positions(x), real_frames(lengths, x.shape[1])
         for layer in self.layers:
             x = layer(x, positions, real)
-        return x
+        return x, lengths
 
 
 class CtcHead(nn.Module):
@@ -196,6 +196,6 @@ class Parakeet(nn.Module):
             self.joint = Joint(config.transducer, width, labels)
 
     def forward(self, feats: Tensor, feats_lengths: Tensor) -> dict[str, Tensor]:
-        encoded = self.encoder(feats, feats_lengths)
+        encoded, lengths = self.encoder(feats, feats_lengths)
         scores = {"ctc_log_probs": self.ctc_decoder(encoded)} if self.ctc_decoder else {}
-        return scores | {"encoder_out": encoded}
+        return scores | {"encoder_out": encoded, "encoder_lengths": lengths}

@@ -1,6 +1,6 @@
 """Read and write the JSON files of transformers' ParakeetForCTC, ParakeetForRNNT and ParakeetForTDT."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,10 +15,11 @@ from portamento.families.parakeet.nemo_config import MOST_SYMBOLS, Depth, Durati
 from portamento.families.parakeet.sections import NotImplementedHere, Section
 from portamento.families.parakeet.tokenizer import MODEL_FILE, Tokenizer
 from portamento.formats.text import read_bytes, read_settings
-from portamento.model import Assumption, Divergence, Stated
+from portamento.model import Assumption, Stated
 from portamento.speech.nemo_mel import NemoMel
 
 CONFIG, GENERATION, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
+PROCESSOR = "processor_config.json"
 CLASSES = {"parakeet_ctc": "ParakeetForCTC", "parakeet_rnnt": "ParakeetForRNNT", "parakeet_tdt": "ParakeetForTDT"}
 
 _OF_TRAINING = ("dropout", "dropout_positions", "layerdrop", "activation_dropout", "attention_dropout")
@@ -138,7 +139,7 @@ def read_config(folder: Path, path: Path) -> TransformersConfig:
     tokenizer, files = _tokenizer(folder, labels, blank, is_ctc)
     config = Config(NemoMel(mels), encoder, labels - 1, is_ctc, transducer, tokenizer)
     found = TransformersConfig(config, [path, *files], list(top.stated(path.name)))
-    others = (GENERATION, TOKENIZER_CONFIG, "special_tokens_map.json", "processor_config.json")
+    others = (GENERATION, TOKENIZER_CONFIG, "special_tokens_map.json", PROCESSOR)
     found.files += [folder / name for name in others if (folder / name).is_file()]
     if (preprocessor := find_preprocessor(folder)) is None:
         reason = "the folder has no preprocessor's config"
@@ -153,23 +154,7 @@ def read_config(folder: Path, path: Path) -> TransformersConfig:
     return found
 
 
-def generation_defects(folder: Path, config: Config) -> Iterator[Divergence]:
-    """What makes `generate` crash, or write another text than the network decides on."""
-    head = config.transducer
-    if head is None:
-        return
-    stated = optional_settings(folder / GENERATION) or optional_settings(folder / CONFIG)
-    wanted = _generation(config, head)
-    for key in ("decoder_start_token_id", "suppress_tokens"):
-        if (stated.get(key) or None) != wanted.get(key):
-            evidence = f"{GENERATION} has {key} {stated.get(key)}, and `generate` needs {wanted.get(key)}."
-            yield Divergence("decoding", "other decoding settings", f"Set {key} in {GENERATION}.", (evidence,))
-    if not head.durations_are_indices:
-        evidence = f"transformers takes a duration's index for its value, and these are {list(head.durations)}."
-        yield Divergence("decoding", "other decoding settings", "Keep this model in NeMo or MLX.", (evidence,))
-
-
-def _generation(config: Config, head: TransducerHead) -> dict[str, Any]:
+def generation_settings(config: Config, head: TransducerHead) -> dict[str, Any]:
     blank, logits = config._tokenizer.blank, config.pieces + 1 + len(head.durations)
     # Without an end token, a batch's shorter item goes on writing. This one is never written.
     settings: dict[str, Any] = {"decoder_start_token_id": blank, "pad_token_id": blank, "eos_token_id": logits}
@@ -238,6 +223,6 @@ def companions(config: Config) -> Mapping[str, dict[str, Any]]:
         tokenizer_json.NAME: described,
         TOKENIZER_CONFIG: tokenizer | processor,
         "preprocessor_config.json": extractor | processor,
-        "processor_config.json": processor | decoding,
+        PROCESSOR: processor | decoding,
     }
-    return files | ({GENERATION: _generation(config, config.transducer)} if config.transducer else {})
+    return files | ({GENERATION: generation_settings(config, config.transducer)} if config.transducer else {})

@@ -1,5 +1,6 @@
 """A matrix that has some of the reference's rows and not others, where the probe reads only the right ones."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +14,7 @@ from portamento.verification.layers import Comparison
 from portamento.verification.pairing import kind_of
 from portamento.verification.weights.unreached import moves_an_output, plain_runs
 
+_GATES = re.compile(r"weight_(ih|hh)_l\d")
 _COLUMNS = 8  # enough to tell that two rows are the same one
 
 
@@ -90,6 +92,9 @@ def unseen_rows(comparison: Comparison, reference: Tensors, extra: Tensors) -> D
 
     for name, tensor in extra.items():
         overlap = next(overlaps(tensor), None)
+        # Libraries order a recurrent layer's gates in their own ways, and any input reads all their rows.
+        if overlap and (_GATES.search(name) or _GATES.search(overlap.source)):
+            continue
         if overlap and (fault := _fault(comparison, name, tensor.read(), reference[overlap.source].read(), overlap)):
             return fault
     return None

@@ -1,9 +1,12 @@
 """NeMo's graphs in a consumer's folder, ours or anyone's, as something to run and verify."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from portamento.backends.onnx.artifact import OnnxArtifact
 from portamento.backends.onnx.export import Export
@@ -11,11 +14,13 @@ from portamento.backends.onnx.graph_set import GraphSet
 from portamento.backends.onnx.interface import ANY, Interface, floats, integers, interface_faults
 from portamento.backends.onnx.wiring import Declared
 from portamento.families.parakeet import driving, own_features
-from portamento.families.parakeet.config import FAMILY, Config
+from portamento.families.parakeet.config import FAMILY, LSTM, Config
+from portamento.families.parakeet.layouts import split_like
 from portamento.families.parakeet.onnx.account import ParakeetAudit
 from portamento.families.parakeet.onnx.consumers import SHERPA, AsLoaded, as_loaded
 from portamento.families.parakeet.onnx.drive import GraphsRunner
 from portamento.model import Account, Artifact, Canonical, Divergence, Expected, LoadedModel, Setting
+from portamento.tensors import Held, Tensors
 
 _OPSET = 17
 
@@ -58,12 +63,16 @@ class ParakeetGraphs(GraphSet):
         found = self._loaded
         runner = GraphsRunner(self.runners(device, threads))
         is_ctc = found.rules is None
-        loaded = driving.loaded_model(runner, found.features, found.factor, found.vocabulary, found.rules, is_ctc)
+        loaded = driving.loaded_model(
+            runner, found.features, found.factor, found.vocabulary, found.rules, is_ctc, found.own_limit
+        )
         own = own_features.of_sherpa(found.features, not is_ctc) if self._target == SHERPA else None
         return replace(loaded, own_features=own)
 
     def settings(self) -> Mapping[str, Setting]:
-        return driving.decoding_settings(self._loaded.factor, self._loaded.rules)
+        found = self._loaded
+        settings = driving.decoding_settings(found.factor, found.rules)
+        return settings | {driving.FACTOR: replace(settings[driving.FACTOR], presumed=not found.factor_is_stated)}
 
     def defects(self) -> Sequence[Divergence]:
         return self._loaded.defects
@@ -72,14 +81,24 @@ class ParakeetGraphs(GraphSet):
         is_anyones = not self.export.record and len(self.export.files) == 1
         return OnnxArtifact(self.export.first) if is_anyones else self
 
+    def _second_biases(self) -> Tensors:
+        """The LSTM's biases for its state, as torch would hold them."""
+        found: Tensors = {}
+        for name, tensor in self.weights().items():
+            if (layer := re.fullmatch(rf".*/{LSTM}\.(\d+)\.B", name)) and tensor.size % 8 == 0:
+                into, out, forget, cell = tensor.read().reshape(8, -1)[4:]
+                found[f"{LSTM}.lstm.bias_hh_l{layer[1]}"] = Held(np.concatenate([into, forget, cell, out]))
+        return found
+
     def account(self, source: Canonical) -> Account | None:
         if source.family != FAMILY or source.config.heads != self.heads or not self.as_exported:
             return None
+        tensors = split_like(source.tensors, self._second_biases())
         expected: list[Expected] = []
         left_out: list[str] = []
         faults: list[Divergence] = []
         for file in self.export.files:
-            audit = self.audit(file, source.tensors)
+            audit = self.audit(file, tensors)
             ParakeetAudit(audit, source.config).file()
             expected += audit.expected
             left_out += audit.left_out

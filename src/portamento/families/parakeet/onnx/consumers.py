@@ -7,14 +7,14 @@ from typing import Any
 
 from portamento.backends.onnx.export import Export
 from portamento.backends.onnx.wiring import Wiring
-from portamento.errors import PortamentoError
+from portamento.errors import PortamentoError, some
 from portamento.families.companions import optional_settings
 from portamento.families.parakeet.nemo_config import MOST_SYMBOLS, Depth, Size
 from portamento.families.parakeet.tokenizer import BLANK, vocabulary_of
 from portamento.formats.text import read_text, split_lines
 from portamento.model import Divergence, Vocabulary
 from portamento.model.facts import typed
-from portamento.model.transducer import TransducerRules
+from portamento.model.transducer import OwnLimit, TransducerRules
 from portamento.speech.nemo_mel import NemoMel
 
 ONNX_ASR, SHERPA = "onnx", "sherpa-onnx"
@@ -26,7 +26,11 @@ FILES = {
 }
 TABLES = {ONNX_ASR: "vocab.txt", SHERPA: "tokens.txt"}
 
-_SHERPA_TDT_SYMBOLS = 5
+_SHERPA_TDT_SYMBOLS, _SHERPA_RNNT_SYMBOLS = 5, 10
+_BOUND_BY_NAME = (
+    *("encoder_outputs", "targets", "target_length", "input_states_1", "input_states_2"),
+    *("outputs", "output_states_1", "output_states_2"),
+)
 
 
 @dataclass
@@ -35,6 +39,8 @@ class AsLoaded:
     factor: int
     vocabulary: Vocabulary | None
     rules: TransducerRules | None
+    own_limit: OwnLimit | None = None
+    factor_is_stated: bool = True
     defects: list[Divergence] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -79,8 +85,6 @@ def _rules(
             f"Copy its {' or '.join(TABLES.values())} beside it, or give that with --vocab FILE.",
         )
     labels, logits = len(vocabulary.tokens), _declared_length(joint.outputs, 0, -1, joint_file)
-    if labels > logits:
-        raise PortamentoError(f"the table has {labels} labels, and {joint_file} gives {logits}", "Use its own table.")
     layers, width = (_declared_length(predictor.inputs, -1, axis, "the decoder") for axis in (0, 2))
     durations = () if is_tdt is False else tuple(range(logits - labels))
     return TransducerRules(labels, vocabulary.blank, (layers, width), durations, most_symbols)
@@ -89,22 +93,29 @@ def _rules(
 def _in_onnx_asr(export: Export, wirings: Mapping[str, Wiring], vocabulary: Vocabulary | None) -> AsLoaded:
     path = export.folder / "config.json"
     config = optional_settings(path)
-    if not config and export.record:  # the graph was copied by itself, and its caller supplies these
+    is_missing = not config
+    if is_missing:  # the graphs are still the model, for a caller who supplies these
         mels = _declared_length(next(iter(wirings.values())).inputs, 0, 1, export.first.path.name)
         config = {"features_size": mels, "subsampling_factor": export.record.get("subsampling_factor", 8)}
     mels = typed(config.get("features_size", 80), Depth, f"features_size in {path}")
     factor = typed(config.get("subsampling_factor", 8), Size, f"subsampling_factor in {path}")
     found = AsLoaded(NemoMel(mels), factor, vocabulary, None)
+    found.factor_is_stated = not is_missing or bool(export.record)
+    if is_missing and (mels, factor) != (80, 8):
+        lack = f"onnx-asr needs a {path.name} with features_size {mels} and the subsampling_factor, and there is none."
+        if export.record:
+            found.defects.append(_defect(path.name, lack))
+        else:
+            found.notes.append(lack)
     kind = str(config.get("model_type") or "")
     if len(wirings) > 1:
         most_symbols = typed(config.get("max_tokens_per_step", MOST_SYMBOLS), Depth, f"max_tokens_per_step in {path}")
         found.rules = _rules(wirings, vocabulary, kind.endswith("tdt") if kind else None, most_symbols)
+        file, joint = list(wirings.items())[-1]
+        if unbound := [name for name in _BOUND_BY_NAME if name not in joint.inputs | joint.outputs]:
+            found.defects.append(_defect(file, f"onnx-asr goes by names, and it lacks {some(unbound)}."))
     if kind and kind.endswith("ctc") != (len(wirings) == 1):
         found.defects.append(_defect(path.name, f"Its model_type is {kind}, which has other graphs than these."))
-    if vocabulary and BLANK not in vocabulary.tokens:
-        found.defects.append(
-            _defect(TABLES[ONNX_ASR], f"onnx-asr knows the blank by the name {BLANK}, which it lacks.")
-        )
     return found
 
 
@@ -124,9 +135,10 @@ def _in_sherpa(export: Export, wirings: Mapping[str, Wiring], vocabulary: Vocabu
         layers, width = rules.state_shape
         wanted |= {"vocab_size": rules.labels - 1, "pred_rnn_layers": layers, "pred_hidden": width}
         wanted |= {"feat_dim": mels} if "feat_dim" in metadata else {}
-        if rules.durations and most_symbols != _SHERPA_TDT_SYMBOLS:
-            note = f"sherpa-onnx lets a TDT write {_SHERPA_TDT_SYMBOLS} tokens on one frame, and this one may write"
-            found.notes.append(f"{note} {most_symbols}.")
+        found.own_limit = OwnLimit(SHERPA, _SHERPA_TDT_SYMBOLS if rules.durations else _SHERPA_RNNT_SYMBOLS)
+        if "tdt" in metadata.get("url", "") and not rules.durations:
+            found.defects.append(_defect(file, "Its url has the letters tdt, and its joint gives no durations."))
+    wanted |= {"is_giga_am": 0} if "is_giga_am" in metadata else {}  # another model's features
     for key, value in wanted.items():
         if metadata.get(key) != str(value):
             found.defects.append(_defect(file, f"Its metadata has {key} {metadata.get(key)}, not {value}."))
@@ -134,4 +146,14 @@ def _in_sherpa(export: Export, wirings: Mapping[str, Wiring], vocabulary: Vocabu
 
 
 def as_loaded(target: str, export: Export, wirings: Mapping[str, Wiring], table: Path | None) -> AsLoaded:
-    return (_in_onnx_asr if target == ONNX_ASR else _in_sherpa)(export, wirings, _vocabulary(table))
+    vocabulary = _vocabulary(table)
+    found = (_in_onnx_asr if target == ONNX_ASR else _in_sherpa)(export, wirings, vocabulary)
+    if vocabulary is None:
+        return found
+    file, last = list(wirings.items())[-1]
+    labels, logits = len(vocabulary.tokens), _declared_length(last.outputs, 0, -1, file)
+    if labels > logits or (labels < logits and found.rules is None):
+        raise PortamentoError(f"{table} has {labels} labels, and {file} gives {logits}", "Use the model's own table.")
+    if BLANK not in vocabulary.tokens and (target == ONNX_ASR or found.rules is None):
+        found.defects.append(_defect(TABLES[target], f"The blank is known by the name {BLANK}, which it lacks."))
+    return found

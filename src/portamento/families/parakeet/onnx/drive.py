@@ -6,7 +6,7 @@ import numpy as np
 
 from portamento.backends.onnx.runner import OnnxRunner
 from portamento.backends.onnx.several import SeveralGraphs
-from portamento.families.parakeet.driving import CTC_OUTPUT
+from portamento.families.parakeet.driving import CTC_OUTPUT, FRAME_COUNTS
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Tap
 from portamento.model.transducer import ENCODED
 from portamento.tensors import Array
@@ -38,7 +38,7 @@ class GraphsRunner(SeveralGraphs):
             return {}
         if len(self._files) == 1:
             return {CTC_OUTPUT: results[0]}
-        return {ENCODED: results[0].swapaxes(1, 2), "encoded_lengths": results[-1]}
+        return {ENCODED: results[0].swapaxes(1, 2), FRAME_COUNTS: results[-1]}
 
     def _decoded(self, inputs: Arrays, tap: Tap | None, overrides: Overrides) -> Arrays:
         targets, heard = inputs["targets"], inputs[ENCODED].swapaxes(1, 2)

@@ -12,6 +12,7 @@ from portamento.backends.onnx.export import common_record, save_graphs
 from portamento.backends.onnx.layers import Precision
 from portamento.backends.onnx.quantise import CPU_NOTES, quantise, this_cpu
 from portamento.backends.onnx.runner import OnnxRunner
+from portamento.errors import PortamentoError
 from portamento.families.parakeet.choosing import chosen, learned
 from portamento.families.parakeet.config import Config
 from portamento.families.parakeet.onnx import graphs
@@ -22,6 +23,7 @@ from portamento.formats.reading import read_file
 from portamento.formats.scratch import Scratch
 from portamento.formats.text import json_text
 from portamento.measure.sensitivity import Choice
+from portamento.model import CannotRun
 from portamento.model.transducer import Transducer
 from portamento.speech.transducing import decide, forced
 from portamento.targets.graphs import calibration_feeds, lossy_scheme
@@ -97,7 +99,10 @@ def _choose_int8(job: Job, config: Config, tensors: Tensors, cpu: str) -> tuple[
         path = Path(folder, FILES[ONNX_ASR, "transducer"][1])
         graphs.decoder_joint(Network(config, tensors, Precision())).graph.save(path)
         transducer = Transducer(GraphsRunner({path.name: OnnxRunner(read_file(path))}), config.rules)
-        return quantise(build, feeds, TRANSDUCER, job.budget, cpu, partial(_along_the_exact_path, transducer))
+        try:
+            return quantise(build, feeds, TRANSDUCER, job.budget, cpu, partial(_along_the_exact_path, transducer))
+        except CannotRun as error:
+            raise PortamentoError(f"the model can't be run to measure int8: {error}", "Check its weights.") from error
 
 
 def plan(target: str, job: Job) -> Bundle:

@@ -103,7 +103,8 @@ class Network(Layers):
         reach = self.config.encoder.kernel // 2
         with self.graph.layer(path):
             value, gate = self.split(self.linear(f"{path}.pointwise_conv1", x), -1, 2)
-            x = value * gate.apply("Sigmoid") * keep
+            # onnxruntime's Sigmoid is exact only to 1e-7, and the norm after a shut gate may have a gain of 1,000.
+            x = value * keep / (gate.apply("Neg").apply("Exp") + 1.0)
             with self.graph.layer(depthwise := f"{path}.depthwise_conv"):
                 # onnxruntime runs a grouped Conv one tiny product at a time, which is slower than this.
                 taps = self.graph.constant(f"{depthwise}.taps", self.read(f"{depthwise}.weight")[:, 0].T)
