@@ -259,7 +259,9 @@ def test_an_archive_that_nemo_cant_restore_or_whose_filters_differ_is_no_port(ne
 
 def test_right_graphs_pass_beside_a_trace_an_mlx_model_and_as_the_reference(nemo, ported, tmp_path):
     graphs = ported("hybrid_rnnt", "onnx")
-    trace = portamento.trace(nemo("hybrid_rnnt"), tmp_path / "a.safetensors", vary="none").output
+    trace = portamento.trace(
+        nemo("hybrid_rnnt"), tmp_path / "a.safetensors", vary="none", settings={"head": "transducer"}
+    ).output
     for pair in ((trace, graphs), (ported("hybrid_rnnt", "mlx"), graphs), (graphs, nemo("hybrid_rnnt"))):
         verdict = portamento.verify(*pair, vary="none")
         assert verdict, verdict.first_divergence

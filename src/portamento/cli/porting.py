@@ -36,7 +36,7 @@ def convert(
         Option(
             "--to",
             metavar="TARGET",
-            help="A library: transformers, torchaudio, flax, wenet, paddle, diffusers, ace-step, openai-whisper. "
+            help="A library: transformers, torchaudio, flax, wenet, paddle, diffusers, ace-step, openai-whisper, nemo. "
             "A runtime: onnx, sherpa-onnx, bpu, coreml, litert, ctranslate2, whisper-cpp, mlx. "
             "A container: safetensors, torch, npz, pdparams, msgpack.",
         ),
