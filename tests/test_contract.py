@@ -1,7 +1,10 @@
 """What holds for every family and every target."""
 
 import json
+import pathlib
+import pkgutil
 import re
+from importlib import import_module
 
 import pytest
 import tiny
@@ -27,6 +30,21 @@ SUITS = {
 }
 # These go through torch's exporters, which are slow, so tests/exporting runs them.
 EXPORTED = {"wav2vec2": {"litert"}, "library": {"onnx", "coreml", "litert"}}
+NOT_LOADED_HERE = {("acestep", "ace-step"), ("wenet", "bpu"), ("whisper", "onnx"), ("parakeet", "nemo")}
+
+
+def loaded_by(usage):
+    """Run the verdict's line, with the imports that a user would add."""
+    scope = {"pathlib": pathlib}
+    called = usage.partition("(")[0]
+    if called[0].isupper():
+        name = called.partition(".")[0]
+        scope[name] = getattr(import_module("diffusers" if name.startswith("Autoencoder") else "transformers"), name)
+    else:
+        pkgutil.resolve_name(called)
+        package = called.partition(".")[0]
+        scope[package] = import_module(package)
+    return eval(usage, scope)
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +85,8 @@ def test_a_port_is_verified_and_opens_again_or_the_targets_that_suit_are_listed(
     assert bool(result["layers"]) == runs and "--force" in refusal(*command)
     accounted = {name for entry in result["ledger"] for name in entry["sources"]}
     assert accounted == {tensor["name"] for tensor in cli_json("inspect", sources[family])["tensors"]}
+    if (family, target) not in NOT_LOADED_HERE:
+        assert loaded_by(result["usage"]) is not None
     if target in CONTAINERS:
         cli("diff", sources[family], output)
         return
@@ -78,7 +98,7 @@ def test_a_port_is_verified_and_opens_again_or_the_targets_that_suit_are_listed(
     if runs:
         assert cli_json("inspect", output)["record"] == json.loads(record)
         shown = cli("verify", sources[family], output, "--vary", "none").stdout.splitlines()
-        assert shown[-1] == "PASSED" and max(map(len, shown)) <= 80
+        assert shown[0] == "PASSED" and max(map(len, shown)) <= 80 and not any("x noise" in line for line in shown)
 
 
 @pytest.mark.parametrize(("family", "target"), [("wav2vec2", "flax"), ("wenet", "paddle"), ("library", "diffusers")])

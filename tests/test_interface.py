@@ -34,13 +34,13 @@ DECODE_FLAGS = f"--language --search --chunk-size --left-chunks {READ_FLAGS}"
 COMMANDS = {
     "inspect": f"--tensors --weights {READ_FLAGS}",
     "convert": "--to --recipe --average --option --dtype --shard-size --quantize --chunk-size --left-chunks "
-    f"--no-verify --force --budget --report --require --state --weights {PROBE_FLAGS}",
+    f"--no-verify --force --layers --budget --report --require --state --weights {PROBE_FLAGS}",
     "diff": "--weights --adapter --take",
-    "verify": f"--pairs --budget --report --require --state --fix --force --weights {PROBE_FLAGS}",
+    "verify": f"--pairs --layers --budget --report --require --state --fix --force --weights {PROBE_FLAGS}",
     "trace": f"-o --output --force --weights {PROBE_FLAGS}",
     "match": "-o --output --force --inputs --weights --take",
     "transcribe": DECODE_FLAGS,
-    "align": f"--text --text-file --format {READ_FLAGS}",
+    "align": f"--text --text-file --format --lines {READ_FLAGS}",
     "evaluate": f"--manifest --scheduler --workers {DECODE_FLAGS}",
     "lint": "--for",
 }

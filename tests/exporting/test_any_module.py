@@ -15,7 +15,6 @@ from torch.nn.utils import parametrizations
 
 import portamento
 from portamento.backends.onnx import routes
-from portamento.report.verdict import as_text
 
 CLASSES = """
 import torch
@@ -154,7 +153,7 @@ def test_a_wrong_candidate_gives_way_to_the_next_route_and_is_never_kept(project
     kept = (tmp_path / "out/model.onnx").read_bytes()
     monkeypatch.setattr(routes, "routes", lambda: [spoilt(quickest)])
     result = portamento.convert(project, "out", "onnx", inputs=inputs, force=True)
-    assert result.passed is False and result.output is None and "diverges at out" in as_text(result)
+    assert result.passed is False and result.output is None and "diverges at out" in str(result)
     assert (tmp_path / "out/model.onnx").read_bytes() == kept
 
 

@@ -93,7 +93,7 @@ def test_each_port_accounts_for_every_file_of_its_folder(sources, tmp_path, shor
 def test_the_terminal_and_the_json_say_it(source, tmp_path):
     put(source, "README.md", "pytorch_model.bin")
     arguments = ("--to", "flax", "--no-verify")
-    shown = " ".join(cli("convert", source, tmp_path / "a", *arguments).stdout.split())
+    shown = " ".join(cli("convert", source, tmp_path / "a", *arguments, "--layers").stdout.split())
     assert "copied: README.md" in shown and "in another format): pytorch_model.bin." in shown
     parts = cli_json("convert", source, tmp_path / "b", *arguments)["parts"]
     assert {"kind": "file", "name": "README.md", "action": "kept", "reason": ""} in parts

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 import portamento
 from benchmarks.weights import shaken
 from portamento.report.data import as_data
-from portamento.report.verdict import as_text
 from portamento.verification.faults.search import MOST_FAULTS
 
 FEATURES = torch.randn(2, 6, 30, generator=torch.Generator().manual_seed(1))
@@ -118,7 +117,7 @@ def test_the_operation_is_the_planted_line_in_the_result_the_terminal_and_the_re
     for side, kind, mode in (("reference", Front, "reflect"), ("port", ZeroPadded, "constant")):
         place = {"name": "pad", "file": __file__, "line": line_of(kind, "F.pad")}
         assert found[side].pop("arguments")["mode"] == mode and found[side] == place
-    assert any('pad(mode="reflect")' in row and 'pad(mode="constant")' in row for row in as_text(verdict).splitlines())
+    assert any('pad(mode="reflect")' in row and 'pad(mode="constant")' in row for row in str(verdict).splitlines())
     assert "return F.pad(x, (2, 2), mode=&#34;constant&#34;)" in (tmp_path / "report.html").read_text()
 
 

@@ -108,11 +108,6 @@ def test_a_language_is_given_by_its_name_too(port, shared):
     assert "州市" in cli_json("transcribe", port, clip, "--language", "Chinese")["results"][0]["text"]
 
 
-def test_a_wrong_path_is_refused_before_any_file_is_transcribed(port, tmp_path, monkeypatch):
-    monkeypatch.delattr(Dictation, "transcribe")
-    assert "no such file" in refusal("transcribe", port, PROBE_FILE, tmp_path / "absent.wav")
-
-
 @pytest.mark.parametrize("to", ["transformers", "openai-whisper", "ctranslate2", "whisper-cpp", "onnx", "sherpa-onnx"])
 def test_a_text_that_a_runtime_cuts_short_gets_a_note(narrow_whisper, tmp_path, to):
     """A random model never ends its text, so each runtime runs into its own limit."""

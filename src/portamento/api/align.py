@@ -50,7 +50,8 @@ def align(source: Place, audio: Place, text: str, load_options: LoadOptions, ada
         )
     listener = Listener(model)
     assert model.vocabulary is not None
-    spelled, stretches = spell(text, model.vocabulary), []
+    spelled = spell(text, model.vocabulary)
+    stretches = []
     with Spool() as spool, progress.task("Aligning", seconds) as advance:
         for part in listener.frames(Path(audio)):
             stretches.append(spool.keep(part["log_probs"]))
@@ -58,7 +59,9 @@ def align(source: Place, audio: Place, text: str, load_options: LoadOptions, ada
         words = align_words(
             lambda: (one.read() for one in stretches), spelled, model.vocabulary.blank, listener.frame_seconds
         )
-    notes = [f"The model's labels can't spell {some(spelled.skipped)}, which got no times."] * bool(spelled.skipped)
+    notes = []
+    if spelled.skipped:
+        notes.append(f"The model's labels can't spell {some(spelled.skipped)}, which got no times.")
     if adapter:
         notes += artifact.notes
     return Alignment(str(audio), seconds, words, list(model.assumptions), notes)

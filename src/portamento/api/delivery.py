@@ -21,6 +21,7 @@ from portamento.room import require_disk
 from portamento.sources.adapter_files import AdapterFiles
 from portamento.sources.classes import showing_tracebacks
 from portamento.sources.source import Place
+from portamento.targets.usage import usage_of
 from portamento.tensors.dtypes import FLOAT32
 from portamento.verification.probe import Probe
 from portamento.verification.verdict import Level
@@ -49,8 +50,8 @@ class Delivery:
                 if request.verify:
                     check_written(planned, stage.path, probe, request.budget)
                     result.conclude(self.required)
-                self._keep(stage, result, opened)
-        write_report(self.report, result, result.ledger)
+                self._keep(stage, result, opened, planned.usage)
+        write_report(self.report, result)
         return result
 
     def of_export(self, source: ExportSource, request: ExportRequest, probe: Probe) -> Conversion:
@@ -62,20 +63,21 @@ class Delivery:
                 result.conclude(self.required)
             if result.passed is not False:
                 self._check_place(stage)
-            self._keep(stage, result, source.opened)
-        write_report(self.report, result, result.ledger)
+            self._keep(stage, result, source.opened, request.runtime.usage)
+        write_report(self.report, result)
         return result
 
     def _check_place(self, stage: Stage) -> None:
         stage.check()
         check_report_beside(self.report, self.output, stage.path)
 
-    def _keep(self, stage: Stage, result: Conversion, opened: Sequence[Opened]) -> None:
+    def _keep(self, stage: Stage, result: Conversion, opened: Sequence[Opened], usage: str) -> None:
         if result.passed is False:
             return
         if stage.path.is_dir():
             write_record(stage.path, as_data(result), opened, self.rules, self.adapter)
         stage.commit()
         result.output = self.output
+        result.usage = usage_of(usage, self.output)
         if stage.kept:
             result.notes.append(f"Kept in {self.output}, and not part of this port: {some(stage.kept, 8)}.")

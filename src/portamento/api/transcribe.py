@@ -1,17 +1,19 @@
 """`transcribe`."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from portamento import progress
-from portamento.model import Assumption, LoadOptions
+from portamento.errors import MissingExtra, PortamentoError, some, within_memory
+from portamento.model import Assumption, CannotRun, LoadOptions
 from portamento.sources.adapter_files import find_adapter
 from portamento.sources.artifacts import open_artifact
 from portamento.sources.hearing import Decoding, open_transcriber
 from portamento.sources.named import refuse_class
 from portamento.sources.source import Place
-from portamento.speech.audio import stored_rate
+from portamento.speech.folders import Listing, list_recordings
 from portamento.speech.listen import Search
 
 
@@ -22,11 +24,19 @@ class Said:
 
 
 @dataclass(frozen=True)
+class Failed:
+    audio: str
+    error: str
+    advice: list[str]
+
+
+@dataclass(frozen=True)
 class Transcription:
     results: list[Said]
+    failed: list[Failed]
     assumptions: list[Assumption]
     notes: list[str]
-    """About the adapter, if one was given, and about any text that may be cut short."""
+    """About files that were passed over, the adapter, and any text that may be cut short."""
 
 
 def transcribe(
@@ -39,18 +49,50 @@ def transcribe(
     language: str | None = None,
     adapter: Place | None = None,
 ) -> Transcription:
+    """A folder stands for the recordings in it. One that can't be transcribed is listed, and the others go on."""
     refuse_class(source, "transcribe")
+    paths, notes = _recordings(audio)
     decoding = Decoding(search, chunk_size, left_chunks, language)
     artifact = open_artifact(source, load_options, adapter=find_adapter(adapter))
     transcriber = open_transcriber(artifact, str(source), decoding)
-    for path in audio:
-        stored_rate(Path(path))  # a wrong path is refused now, and not after the hours that the others take
-    results = []
-    notes = list(artifact.notes) if adapter else []
-    with progress.task("Transcribing", len(audio)) as advance:
-        for path in audio:
-            written = transcriber.transcribe(Path(path))
-            results.append(Said(str(path), written.text))
-            notes += [f"{path}: {note}" for note in written.notes]
+    if adapter:
+        notes += artifact.notes
+    results, failed = [], []
+    with progress.task("Transcribing", len(paths)) as advance:
+        for path in paths:
+            try:
+                with within_memory():
+                    _refuse_empty_folder(Path(path))
+                    written = transcriber.transcribe(Path(path))
+            except MissingExtra:
+                raise
+            except PortamentoError as error:
+                failed.append(Failed(str(path), error.problem, list(error.advice)))
+            except (CannotRun, OSError) as error:
+                failed.append(Failed(str(path), f"{path} can't be transcribed ({error})", ["Check that it plays."]))
+            else:
+                results.append(Said(str(path), written.text))
+                notes += [f"{path}: {note}" for note in written.notes]
             advance(1)
-    return Transcription(results, list(transcriber.assumptions), notes)
+    return Transcription(results, failed, list(transcriber.assumptions), notes)
+
+
+def _recordings(audio: Sequence[Place]) -> tuple[list[Place], list[str]]:
+    """With notes on what else the folders hold. A folder with no recording stays, to be refused in its turn."""
+    paths: list[Place] = []
+    notes = []
+    for given in audio:
+        listing = list_recordings(Path(given)) if os.path.isdir(given) else Listing()  # noqa: PTH112, it never raises
+        paths += listing.recordings or [given]
+        if listing.others:
+            names = some((path.relative_to(given) for path in listing.others), 8)
+            notes.append(f"Not taken for recordings, in {given}: {names}. Name one to have it transcribed.")
+    return paths, notes
+
+
+def _refuse_empty_folder(path: Path) -> None:
+    if os.path.isdir(path):  # noqa: PTH112
+        raise PortamentoError(
+            f"the folder {path} has no recordings, such as .wav, .flac, .mp3 or .mp4 files",
+            "Name the files one by one.",
+        )

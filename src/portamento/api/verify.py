@@ -10,7 +10,6 @@ from portamento.formats.staging import check_output, staged
 from portamento.mending import Mending
 from portamento.model import Assumption
 from portamento.report.files import check_report, check_report_beside, read_pairs, write_report
-from portamento.report.verdict import as_text, headline
 from portamento.sources.adapter_files import find_adapter
 from portamento.sources.classes import showing_tracebacks
 from portamento.sources.named import Weights, meant_beside, open_model, refuse_idle_settings, with_classes
@@ -103,7 +102,7 @@ def assert_same(reference: Any, port: Any, inputs: Any = None, **options: Any) -
     __tracebackhide__ = True
     verdict = verify(reference, port, inputs, **options)
     if not verdict.passed:
-        raise AssertionError(f"{headline(verdict)}\n\n{as_text(verdict)}")
+        raise AssertionError(str(verdict))
     return verdict
 
 

@@ -77,8 +77,8 @@ def match(
     """Work out the recipe that turns A into B, from two saves of one model, or a class and its untrained twin."""
     with working(as_json):
         from portamento.errors import some
+        from portamento.report.proof import headline
         from portamento.report.text import count, section
-        from portamento.report.verdict import headline
 
         found = portamento.match(a, b, output, inputs, force=force, weights=weights, take=take)
     if as_json:

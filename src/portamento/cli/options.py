@@ -56,6 +56,7 @@ Require = Annotated[
 ]
 Budget = Annotated[float | None, _flag("--budget", "FRACTION", "What a lossy port may cost.", _CHECK, min=0)]
 Report = Annotated[Path | None, _flag("--report", "FILE.html", "Also write the verdict as one page.", _CHECK)]
+Layers = Annotated[bool, Option("--layers", help="Print every layer, and all that was run.", rich_help_panel=_CHECK)]
 Pairs = Annotated[Path | None, _flag("--pairs", "FILE", "Layers to compare: YAML of reference: port.", _CHECK)]
 ChunkSize = Annotated[int | None, Option("--chunk-size", metavar="N", help="Stream, N output frames at a time.")]
 LeftChunks = Annotated[int | None, Option("--left-chunks", metavar="N", help="Chunks of context; -1 for all.")]

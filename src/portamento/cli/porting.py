@@ -14,16 +14,13 @@ from portamento.cli.session import DIFFERS, print_json, terminal, working
 from portamento.errors import PortamentoError
 
 
-def _conclude(verdict: Any, as_json: bool, last_line: str = "") -> None:
-    from portamento.report.text import plain
+def _conclude(verdict: Any, as_json: bool, layers: bool) -> None:
     from portamento.report.verdict import print_verdict
 
     if as_json:
         print_json(verdict)
     else:
-        print_verdict(terminal(), verdict, getattr(verdict, "ledger", ()), getattr(verdict, "quantisation", None))
-        if last_line:
-            terminal().print(plain(last_line), soft_wrap=True)
+        print_verdict(terminal(), verdict, details=layers)
     if verdict.passed is False:
         raise typer.Exit(DIFFERS)
 
@@ -62,6 +59,7 @@ def convert(
     require: flags.Require = None,
     budget: flags.Budget = None,
     report: flags.Report = None,
+    layers: flags.Layers = False,
     weights: flags.Weights = None,
     adapter: flags.Adapter = None,
     take: flags.Take = None,
@@ -103,7 +101,7 @@ def convert(
             adapter=flags.one_adapter(adapter),
             **reading(take, config, vocab, settings),
         )
-    _conclude(result, as_json, f"Wrote {result.output}" if result.output else "Nothing was written.")
+    _conclude(result, as_json, layers)
 
 
 @app.command(epilog="Example: portamento verify model.pt ported --audio speech.wav")
@@ -122,6 +120,7 @@ def verify(
     require: flags.Require = None,
     budget: flags.Budget = None,
     report: flags.Report = None,
+    layers: flags.Layers = False,
     fix: flags.Fix = None,
     force: flags.Force = False,
     weights: flags.Weights = None,
@@ -155,7 +154,7 @@ def verify(
             adapter=flags.one_adapter(adapter),
             **reading(take, config, vocab, settings),
         )
-    _conclude(result, as_json)
+    _conclude(result, as_json, layers)
 
 
 @app.command(epilog="Example: portamento trace model.pt -o reference.safetensors")

@@ -63,12 +63,20 @@ def _stdout_kept_clean() -> Iterator[None]:
         os.close(kept)
 
 
-def _fail(error: PortamentoError, as_json: bool) -> typer.Exit:
+def print_error(error: PortamentoError) -> None:
     from portamento.report.text import plain
 
     print(plain(f"error: {error}").plain, file=sys.stderr)
+
+
+def _error_keys(error: PortamentoError) -> dict[str, Any]:
+    return {"error": error.problem, "advice": error.advice}
+
+
+def _fail(error: PortamentoError, as_json: bool) -> typer.Exit:
+    print_error(error)
     if as_json:
-        print(json.dumps({"error": error.problem, "advice": error.advice}))
+        print(json.dumps(_error_keys(error)))
     return typer.Exit(UNUSABLE)
 
 
@@ -103,10 +111,11 @@ def working(as_json: bool) -> Iterator[None]:
         raise _fail(PortamentoError(f"unexpected {first_line(error)}", advice), as_json) from error
 
 
-def print_json(result: Any) -> None:
+def print_json(result: Any, error: PortamentoError | None = None) -> None:
+    """`error` is for a command that ends with status 2, and has results all the same."""
     from portamento.report.data import as_data
 
-    print(json.dumps(as_data(result)))
+    print(json.dumps(as_data(result) | _error_keys(error) if error else as_data(result)))
 
 
 def terminal() -> Console:

@@ -1,14 +1,16 @@
 """The commands that run a model on speech for its own sake: transcribe, align and evaluate."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
+import typer
 from typer import Argument, Option
 
 from portamento.cli import options as flags
 from portamento.cli.app import app
 from portamento.cli.options import Source, reading
-from portamento.cli.session import print_json, terminal, working
+from portamento.cli.session import UNUSABLE, print_error, print_json, terminal, working
 from portamento.errors import PortamentoError
 
 _AUDIO = "Audio or video: WAV, FLAC, MP3, Ogg, M4A, MP4, WebM and more."
@@ -18,7 +20,7 @@ _MANIFEST = "JSON lines, CSV, TSV, wav.scp, lhotse cuts, or a LibriSpeech or Hug
 @app.command(epilog="Example: portamento transcribe facebook/wav2vec2-base-960h speech.flac")
 def transcribe(
     model: Source,
-    audio: Annotated[list[str], Argument(help=_AUDIO, show_default=False)],
+    audio: Annotated[list[str], Argument(help=f"{_AUDIO} Or a folder of them.", show_default=False)],
     language: flags.Language = None,
     search: flags.Search = "greedy",
     chunk_size: flags.ChunkSize = None,
@@ -40,11 +42,17 @@ def transcribe(
         heard = transcribe(model, audio, given, search, chunk_size, left_chunks, language, flags.one_adapter(adapter))
         section(terminal(), "Assumed", assumed(heard.assumptions))
         section(terminal(), "Notes", heard.notes)
+    errors = [PortamentoError(one.error, *one.advice) for one in heard.failed]
     if as_json:
-        print_json(heard)
-        return
-    for said in heard.results:
-        print(*([plain(said.audio)] if len(audio) > 1 else []), plain(said.text), sep="\t")
+        print_json(heard, errors[0] if errors else None)
+    else:
+        one_file = len(audio) == 1 and not os.path.isdir(audio[0])  # noqa: PTH112, it never raises
+        for said in heard.results:
+            print(plain(said.text) if one_file else f"{plain(said.audio)}\t{plain(said.text)}")
+    for error in errors:
+        print_error(error)
+    if errors:
+        raise typer.Exit(UNUSABLE)
 
 
 @app.command(epilog='Example: portamento align mms speech.wav --text "hello there" --format ctm')
@@ -53,7 +61,17 @@ def align(
     audio: Annotated[Path, Argument(help=_AUDIO, show_default=False)],
     text: Annotated[str | None, Option("--text", metavar="TEXT", help="What is said.")] = None,
     text_file: Annotated[Path | None, Option(metavar="FILE", help="The same, from a file.")] = None,
-    form: Annotated[Literal["json", "ctm", "srt", "textgrid"], Option("--format", case_sensitive=False)] = "json",
+    form: Annotated[
+        Literal["json", "ctm", "srt", "vtt", "textgrid"], Option("--format", case_sensitive=False)
+    ] = "json",
+    lines: Annotated[
+        bool | None,
+        Option(
+            "--lines/--no-lines",
+            help="Group the words into lines, as vtt does by default.",
+            show_default=False,
+        ),
+    ] = None,
     adapter: flags.Adapter = None,
     take: flags.Take = None,
     config: flags.Config = None,
@@ -65,25 +83,32 @@ def align(
     with working(as_json):
         from portamento.api.align import align
         from portamento.formats.text import read_text
+        from portamento.report import timings
         from portamento.report.text import assumed, plain, section
-        from portamento.report.timings import FORMATS
         from portamento.sources.source import load_options_of
+        from portamento.speech.captions import each_word, in_lines
 
         if (text is None) == (text_file is None):
             raise PortamentoError("align needs the words, once", "Give --text TEXT, or --text-file FILE.")
-        found = align(
-            model,
-            audio,
-            read_text(text_file) if text_file else text or "",
-            load_options_of(**reading(take, config, vocab, settings)),
-            flags.one_adapter(adapter),
-        )
+        if lines and form not in ("srt", "vtt"):
+            raise PortamentoError(f"--lines is for subtitles, and the format is {form}", "Add --format srt or vtt.")
+        text = read_text(text_file) if text_file else text or ""
+        given = load_options_of(**reading(take, config, vocab, settings))
+        found = align(model, audio, text, given, flags.one_adapter(adapter))
         section(terminal(), "Assumed", assumed(found.assumptions))
         section(terminal(), "Notes", found.notes)
     if as_json or form == "json":
         print_json(found)
+        return
+    if form == "ctm":
+        written = timings.ctm(audio.stem, found.words)
+    elif form == "textgrid":
+        written = timings.textgrid(found.words, found.seconds)
     else:
-        print(plain(FORMATS[form](audio.stem, found.words, found.seconds)), end="")
+        grouped = form == "vtt" if lines is None else lines
+        cues = in_lines(found.words, text, found.seconds) if grouped else each_word(found.words)
+        written = timings.vtt(cues) if form == "vtt" else timings.srt(cues)
+    print(plain(written), end="")
 
 
 @app.command(epilog="Example: portamento evaluate float int8 --manifest data.list")

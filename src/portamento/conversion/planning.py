@@ -51,6 +51,7 @@ class Planned:
     """What that is held to."""
     result: Conversion
     """So far."""
+    usage: str
 
 
 def parse_size(size: int | str | None) -> int | None:
@@ -149,4 +150,4 @@ def plan_conversion(
         source.checkpoints, model, target, bundle, plan.ledger, load_options, request.own_cards, source.adapted
     )
     result.notes += left_out_notes(result.parts)
-    return Planned(bundle, model, reference, result)
+    return Planned(bundle, model, reference, result, bundle.usage or target.usage)

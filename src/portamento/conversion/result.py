@@ -16,6 +16,8 @@ class Conversion(Verdict):
     quantisation: Choice | None = None
     output: Path | None = None
     """None if the port failed, and so was not kept."""
+    usage: str = ""
+    """A line of code that loads the output. Empty if there is no output, or no one line does."""
     ledger: list[Entry] = field(default_factory=list)
     parts: list[SourcePart] = field(default_factory=list)
     """What became of the source's files, metadata and settings. The notes name those that were left out."""

@@ -10,7 +10,8 @@ from rich.console import Console
 
 from portamento.errors import some
 from portamento.model import Assumption
-from portamento.report.text import assumed, count, plain, section, size, table
+from portamento.report.table import print_table
+from portamento.report.text import assumed, count, plain, section, size
 
 _MOST_LINES = 60
 _MOST_SETTINGS = 30
@@ -102,7 +103,7 @@ def print_inspection(console: Console, found: dict[str, Any], every_tensor: bool
         if len(deeper) > _MOST_LINES:
             break
         rows = deeper
-    console.print(table(("Component", "tensors", "elements", "size", "dtype"), rows[:_MOST_LINES]))
+    print_table(console, ("Component", "tensors", "elements", "size", "dtype"), rows[:_MOST_LINES])
     if len(rows) > _MOST_LINES:
         console.print(f"and {len(rows) - _MOST_LINES:,} more: see --tensors")
 
@@ -116,7 +117,7 @@ def print_difference(console: Console, found: dict[str, Any]) -> None:
     moved.sort(key=lambda one: -math.inf if one["relative"] is None else -one["relative"])
     if moved:
         rows = [(one["name"], f"{one['changed']:,}", figure(one["largest"]), figure(one["relative"])) for one in moved]
-        console.print(table(("Moved most", "elements", "largest", "relative"), rows[:20]))
+        print_table(console, ("Moved most", "elements", "largest", "relative"), rows[:20])
         console.print()
     section(console, "Same", [count(found["same"], "tensor")])
     section(console, "Moved", [count(len(moved), "tensor")] if moved else [])

@@ -3,7 +3,8 @@
 from rich.console import Console
 
 from portamento.measure.scores import Evaluation
-from portamento.report.text import count, section, size, table
+from portamento.report.table import print_table
+from portamento.report.text import count, section, size
 
 
 def print_evaluation(console: Console, found: Evaluation) -> None:
@@ -11,10 +12,12 @@ def print_evaluation(console: Console, found: Evaluation) -> None:
         (f"{n}. {one.model}", f"{one.wer:.2%}", f"{one.cer:.2%}", f"{one.speed:.1f}x", size(one.bytes))
         for n, one in enumerate(found.models, 1)
     ]
-    console.print(table(("Model", "WER", "CER", "real time", "size"), rows))
+    print_table(console, ("Model", "WER", "CER", "real time", "size"), rows)
     console.print()
     scored = f"{count(found.utterances, 'utterance')}, {count(found.models[0].words, 'word')}"
-    section(console, "Scored", [scored + f"; {found.resumed:,} results from an interrupted run" * bool(found.resumed)])
+    if found.resumed:
+        scored += f"; {found.resumed:,} results from an interrupted run"
+    section(console, "Scored", [scored])
     differences = [
         f"{n} against 1: {100 * d.wer:+.2f} points of WER (95% interval {100 * d.low:+.2f} to {100 * d.high:+.2f})"
         for n, one in enumerate(found.models, 1)

@@ -1,7 +1,7 @@
 """--report and --pairs: the files that go with a verification."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from portamento.formats.reads import forget_read, only_looking
 from portamento.formats.staging import write_text
 from portamento.formats.tables import table_rows
 from portamento.formats.text import read_text, read_yaml
-from portamento.recipes.ledger import Entry
 from portamento.sources.source import Place
 from portamento.verification.verdict import Verdict
 
@@ -71,11 +70,11 @@ def check_report_beside(report: Place | None, output: Path, built: Path | None =
             raise clash
 
 
-def write_report(report: Place | None, verdict: Verdict, ledger: Sequence[Entry] = ()) -> None:
+def write_report(report: Place | None, verdict: Verdict) -> None:
     if report is not None:
         from portamento.report.html import page
 
-        text = page(verdict, ledger)
+        text = page(verdict)
         check_report(report)  # again: something may have taken its place since
         write_text(Path(report), text)
 

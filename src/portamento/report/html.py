@@ -1,6 +1,7 @@
 """A verdict as one HTML file, with no script and nothing to fetch."""
 
 import base64
+import html
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +10,11 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from portamento.recipes.ledger import Entry
+from portamento.conversion.result import Conversion
 from portamento.report.faults import side_by_side
 from portamento.report.mended import fix_headline, fix_sections
+from portamento.report.proof import describe_cost, describe_coverage, headline
 from portamento.report.text import assumed, ledger_lines
-from portamento.report.verdict import describe_cost, describe_coverage, headline
 from portamento.tensors import Array
 from portamento.verification.tolerance import MULTIPLE
 from portamento.verification.verdict import Compared, Verdict
@@ -60,7 +61,14 @@ def _layer_pictures(ours: Array, theirs: Array) -> str:
     return _image(figure)
 
 
-def page(verdict: Verdict, ledger: Sequence[Entry] = ()) -> str:
+def in_a_notebook(verdict: Verdict) -> str:
+    """In a frame of its own, so that the page's styles and the notebook's leave each other alone."""
+    size = "width: 100%; height: 40rem; border: 0; resize: vertical"
+    return f'<iframe sandbox title="Portamento" style="{size}" srcdoc="{html.escape(page(verdict))}"></iframe>'
+
+
+def page(verdict: Verdict) -> str:
+    ledger = verdict.ledger if isinstance(verdict, Conversion) else []
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     return template.render(
         verdict=verdict,
@@ -75,6 +83,6 @@ def page(verdict: Verdict, ledger: Sequence[Entry] = ()) -> str:
         chart=verdict.layers and _depth_chart(verdict.layers),
         pictures=verdict._pictures and _layer_pictures(*verdict._pictures),
         ledger=ledger,
-        ledger_summary=ledger_lines(ledger) if ledger else [],
+        ledger_summary=ledger_lines(ledger, with_changes=True) if ledger else [],
         multiple=MULTIPLE,
     )

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from portamento.errors import some
@@ -32,16 +31,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> Table:
-    """The first `left` columns are text, which wraps; the rest are figures."""
-    drawn = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
-    for index, header in enumerate(headers):
-        drawn.add_column(header, justify="left" if index < left else "right", overflow="fold", no_wrap=index >= left)
-    for row in rows:
-        drawn.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
-    return drawn
-
-
 def section(console: Console, label: str, lines: Iterable[object]) -> None:
     """Lines beside a label, wrapped under each other."""
     for index, line in enumerate(lines):
@@ -62,11 +51,13 @@ def assumed(assumptions: Iterable[Assumption]) -> list[str]:
     return lines
 
 
-def ledger_lines(ledger: Sequence[Entry]) -> list[str]:
+def ledger_lines(ledger: Sequence[Entry], with_changes: bool) -> list[str]:
+    """What was left out or made is always told."""
     used = {name for entry in ledger if entry.targets for name in entry.sources}
     lines = [f"{count(len(used), 'tensor')} used, {sum(len(entry.targets) for entry in ledger):,} written"]
-    changes = Counter(entry.reason for entry in ledger if entry.action == "changed")
-    lines += [f"{number:,} {reason}" for reason, number in changes.items()]
+    if with_changes:
+        changes = Counter(entry.reason for entry in ledger if entry.action == "changed")
+        lines += [f"{number:,} {reason}" for reason, number in changes.items()]
     for action, verb in (("dropped", "left out"), ("made", "made")):
         for reason in dict.fromkeys(entry.reason for entry in ledger if entry.action == action):
             entries = [entry for entry in ledger if (entry.action, entry.reason) == (action, reason)]

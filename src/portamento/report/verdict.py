@@ -1,100 +1,104 @@
-"""A verdict, for the terminal."""
+"""A verdict, for the terminal: the result first, and the layers only on a failure or on request."""
 
 import io
-import re
-from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.console import Console
 from rich.text import Text
 
+from portamento.conversion.result import Conversion
 from portamento.errors import some
 from portamento.measure.sensitivity import Choice
-from portamento.model import Cost
-from portamento.recipes.ledger import Entry, SourcePart
+from portamento.recipes.ledger import SourcePart
 from portamento.report.export import print_export
 from portamento.report.faults import print_faults
+from portamento.report.layers import print_layers
 from portamento.report.mended import print_fix
-from portamento.report.text import assumed, count, ledger_lines, plain, section, table
-from portamento.verification.tolerance import MULTIPLE
-from portamento.verification.verdict import Compared, Coverage, Verdict
+from portamento.report.proof import against_the_noise, describe_cost, describe_coverage, headline, not_proven, proven
+from portamento.report.text import assumed, count, ledger_lines, plain, section
+from portamento.verification.verdict import Verdict
 
 _STYLES = {"passed": "green", "failed": "bold red", "not_run": "yellow"}
-_AROUND = 4  # rows shown on each side of the first wrong one
-_MOST_ROWS = 40
 _CARRIED = (("file", "changed", "converted"), ("file", "kept", "copied"), ("metadata", "kept", "metadata"))
 _MOST_CASES = 16
+_MOST_TRANSCRIPTS = 3
+_LONGEST_TRANSCRIPT = 200  # characters
 
 
-def _block(name: str) -> str:
-    name = name.partition("/")[2] if name.startswith("chunk ") else name
-    found = re.match(r".*?(^|\.)\d+(?=\.|$)", name)
-    return found[0] if found else name.partition("#")[0]
-
-
-def _shown(rows: Sequence[Compared]) -> list[tuple[str, Compared]]:
-    """The rows around the first wrong one; or if all are right, the worst of each numbered block."""
-    wrong = next((index for index, row in enumerate(rows) if not row.passed), None)
-    if wrong is not None:
-        return [(row.name, row) for row in rows[max(wrong - _AROUND, 0) : wrong + _AROUND + 1]]
-    worst: dict[str, Compared] = {}
-    for row in rows:
-        block = _block(row.name)
-        worst[block] = max(worst.get(block, row), row, key=lambda one: one.times_noise)
-    highest = sorted(worst, key=lambda block: -worst[block].times_noise)[:_MOST_ROWS]
-    return [(block, row) for block, row in worst.items() if block in highest]
-
-
-def _print_rows(console: Console, title: str, rows: Sequence[Compared]) -> None:
-    lines = [
-        (
-            name,
-            f"{row.error:.1e}",
-            f"{row.noise:.1e}",
-            f"{row.times_noise:.1f}" if row.times_noise < 1000 else f"{row.times_noise:.0e}",
-            Text("ok", "green") if row.passed else Text("WRONG", "bold red"),
-        )
-        for name, row in _shown(rows)
-    ]
-    console.print(table((title, "error", "noise", "x noise", ""), lines))
+def print_verdict(console: Console, verdict: Verdict, details: bool = False) -> None:
+    """`details` adds every layer, and all that was run."""
+    style = "yellow" if verdict.passed is None else "bold green" if verdict.passed else "bold red"
+    console.print(plain(headline(verdict), style), soft_wrap=True)
+    print_faults(console, verdict.divergences)
     console.print()
+    if details or verdict.passed is False:
+        print_layers(console, verdict, every_row=details)
+    section(console, "Levels", [_levels(verdict)])
+    if verdict.passed:
+        section(console, "Proven", proven(verdict))
+        section(console, "Not proven", not_proven(verdict))
+    if details or verdict.passed is False:
+        _print_runs(console, verdict)
+    _print_transcripts(console, verdict, only_unequal=not details)
+    section(console, "Cost", [describe_cost(verdict.cost)] if verdict.cost else [])
+    section(console, "Assumed", assumed(verdict.assumptions))
+    if isinstance(verdict, Conversion):
+        _print_conversion(console, verdict, details)
+    told = {f"Not run on {one.case}: {one.reason}." for one in verdict.coverage.skipped}
+    section(console, "Notes", [note for note in verdict.notes if note not in told])
+    print_fix(console, verdict.fix)
+    if isinstance(verdict, Conversion):
+        _print_output(console, verdict)
 
 
-def _cases(names: Sequence[str]) -> str:
-    rest = f"; and {len(names) - _MOST_CASES} more" if len(names) > _MOST_CASES else ""
-    return "; ".join(names[:_MOST_CASES]) + rest
+def as_text(verdict: Verdict) -> str:
+    text = io.StringIO()
+    console = Console(file=text, width=100, markup=False, highlight=False, color_system=None, force_jupyter=False)
+    print_verdict(console, verdict)
+    return text.getvalue().rstrip()
 
 
-def describe_cost(cost: Cost) -> str:
-    where = f" in {cost.output}" if cost.output else ""
-    if cost.measure == "spectra":
-        return f"{cost.fraction:.2%} of the spectrum is error{where}, phase and timing aside (budget {cost.budget:.2%})"
-    what = f"of {cost.labels} changed, near-ties aside" if cost.measure == "labels" else "of the signal is error"
-    return f"{cost.fraction:.2%} {what}{where} (SNR {cost.snr_db:.1f} dB; budget {cost.budget:.2%})"
+def _levels(verdict: Verdict) -> Text:
+    levels = [
+        Text.assemble(f"{name} ", (state.replace("_", " "), _STYLES[state]))
+        for name, state in vars(verdict.levels).items()
+    ]
+    return Text(", ").join(levels)
 
 
-def describe_coverage(coverage: Coverage) -> list[str]:
-    lines = []
-    if coverage.shortest_input and coverage.longest_input:
-        lines.append(f"inputs from {coverage.shortest_input:,} to {coverage.longest_input:,} long")
-    if coverage.variations:
-        lines.append(f"varied: {', '.join(coverage.variations)}")
-    if coverage.windowed:
-        lines.append(f"run in windows: {some(coverage.windowed)}")
-    if coverage.outputs_only:
-        lines.append(f"only outputs on {some(coverage.outputs_only, 2)}; layers on the others")
-    by_reason = defaultdict(list)
-    for one in coverage.skipped:
-        by_reason[one.reason].append(one.case or one.variation)
-    lines += [f"not tried: {some(names)} ({reason})" for reason, names in by_reason.items()]
-    if coverage.outputs_left_out:
-        lines.append(f"outputs left out: {some(coverage.outputs_left_out)}")
-    if coverage.weights_unreached:
-        lines.append(f"weights that no input reached: {some(coverage.weights_unreached)}")
-    return lines
+def _print_runs(console: Console, verdict: Verdict) -> None:
+    for label, side in (("Reference", verdict.reference), ("Port", verdict.port)):
+        section(console, label, [side.name] if side else [])
+    if verdict.layers:
+        cases = "; ".join(verdict.cases[:_MOST_CASES])
+        if len(verdict.cases) > _MOST_CASES:
+            cases += f"; and {len(verdict.cases) - _MOST_CASES} more"
+        section(console, "Compared", [f"{count(len(verdict.layers), 'layer')} on {cases}", against_the_noise(verdict)])
+    section(console, "Coverage", describe_coverage(verdict.coverage))
+    if verdict.padding:
+        how = "padded in the same way" if verdict.padding == "padded" else "run on each item alone"
+        section(console, "Padding", [f"the port matches the reference {how}"])
+    unpaired = (("reference", verdict.unpaired.reference), ("port", verdict.unpaired.port))
+    section(console, "Unpaired", [f"in the {side}: {some(names)}" for side, names in unpaired if names])
 
 
-def describe_choice(choice: Choice) -> list[str]:
+def _print_transcripts(console: Console, verdict: Verdict, only_unequal: bool) -> None:
+    shown = [said for said in verdict.transcripts if not (only_unequal and said.equal)]
+    for said in shown[:_MOST_TRANSCRIPTS]:
+        reference, port = said.reference[:_LONGEST_TRANSCRIPT], said.port[:_LONGEST_TRANSCRIPT]
+        section(console, "Transcript", [said.audio, f"reference: {reference}", f"port:      {port}"])
+
+
+def _print_conversion(console: Console, result: Conversion, details: bool) -> None:
+    no_file = result.export is not None and result.export.route is None
+    if result.ledger and not no_file:
+        section(console, "Tensors", ledger_lines(result.ledger, with_changes=details))
+    print_export(console, result.export)
+    section(console, "Carried", _carried(result.parts) if details else [])
+    section(console, "Quantised", _precisions(result.quantisation) if result.quantisation else [])
+
+
+def _precisions(choice: Choice) -> list[str]:
     lines = [f"{choice.share:.0%} of the {choice.of}, at a cost of {choice.cost:.2%} on the calibration audio"]
     for scheme in dict.fromkeys(layer.scheme for layer in choice.layers):
         layers = sorted((layer for layer in choice.layers if layer.scheme == scheme), key=lambda layer: -layer.cost)
@@ -102,7 +106,7 @@ def describe_choice(choice: Choice) -> list[str]:
     return lines
 
 
-def describe_carried(parts: Sequence[SourcePart]) -> list[str]:
+def _carried(parts: Sequence[SourcePart]) -> list[str]:
     """Those that were left out are in the notes."""
     lines = []
     for kind, action, label in _CARRIED:
@@ -113,67 +117,8 @@ def describe_carried(parts: Sequence[SourcePart]) -> list[str]:
     return lines
 
 
-def headline(verdict: Verdict) -> str:
-    if verdict.passed is None:
-        return "NOT VERIFIED"
-    if verdict.first_divergence:
-        return f"FAILED at {verdict.first_divergence.layer}: {verdict.first_divergence.cause}"
-    if not verdict.passed:
-        return "FAILED: nothing could be checked"
-    if verdict.levels.outputs == "passed":
-        return "PASSED"
-    if verdict.cost:
-        return "PASSED on its cost only: layers were not compared" + (" exactly" if verdict.layers else "")
-    return "PASSED on weights only: outputs were not run"
-
-
-def print_verdict(
-    console: Console, verdict: Verdict, ledger: Sequence[Entry] = (), choice: Choice | None = None
-) -> None:
-    for title, rows in (("Layer", verdict.layers), ("Loss or gradient", verdict.gradients)):
-        if rows:
-            _print_rows(console, title, rows)
-    export = getattr(verdict, "export", None)
-    if ledger and not (export and export.route is None):  # with no file, nothing became of any tensor
-        section(console, "Tensors", ledger_lines(ledger))
-    print_export(console, export)
-    section(console, "Carried", describe_carried(getattr(verdict, "parts", ())))
-    for label, side in (("Reference", verdict.reference), ("Port", verdict.port)):
-        section(console, label, [side.name] if side else [])
-    if verdict.layers:
-        worst = max(row.times_noise for row in (*verdict.layers, *verdict.gradients))
-        compared = f"{count(len(verdict.layers), 'layer')} on {_cases(verdict.cases)}"
-        section(console, "Compared", [compared, f"at worst {worst:.2g} times the noise, of {MULTIPLE} allowed"])
-    section(console, "Coverage", describe_coverage(verdict.coverage))
-    if verdict.padding:
-        how = "padded in the same way" if verdict.padding == "padded" else "run on each item alone"
-        section(console, "Padding", [f"the port matches the reference {how}"])
-    unpaired = (("reference", verdict.unpaired.reference), ("port", verdict.unpaired.port))
-    section(console, "Unpaired", [f"in the {side}: {some(names)}" for side, names in unpaired if names])
-    for said in verdict.transcripts[:3]:
-        section(
-            console,
-            "Transcript",
-            [said.audio, f"reference: {said.reference[:200]}", f"port:      {said.port[:200]}"],
-        )
-    section(console, "Quantised", describe_choice(choice) if choice else [])
-    section(console, "Cost", [describe_cost(verdict.cost)] if verdict.cost else [])
-    section(console, "Assumed", assumed(verdict.assumptions))
-    section(console, "Notes", verdict.notes)
-    levels = [
-        Text.assemble(f"{name} ", (state.replace("_", " "), _STYLES[state]))
-        for name, state in vars(verdict.levels).items()
-    ]
-    section(console, "Levels", [Text(", ").join(levels)])
+def _print_output(console: Console, result: Conversion) -> None:
+    if result.usage:  # in one line, so that it can be copied
+        console.print(Text.assemble(("Load it     ", "bold"), plain(result.usage)), soft_wrap=True)
     console.print()
-    style = "yellow" if verdict.passed is None else "bold green" if verdict.passed else "bold red"
-    console.print(plain(headline(verdict), style), soft_wrap=True)
-    print_faults(console, verdict.divergences)
-    print_fix(console, verdict.fix)
-
-
-def as_text(verdict: Verdict) -> str:
-    console = Console(file=io.StringIO(), width=100, markup=False, highlight=False, emoji=False, color_system=None)
-    with console.capture() as captured:
-        print_verdict(console, verdict)
-    return captured.get()
+    console.print(plain(f"Wrote {result.output}" if result.output else "Nothing was written."), soft_wrap=True)

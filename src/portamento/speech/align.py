@@ -53,7 +53,8 @@ def spell(text: str, vocabulary: Vocabulary) -> Spelled:
             plain = _romaniser()(plain)
         labels = [label for label in vocabulary.encode(plain) if label != space]
         if not labels:
-            spelled.skipped.extend([word] * any(char.isalnum() for char in word))
+            if any(char.isalnum() for char in word):
+                spelled.skipped.append(word)
             continue
         gap = [space] if spelled.words and space is not None else []
         spelled.labels.extend(gap + labels)

@@ -12,9 +12,11 @@ from portamento import extras
 from portamento.backends.coreml.options import OPTIONS as COREML_OPTIONS
 from portamento.backends.export import Lowered, Lowering, Route
 from portamento.targets.graphs import CPU_OPTION
+from portamento.targets.usage import IN_COREML, IN_ONNXRUNTIME
 
 FIXED_LENGTH = "fixed_length"
 _LENGTH_OPTION: dict[str, Any] = {FIXED_LENGTH: PositiveInt | bool}
+_IN_LITERT = "ai_edge_litert.interpreter.Interpreter({port})"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Runtime:
     packages: tuple[str, ...]
     """What reading and running its files needs."""
     options: Mapping[str, Any]
+    usage: str
     file: str = ""
     """The graph's name inside the output folder. Empty if the output is the graph."""
     one_file: bool = False
@@ -50,10 +53,14 @@ class Runtime:
         return lowered
 
 
-_ONNX = Runtime("onnx", "onnx", ("onnx", "onnx_ir", "onnxruntime"), _LENGTH_OPTION | CPU_OPTION, file="model.onnx")
+_ONNX = Runtime(
+    "onnx", "onnx", ("onnx", "onnx_ir", "onnxruntime"), _LENGTH_OPTION | CPU_OPTION, IN_ONNXRUNTIME, file="model.onnx"
+)
 
-_COREML = Runtime("coreml", "coreml", ("coremltools",), _LENGTH_OPTION | COREML_OPTIONS, usually_fixed=True)
+_COREML = Runtime("coreml", "coreml", ("coremltools",), _LENGTH_OPTION | COREML_OPTIONS, IN_COREML, usually_fixed=True)
 
-_LITERT = Runtime("litert", "tflite", ("ai_edge_litert",), _LENGTH_OPTION, one_file=True, usually_fixed=True)
+_LITERT = Runtime(
+    "litert", "tflite", ("ai_edge_litert",), _LENGTH_OPTION, _IN_LITERT, one_file=True, usually_fixed=True
+)
 
 RUNTIMES = {runtime.name: runtime for runtime in (_ONNX, _COREML, _LITERT)}

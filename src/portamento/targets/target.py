@@ -9,6 +9,7 @@ from portamento.measure.sensitivity import Choice
 from portamento.model import Model
 from portamento.recipes.ledger import Plan
 from portamento.speech.audio import Clip
+from portamento.targets.usage import IN_PORTAMENTO
 from portamento.tensors import Checkpoint, Tensors
 
 SHARD_BYTES = 10 * 10**9
@@ -83,6 +84,8 @@ class Bundle:
     caveat: Caveat | None = None
     unchecked: str = ""
     """Why outputs can't be run, if they can't."""
+    usage: str = ""
+    """In place of the target's, where it depends on the model."""
 
 
 @dataclass(frozen=True)
@@ -103,3 +106,5 @@ class Target:
     """Its output is a file, and not a folder."""
     sealed: bool = False
     """Its output is a package, whose contents are its runtime's to choose."""
+    usage: str = IN_PORTAMENTO
+    """The line of code that loads it, as a template of `targets.usage`."""

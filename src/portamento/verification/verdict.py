@@ -171,3 +171,15 @@ class Verdict:
     def __bool__(self) -> bool:
         """So that `assert verify(...)` can't pass by being an object."""
         return self.passed is True
+
+    def __str__(self) -> str:
+        """What the command prints."""
+        from portamento.report.verdict import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows: the page that --report writes."""
+        from portamento.report.html import in_a_notebook
+
+        return in_a_notebook(self)

@@ -27,4 +27,4 @@ def _plan(job: Job) -> Bundle:
     return bundle
 
 
-EXPORTERS: tuple[Target, ...] = (Target("ace-step", _plan, options={"run": bool}, shards=True),)
+EXPORTERS: tuple[Target, ...] = (Target("ace-step", _plan, options={"run": bool}, shards=True, usage=""),)

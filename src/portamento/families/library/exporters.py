@@ -10,6 +10,7 @@ from portamento.formats import limits
 from portamento.formats.text import json_text
 from portamento.targets.folders import weight_file
 from portamento.targets.target import Bundle, Job, Target
+from portamento.targets.usage import PRETRAINED
 from portamento.tensors import Tensors
 from portamento.tensors.dtypes import is_float
 
@@ -55,6 +56,6 @@ def _plan(library: str, job: Job) -> Bundle:
 
 
 EXPORTERS: tuple[Target, ...] = (
-    Target("transformers", partial(_plan, "transformers"), options={"head": str}, shards=True),
-    Target("diffusers", partial(_plan, "diffusers"), shards=True),
+    Target("transformers", partial(_plan, "transformers"), options={"head": str}, shards=True, usage=PRETRAINED),
+    Target("diffusers", partial(_plan, "diffusers"), shards=True, usage=PRETRAINED),
 )

@@ -26,6 +26,7 @@ from portamento.recipes.precision import cast_weights, parse_dtype
 from portamento.targets.folders import weight_file
 from portamento.targets.graphs import CPU_OPTION
 from portamento.targets.target import Bundle, Job, Target, WeightFile
+from portamento.targets.usage import PRETRAINED
 from portamento.tensors import Computed, Held, Tensor
 from portamento.tensors.dtypes import FLOAT32
 
@@ -148,9 +149,11 @@ def _plan_graphs(target: str, job: Job) -> Bundle:
 
 
 EXPORTERS: tuple[Target, ...] = (
-    Target(TRANSFORMERS, _plan_transformers, _HEAD_OPTION, shards=True),
-    Target(NEMO, _plan_nemo, _HEAD_OPTION, one_file=True),
-    Target(MLX, _plan_mlx, _HEAD_OPTION, runtime=True),
+    Target(TRANSFORMERS, _plan_transformers, _HEAD_OPTION, shards=True, usage=PRETRAINED),
+    Target(
+        NEMO, _plan_nemo, _HEAD_OPTION, one_file=True, usage="nemo.collections.asr.models.ASRModel.restore_from({port})"
+    ),
+    Target(MLX, _plan_mlx, _HEAD_OPTION, runtime=True, usage="parakeet_mlx.from_pretrained({port})"),
     *(
         Target(name, partial(_plan_graphs, name), _HEAD_OPTION | CPU_OPTION, runtime=True, schemes=("int8",))
         for name in ("onnx", "sherpa-onnx")

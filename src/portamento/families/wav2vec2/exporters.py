@@ -11,6 +11,7 @@ from portamento.formats.text import json_text
 from portamento.targets.folders import weight_file
 from portamento.targets.graphs import ONNX_OPTIONS
 from portamento.targets.target import Bundle, Job, Target, WeightFile
+from portamento.targets.usage import IN_COREML, IN_ONNXRUNTIME, PRETRAINED
 
 _COREML_OPTIONS: dict[str, Any] = PROGRAM_OPTIONS | {"normalize": bool, "quantize_all": bool}
 
@@ -90,9 +91,9 @@ def _plan_coreml(job: Job) -> Bundle:
 
 
 EXPORTERS: tuple[Target, ...] = (
-    Target("transformers", _plan_transformers, write.OPTIONS, shards=True),
+    Target("transformers", _plan_transformers, write.OPTIONS, shards=True, usage=PRETRAINED),
     Target("torchaudio", _plan_torchaudio),
     Target("flax", _plan_flax, write.OPTIONS),
-    Target("onnx", _plan_onnx, ONNX_OPTIONS, runtime=True, streams=True, schemes=("int8",)),
-    Target("coreml", _plan_coreml, _COREML_OPTIONS, runtime=True, schemes=("int8",), sealed=True),
+    Target("onnx", _plan_onnx, ONNX_OPTIONS, runtime=True, streams=True, schemes=("int8",), usage=IN_ONNXRUNTIME),
+    Target("coreml", _plan_coreml, _COREML_OPTIONS, runtime=True, schemes=("int8",), sealed=True, usage=IN_COREML),
 )

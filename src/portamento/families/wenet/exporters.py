@@ -51,8 +51,16 @@ def _plan_graphs(target: str, job: Job) -> Bundle:
     return plan(target, job)
 
 
+_GRAPH_USAGE = {
+    "onnx": "onnxruntime.InferenceSession({port/encoder.onnx})",
+    "sherpa-onnx": "sherpa_onnx.OfflineRecognizer.from_wenet_ctc({port/model.onnx}, {port/tokens.txt})",
+    "bpu": "",  # it is compiled first
+}
+
+
 def _graphs(name: str, options: dict[str, object], schemes: tuple[str, ...]) -> Target:
-    return Target(name, partial(_plan_graphs, name), options, runtime=True, streams=True, schemes=schemes)
+    plan = partial(_plan_graphs, name)
+    return Target(name, plan, options, runtime=True, streams=True, schemes=schemes, usage=_GRAPH_USAGE[name])
 
 
 EXPORTERS: tuple[Target, ...] = (

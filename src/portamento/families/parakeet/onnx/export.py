@@ -72,11 +72,14 @@ def _sherpa_metadata(config: Config) -> dict[str, Any]:
     }
 
 
-def _how_to_load(target: str, config: Config) -> str:
+def _usage(target: str, config: Config) -> str:
     if target == ONNX_ASR:
-        return f'Load it with onnx_asr.load_model("nemo-conformer-{_kind(config)}", FOLDER).'
-    loader = 'from_transducer(..., model_type="nemo_transducer", ' if config.transducer else "from_nemo_ctc(..., "
-    return f"Load it with sherpa_onnx.OfflineRecognizer.{loader}feature_dim={config.features.mels})."
+        return f"onnx_asr.load_model('nemo-conformer-{_kind(config)}', {{port}})"
+    call = "from_nemo_ctc({port/model.onnx}, {port/tokens.txt}"
+    if config.transducer:
+        files = "{port/encoder.onnx}, {port/decoder.onnx}, {port/joiner.onnx}, {port/tokens.txt}"
+        call = f"from_transducer({files}, model_type='nemo_transducer'"
+    return f"sherpa_onnx.OfflineRecognizer.{call}, feature_dim={config.features.mels})"
 
 
 def _along_the_exact_path(transducer: Transducer, exact: Array) -> Callable[[Array], Array]:
@@ -117,7 +120,7 @@ def plan(target: str, job: Job) -> Bundle:
         cpu = job.options.get("cpu") or this_cpu()
         precision, bundle.choice = _choose_int8(job, config, tensors, cpu)
         bundle.plan.notes.append(CPU_NOTES[cpu])
-    bundle.plan.notes.append(_how_to_load(target, config))
+    bundle.usage = _usage(target, config)
     record = common_record(model, target, job.options, lossy) | {"subsampling_factor": config.encoder.factor}
     record |= {"max_symbols": config.transducer.most_symbols} if config.transducer else {}
 

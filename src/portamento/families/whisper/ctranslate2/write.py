@@ -168,4 +168,4 @@ def _plan(job: Job) -> Bundle:
     return Bundle(plan, [], texts, copies, write=write)
 
 
-CTRANSLATE2 = Target("ctranslate2", _plan, runtime=True, schemes=("int8",))
+CTRANSLATE2 = Target("ctranslate2", _plan, runtime=True, schemes=("int8",), usage="faster_whisper.WhisperModel({port})")

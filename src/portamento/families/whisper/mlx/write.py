@@ -85,4 +85,6 @@ def _plan(job: Job) -> Bundle:
     return Bundle(plan, [weights], texts={CONFIG: json_text(settings)})
 
 
-MLX = Target(MLXLayout.name, _plan, runtime=True, schemes=tuple(_BITS))
+MLX = Target(
+    MLXLayout.name, _plan, runtime=True, schemes=tuple(_BITS), usage="mlx_whisper.load_models.load_model({port})"
+)

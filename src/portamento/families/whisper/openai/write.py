@@ -52,4 +52,4 @@ def _plan(job: Job) -> Bundle:
     return Bundle(plan, [], write=write)
 
 
-OPENAI_WHISPER = Target(OpenAILayout.name, _plan, runtime=True, one_file=True)
+OPENAI_WHISPER = Target(OpenAILayout.name, _plan, runtime=True, one_file=True, usage="whisper.load_model({port})")

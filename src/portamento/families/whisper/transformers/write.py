@@ -23,6 +23,7 @@ from portamento.model import Model
 from portamento.recipes.ledger import Plan
 from portamento.targets.folders import weight_file
 from portamento.targets.target import Bundle, Job, Target
+from portamento.targets.usage import PRETRAINED
 from portamento.tensors.dtypes import FLOAT16, FLOAT32
 
 
@@ -83,4 +84,4 @@ def _own_files(job: Job, model: Model, saved: Saved) -> Files:
     return texts, {name: path for name, path in copies.items() if name not in texts}, notes
 
 
-TRANSFORMERS = Target(LAYOUT, _plan, options={"head": str}, shards=True)
+TRANSFORMERS = Target(LAYOUT, _plan, options={"head": str}, shards=True, usage=PRETRAINED)

@@ -113,4 +113,11 @@ def _notes(config: Config) -> Iterator[str]:
     yield from timestamp_notes(config)
 
 
-WHISPER_CPP = Target("whisper-cpp", _plan, runtime=True, schemes=tuple(_TYPE_OF_SCHEME), one_file=True)
+WHISPER_CPP = Target(
+    "whisper-cpp",
+    _plan,
+    runtime=True,
+    schemes=tuple(_TYPE_OF_SCHEME),
+    one_file=True,
+    usage="pywhispercpp.model.Model({port})",
+)

@@ -1,0 +1,100 @@
+"""What a verdict has shown, and what it has not, in sentences."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from portamento.errors import some
+from portamento.model import Cost
+from portamento.report.text import count
+from portamento.verification.tolerance import MULTIPLE
+from portamento.verification.verdict import Coverage, Verdict
+
+_LONGEST_QUOTE = 70  # characters of a transcript
+_NOT_RUN = {
+    "weights": "The weights were not compared one by one.",
+    "outputs": "The layers and outputs were not held to float tolerance.",
+    "task": "No transcripts or labels were compared.",
+}
+
+
+def headline(verdict: Verdict) -> str:
+    if verdict.passed is None:
+        return "NOT VERIFIED"
+    if verdict.first_divergence:
+        return f"FAILED at {verdict.first_divergence.layer}: {verdict.first_divergence.cause}"
+    if not verdict.passed:
+        return "FAILED: nothing could be checked"
+    if verdict.levels.outputs == "passed":
+        return "PASSED"
+    if verdict.cost:
+        return "PASSED on its cost only: layers were not compared" + (" exactly" if verdict.layers else "")
+    return "PASSED on weights only: outputs were not run"
+
+
+def proven(verdict: Verdict) -> Iterator[str]:
+    if verdict.levels.weights == "passed":
+        yield "The port holds the right weights."
+    if verdict.levels.outputs == "passed" and verdict.layers:
+        compared = count(len(verdict.layers), "layer")
+        if verdict.gradients:
+            compared += f" and {len(verdict.gradients):,} losses and gradients"
+        yield f"The two agree on {compared}, {against_the_noise(verdict)}."
+        yield _inputs(verdict)
+    if verdict.levels.task == "passed" and verdict.transcripts and all(said.equal for said in verdict.transcripts):
+        text = verdict.transcripts[0].port
+        yield f'Both hear "{text[:_LONGEST_QUOTE]}{"..." if len(text) > _LONGEST_QUOTE else ""}"'
+
+
+def against_the_noise(verdict: Verdict) -> str:
+    worst = max(row.times_noise for row in (*verdict.layers, *verdict.gradients))
+    return f"at worst {worst:.2g} times the rounding noise, of {MULTIPLE} allowed"
+
+
+def _inputs(verdict: Verdict) -> str:
+    coverage = verdict.coverage
+    text = f"They ran on {count(len(verdict.cases), 'input')}"
+    if coverage.longest_input:
+        text += f", up to {coverage.longest_input:,} long"
+    if coverage.variations:
+        text += f", varied in {', '.join(coverage.variations)}"
+    return f"{text}."
+
+
+def not_proven(verdict: Verdict) -> Iterator[str]:
+    yield from (text for level, text in _NOT_RUN.items() if getattr(verdict.levels, level) == "not_run")
+    for side, ran in (("reference", verdict.reference), ("port", verdict.port)):
+        if ran and ran.stand_in:
+            yield f"The {side} ran in a stand-in of ours, and not in its own library."
+    yield from (f"{gap[0].upper()}{gap[1:]}." for gap in _gaps(verdict.coverage))
+
+
+def _gaps(coverage: Coverage) -> Iterator[str]:
+    if coverage.windowed:
+        yield f"run in windows: {some(coverage.windowed)}"
+    if coverage.outputs_only:
+        yield f"only outputs on {some(coverage.outputs_only, 2)}; layers on the others"
+    by_reason = defaultdict(list)
+    for one in coverage.skipped:
+        by_reason[one.reason].append(one.case or one.variation)
+    yield from (f"not tried: {some(names)} ({reason})" for reason, names in by_reason.items())
+    if coverage.outputs_left_out:
+        yield f"outputs left out: {some(coverage.outputs_left_out)}"
+    if coverage.weights_unreached:
+        yield f"weights that no input reached: {some(coverage.weights_unreached)}"
+
+
+def describe_coverage(coverage: Coverage) -> list[str]:
+    lines = []
+    if coverage.shortest_input and coverage.longest_input:
+        lines.append(f"inputs from {coverage.shortest_input:,} to {coverage.longest_input:,} long")
+    if coverage.variations:
+        lines.append(f"varied: {', '.join(coverage.variations)}")
+    return [*lines, *_gaps(coverage)]
+
+
+def describe_cost(cost: Cost) -> str:
+    where = f" in {cost.output}" if cost.output else ""
+    if cost.measure == "spectra":
+        return f"{cost.fraction:.2%} of the spectrum is error{where}, phase and timing aside (budget {cost.budget:.2%})"
+    what = f"of {cost.labels} changed, near-ties aside" if cost.measure == "labels" else "of the signal is error"
+    return f"{cost.fraction:.2%} {what}{where} (SNR {cost.snr_db:.1f} dB; budget {cost.budget:.2%})"
