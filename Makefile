@@ -19,7 +19,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-BENCHMARKS ?= verifying large scaling mms release faults matching wenet onnx_wenet onnx_wav2vec2 onnx_any_graph coreml \
+BENCHMARKS ?= verifying large scaling mms release faults code_faults matching wenet onnx_wenet onnx_wav2vec2 onnx_any_graph coreml \
     whisper_writing whisper_runtimes whisper_ports exporting parakeet
 
 bench: $(VENV)/.dev
@@ -53,9 +53,9 @@ ANSWERS := $(abspath ../shared/data/wenet/aishell_2021)
 
 u2model: $(VENV)/.dev .venv-u2/.ready
 	$(BIN)/portamento convert $(ANSWERS) out/u2model --to paddle --force
-	.venv-u2/bin/python tests/u2model/check.py out/u2model $(ANSWERS)/expected.safetensors
+	.venv-u2/bin/python tests/families/wenet/u2model/check.py out/u2model $(ANSWERS)/expected.safetensors
 
-.venv-u2/.ready: tests/u2model/requirements.txt
+.venv-u2/.ready: tests/families/wenet/u2model/requirements.txt
 	$(PYTHON) -m venv .venv-u2
 	.venv-u2/bin/python -m pip install --quiet -r $<
 	.venv-u2/bin/python -m pip install --quiet --no-deps paddlespeech==1.5.0
@@ -63,10 +63,10 @@ u2model: $(VENV)/.dev .venv-u2/.ready
 
 # NeMo pins much, so it gets one too.
 nemo: $(VENV)/.dev .venv-nemo/.ready
-	PYTHONPATH=tests $(BIN)/python tests/nemo_toolkit/write.py out/nemo
-	.venv-nemo/bin/python tests/nemo_toolkit/check.py out/nemo
+	PYTHONPATH=tests $(BIN)/python tests/families/parakeet/nemo_toolkit/write.py out/nemo
+	.venv-nemo/bin/python tests/families/parakeet/nemo_toolkit/check.py out/nemo
 
-.venv-nemo/.ready: tests/nemo_toolkit/requirements.txt
+.venv-nemo/.ready: tests/families/parakeet/nemo_toolkit/requirements.txt
 	$(PYTHON) -m venv .venv-nemo
 	.venv-nemo/bin/python -m pip install --quiet -r $<
 	touch $@

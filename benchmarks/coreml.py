@@ -18,7 +18,7 @@ def by_coremltools(path: str) -> None:
 
     from transformers import Wav2Vec2ForCTC
 
-    from benchmarks.programs import traced
+    from testbed.programs import traced
 
     logging.disable()
     traced(

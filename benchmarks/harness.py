@@ -62,7 +62,8 @@ def portamento(*arguments: object, status: int = 0) -> Usage:
 
 def call(function: Callable[..., object], *arguments: object) -> Usage:
     """Run a benchmark's own function in a fresh process. It gets its arguments as text."""
-    module = f"benchmarks.{Path(function.__code__.co_filename).stem}"
+    file = Path(function.__code__.co_filename)
+    module = f"{file.parent.name}.{file.stem}"
     return measure("-c", f"import sys, {module} as m; m.{function.__name__}(*sys.argv[1:])", *arguments)
 
 

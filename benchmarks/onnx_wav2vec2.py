@@ -3,26 +3,14 @@
 import json
 import shutil
 import time
-import warnings
 from pathlib import Path
 
 from benchmarks.harness import SHARED, call, goal, portamento, scratch
+from testbed.plain_export import export_plainly
 
 MODEL = "facebook/wav2vec2-base-960h"
 MANIFEST = SHARED / "speech" / "librispeech.list"
 BUILDS = ("plain", "defaults", "hand-tuned", "float", "int8")
-
-
-def export_plainly(source, path) -> None:
-    import torch
-    from transformers import Wav2Vec2ForCTC
-
-    names = {"input_names": ["audio"], "output_names": ["logits"], "dynamic_axes": {"audio": {0: "batch", 1: "time"}}}
-    model = Wav2Vec2ForCTC.from_pretrained(source)
-    # The quantiser needs every conv's weight as a constant.
-    torch.nn.utils.parametrize.remove_parametrizations(model.wav2vec2.encoder.pos_conv_embed.conv, "weight")
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, torch.zeros(1, 16_000), path, dynamo=False, **names)
 
 
 def make_peers(folder: str) -> None:

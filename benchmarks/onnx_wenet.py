@@ -6,8 +6,8 @@ import warnings
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.conformer import long_speech, make
 from benchmarks.harness import call, goal, portamento, scratch
+from testbed.conformer import long_speech, make
 
 CHUNKS = ("--chunk-size", 16, "--left-chunks", 4)
 

@@ -1,7 +1,7 @@
 """Memory of a full-size WeNet port, and of a long stream."""
 
-from benchmarks.conformer import long_speech, make
 from benchmarks.harness import call, goal, measure, portamento, scratch
+from testbed.conformer import long_speech, make
 
 if __name__ == "__main__":
     with scratch() as folder:

@@ -9,10 +9,10 @@ import time
 
 import portamento
 from benchmarks.harness import SHARED, scratch
-from benchmarks.whisper_adapters import dora_adapter
-from benchmarks.whisper_models import fine_tuned, narrow
 from portamento.api.transcribe import transcribe
 from portamento.model import LoadOptions
+from testbed.whisper_adapters import dora_adapter
+from testbed.whisper_models import fine_tuned, narrow
 
 TARGETS = ("transformers", "openai-whisper", "ctranslate2", "whisper-cpp", "mlx", "onnx", "sherpa-onnx")
 SCHEMES = {

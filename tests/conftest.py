@@ -52,7 +52,7 @@ def learned(tmp_path_factory):
 @pytest.fixture(scope="session")
 def narrow_whisper(tmp_path_factory):
     """Random, with the multilingual vocabulary. Copy it before changing it."""
-    from benchmarks.whisper_models import narrow
+    from testbed.whisper_models import narrow
 
     return narrow(tmp_path_factory.mktemp("narrow_whisper"))
 
@@ -60,6 +60,6 @@ def narrow_whisper(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tuned_whisper(tmp_path_factory):
     """The real whisper-tiny, with weights that float16 can't hold. Copy it before changing it."""
-    from benchmarks.whisper_models import fine_tuned
+    from testbed.whisper_models import fine_tuned
 
     return fine_tuned(tmp_path_factory.mktemp("tuned_whisper"))

@@ -9,8 +9,8 @@ import transformers
 import whisper
 from ggml_files import openai_name
 
-from benchmarks.whisper_models import narrow
 from portamento.speech.audio import bundled_clip
+from testbed.whisper_models import narrow
 
 TOKENS = [50258, 50260, 50359, 50363, 400, 2000, 13]
 SPEECH = bundled_clip(16_000).samples

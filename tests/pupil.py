@@ -5,10 +5,10 @@ import soundfile
 import torch
 
 import portamento
-from benchmarks.conformer import experiment, u2pp
 from portamento.model import FrontEnd
 from portamento.speech.audio import bundled_clip
 from portamento.speech.features import network_inputs
+from testbed.conformer import experiment, u2pp
 
 FRONT_END = FrontEnd(fbank={"num_mel_bins": 80, "frame_length": 25, "frame_shift": 10})
 UNITS = ["<blank>", "<unk>", "▁THE", "▁SING", "ER", "▁NOTE", "好", "<sos/eos>"]

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-EXPORTED = Path(__file__).parent / "litert" / "exported"
+EXPORTED = Path(__file__).parent / "backends/litert/exported"
 CHANNELS, WIDTH, LABELS = 4, 32, 6
 FEATURES = np.random.RandomState(0).standard_normal((1, CHANNELS, 12)).astype(np.float32)  # (batch, channels, frames)
 

@@ -12,10 +12,10 @@ import torch
 from parakeet_models import random_archive
 from support import FRAMEWORKS, cli, cli_json, refusal, without
 
-from benchmarks.conformer import experiment, u2pp
-from benchmarks.whisper_models import narrow
 from portamento.conversion.targets import destinations, is_one_file
 from portamento.families import FAMILIES
+from testbed.conformer import experiment, u2pp
+from testbed.whisper_models import narrow
 
 TARGETS = list(destinations())
 CONTAINERS = {"safetensors", "torch", "npz", "pdparams", "msgpack"}

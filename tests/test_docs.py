@@ -22,10 +22,10 @@ from small_net import EXPORTED
 from support import ROOT, cli
 
 import portamento
-from benchmarks.conformer import experiment, u2pp
-from benchmarks.whisper_adapters import dora_adapter
-from benchmarks.whisper_models import narrow
 from portamento.speech.audio import PROBE_TEXT, bundled_clip
+from testbed.conformer import experiment, u2pp
+from testbed.whisper_adapters import dora_adapter
+from testbed.whisper_models import narrow
 
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase, "'"]

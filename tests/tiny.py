@@ -7,7 +7,7 @@ import torch
 import torchaudio
 import transformers
 
-from benchmarks.weights import shaken
+from testbed.weights import shaken
 
 LAYER_NORM = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
 CONVS = [(16, 10, 5), (16, 3, 2), (16, 3, 2), (16, 3, 2), (16, 3, 2), (16, 2, 2), (16, 2, 2)]

@@ -73,8 +73,8 @@ def test_a_weight_past_float16_stays_in_float32(tmp_path):
 
 
 def test_a_fault_of_the_quantiser_is_caught(tmp_path, monkeypatch):
-    right = narrowing.Weight.in_int8.func
-    monkeypatch.setattr(narrowing.Weight, "in_int8", property(lambda one: (right(one)[0], 1.02 * right(one)[1])))
+    right = narrowing.LiteWeight.in_int8.func
+    monkeypatch.setattr(narrowing.LiteWeight, "in_int8", property(lambda one: (right(one)[0], 1.02 * right(one)[1])))
     source = dense(tmp_path / "a.tflite")
     result = portamento.convert(source, tmp_path / "b.tflite", to="litert", inputs=(ROWS,), quantize="int8", budget=0.5)
     assert not result.passed and not (tmp_path / "b.tflite").exists()

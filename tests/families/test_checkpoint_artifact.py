@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from tiny import LAYER_NORM, saved_transformers, small_dcae
 
 import portamento
-from benchmarks.weights import shaken
 from portamento.families.weight_norms import with_norms_folded
 from portamento.tensors import Held, ops
 from portamento.tensors.dtypes import DTYPES
 from portamento.tensors.tensor import leeway
 from portamento.verification.originals import find_originals, rounds_to
+from testbed.weights import shaken
 
 RANDOM = np.random.default_rng(0)
 AUDIO = {"audio": RANDOM.standard_normal((1, 2000), np.float32)}

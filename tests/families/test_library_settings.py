@@ -11,7 +11,7 @@ from families.opening import fault_between, opened, surroundings
 from support import edit_json
 from tiny import small_dcae
 
-from benchmarks.weights import shaken
+from testbed.weights import shaken
 
 AUDIO, TOKENIZER, GENERATION = "preprocessor_config.json", "tokenizer_config.json", "generation_config.json"
 TOKENS = [*"HeloWrdits,.'Ġ1024", "He", "ll", "lo", *(f"x{n}" for n in range(300)), "<|endoftext|>", "<|start|>"]

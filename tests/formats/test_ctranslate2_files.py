@@ -75,7 +75,7 @@ def test_we_write_the_converters_bytes_and_read_the_values_back(folder, seed, ro
     values = toy(seed, rows, width, tied)
     floats, int8 = PRECISIONS[quantization]
     variables = {name: Held(np.asarray(value)) for name, value in values.items()}
-    writer.write(folder / "ours", "ToySpec", 1, variables, writer.Precision(DTYPES[floats], int8))
+    writer.write(folder / "ours", "ToySpec", 1, variables, writer.WeightTypes(DTYPES[floats], int8))
     assert (folder / "ours").read_bytes() == saved(folder, values, quantization).read_bytes()
     checkpoint = open_checkpoint(folder / "ours")
     assert checkpoint.settings["heads"] == 3 and set(checkpoint) == set(values) - {"heads"}
@@ -92,7 +92,7 @@ def test_tensors_that_only_start_alike_are_both_stored(tmp_path):
     second = first.copy()
     second[-1, -1] = 2
     variables = {"a": Held(first), "b": Held(second), "c": Held(second.copy())}
-    writer.write(tmp_path / "model.bin", "ToySpec", 1, variables, writer.Precision(first.dtype))
+    writer.write(tmp_path / "model.bin", "ToySpec", 1, variables, writer.WeightTypes(first.dtype))
     checkpoint = open_checkpoint(tmp_path)
     assert checkpoint.settings["aliases"] == {"c": "b"} and checkpoint["c"].read()[-1, -1] == 2
 

@@ -18,9 +18,9 @@ import yaml
 from support import ROOT, cli, refusal
 
 import portamento
-from benchmarks.conformer import experiment, u2pp
 from portamento.cli import app
 from portamento.speech.audio import bundled_clip
+from testbed.conformer import experiment, u2pp
 
 STORED = ROOT / "tests/stored/1"
 FIRST_REPORT = """<!doctype html>

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from support import all_bits, close, edit_json
 
 import portamento
-from benchmarks.weights import shaken
+from testbed.weights import shaken
 
 AUDIO = np.random.default_rng(0).standard_normal((1, 1400), np.float32)
 LAYER = "wav2vec2.encoder.layers"

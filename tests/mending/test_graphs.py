@@ -12,7 +12,7 @@ from support import close
 from torch import nn
 
 import portamento
-from benchmarks.weights import shaken
+from testbed.weights import shaken
 
 X = np.random.default_rng(0).standard_normal((1, 6, 8), np.float32)
 

@@ -14,7 +14,7 @@ from support import ROOT, all_bits, cli, cli_json, close, refusal
 from torch import nn
 
 import portamento
-from benchmarks.weights import shaken
+from testbed.weights import shaken
 
 RIGHT = linear("second", linear("first", X))
 STORED = ROOT / "tests/stored/1"

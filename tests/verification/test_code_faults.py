@@ -3,8 +3,8 @@
 import pytest
 
 import portamento
-from benchmarks.faults.code.cases import CASES
-from benchmarks.faults.code.scoring import judge
+from testbed.faults.code.cases import CASES
+from testbed.faults.code.scoring import judge
 
 # Flax compiles each operation, and the default exporter takes seconds, so one of each stands for the rest.
 SLOW = ("flax/", "dynamo/")

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import portamento
-from benchmarks.weights import shaken
 from portamento.report.data import as_data
 from portamento.verification.faults.search import MOST_FAULTS
+from testbed.weights import shaken
 
 FEATURES = torch.randn(2, 6, 30, generator=torch.Generator().manual_seed(1))
 

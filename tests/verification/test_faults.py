@@ -3,8 +3,8 @@
 import pytest
 
 import portamento
-from benchmarks.faults import blind
-from benchmarks.faults.catalogue import right_ports, wrong_ports
+from testbed.faults import blind
+from testbed.faults.catalogue import right_ports, wrong_ports
 
 
 @pytest.mark.parametrize("port", list(wrong_ports()), ids=lambda port: f"{port.architecture}: {port.kind}")

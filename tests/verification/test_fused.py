@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_linear_bn_eval
 
 import portamento
-from benchmarks.weights import shaken
 from portamento.recipes.rule import Rule
 from portamento.tensors import Held
+from testbed.weights import shaken
 
 X = torch.randn(2, 6, 9, generator=torch.Generator().manual_seed(0))
 STATISTICS = "batch norm statistics left at their defaults"

@@ -18,12 +18,12 @@ from support import cli, refusal
 from torch import nn
 
 import portamento
-from benchmarks.faults.catalogue import wrong_ports
-from benchmarks.weights import shaken
 from portamento.backends.torch.runner import TorchRunner
 from portamento.errors import OutOfDisk, OutOfMemory
 from portamento.speech.audio import bundled_clip
 from portamento.verification.spool import Spool
+from testbed.faults.catalogue import wrong_ports
+from testbed.weights import shaken
 
 FRAMES = 2000
 X = torch.randn(1, FRAMES, 16, generator=torch.Generator().manual_seed(0))

@@ -9,9 +9,9 @@ from support import all_bits, cli, cli_json, refusal
 from torch import nn
 
 import portamento
-from benchmarks.faults import catalogue, twins
-from benchmarks.weights import shaken
 from portamento.verification.spool import Spool
+from testbed.faults import catalogue, twins
+from testbed.weights import shaken
 
 X = torch.randn(2, 20, 8, generator=torch.Generator().manual_seed(0))
 

@@ -12,8 +12,8 @@ from support import all_bits, cli, cli_json, close, refusal
 from torch import nn
 
 import portamento
-from benchmarks.faults import twins
-from benchmarks.weights import shaken
+from testbed.faults import twins
+from testbed.weights import shaken
 
 
 def replay(source, recipe, output):

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from support import all_bits, cli
 
 import portamento
-from benchmarks import scaling
 from portamento.formats.reading import open_checkpoint
 from portamento.recipes.index import PatternIndex
 from portamento.recipes.pattern import Pattern, escape
@@ -23,6 +22,7 @@ from portamento.verification.matching.links import Link
 from portamento.verification.matching.names import resemblance
 from portamento.verification.matching.namesakes import Namesakes
 from portamento.verification.matching.sequences import aligned
+from testbed import many_tensors
 
 
 def joined(words, separator="", most=5):
@@ -79,7 +79,7 @@ def test_equal_tensors_are_paired_as_if_every_pair_of_names_were_scored(sources,
 
 
 def test_hundreds_of_equal_tensors_with_no_numbers_still_find_their_namesakes():
-    words, ones = [scaling.word(n) for n in range(300)], Held(np.ones(3))
+    words, ones = [many_tensors.word(n) for n in range(300)], Held(np.ones(3))
     b = {f"model.{word}.scale": ones for word in random.Random(0).sample(words, len(words))}
     found = match_values({f"net.{word}.weight": ones for word in words}, b)
     assert {(*link.sources, *link.targets) for link in found.links} == {
@@ -103,10 +103,10 @@ def calls_made_by(work):
     return count
 
 
-@pytest.mark.parametrize("case", [*scaling.RULES, *scaling.MATCHES])
+@pytest.mark.parametrize("case", [*many_tensors.RULES, *many_tensors.MATCHES])
 def test_five_times_the_tensors_take_about_five_times_the_calls(tmp_path, case):
     def work():
-        if case in scaling.RULES:
+        if case in many_tensors.RULES:
             return recipe.apply(a, strict=True)
         found = match_values(a, open_checkpoint(tmp_path / "b.safetensors"))
         assert found.sources == set(a)
@@ -114,9 +114,9 @@ def test_five_times_the_tensors_take_about_five_times_the_calls(tmp_path, case):
 
     calls = []
     for count in (22, 110):
-        scaling.make(case, count, tmp_path)
+        many_tensors.make(case, count, tmp_path)
         a = open_checkpoint(tmp_path / "a.safetensors")
-        recipe = load_recipe(tmp_path / "recipe.yaml") if case in scaling.RULES else None
+        recipe = load_recipe(tmp_path / "recipe.yaml") if case in many_tensors.RULES else None
         calls.append(calls_made_by(work))
     assert calls[1] < 6.5 * calls[0]
 

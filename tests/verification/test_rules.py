@@ -12,7 +12,7 @@ from support import cli, cli_json, refusal
 from torch import nn
 
 import portamento
-from benchmarks.weights import shaken
+from testbed.weights import shaken
 
 X = torch.randn(2, 20, 8, generator=torch.Generator().manual_seed(0))
 ONE = X[:1]

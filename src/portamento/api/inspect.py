@@ -13,7 +13,7 @@ from portamento.formats.graph_files import SUBFOLDER, JoinedGraphs
 from portamento.model import Assumption, LoadOptions
 from portamento.recipes.roles import Role, roles
 from portamento.recipes.select import Undecided
-from portamento.report.tree import Component, components
+from portamento.report.tree import Subtree, components
 from portamento.sources.adapter_files import find_adapter
 from portamento.sources.adapting import with_adapter
 from portamento.sources.artifacts import open_graph
@@ -40,7 +40,7 @@ class Inspection(Mapping[str, Array]):
     path: Path
     format: str
     tensors: list[Listed]
-    components: list[Component]
+    components: list[Subtree]
     settings: dict[str, Any]
     family: str | None = None
     layout: str | None = None

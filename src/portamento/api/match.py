@@ -113,8 +113,8 @@ def match(
     recipe = recipe_of(mapped.links, dict.fromkeys(unused, "no twin was found for it"), f"Matched by {method}")
     planned = recipe.apply(in_a, strict=True).tensors
     assert set(planned) == filled
-    remarks = [f"Ambiguous: {line}" for line in mapped.ambiguous] + [f"Not filled: {some(unfilled, 20)}"] * bool(
-        unfilled
+    remarks = [f"Ambiguous: {line}" for line in mapped.ambiguous] + (
+        [f"Not filled: {some(unfilled, 20)}"] if unfilled else []
     )
     text = recipe.as_yaml(remarks)
     learned = [name for name in unfilled if is_float(in_b[name].dtype)]

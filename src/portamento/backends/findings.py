@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Finding:
+class LintFinding:
     node: str
     operator: str
     kind: Literal["refused", "limit", "float16", "int8", "cpu", "slow"]
@@ -17,7 +17,7 @@ class Finding:
 @dataclass
 class Linted:
     device: str
-    findings: list[Finding]
+    findings: list[LintFinding]
     source: str
     bpu_share: float | None = None
     """Of the arithmetic, among nodes whose shapes are known."""

@@ -18,7 +18,7 @@ _MOST_LISTED = 16  # integers; enough for the pads of any tensor
 
 
 @dataclass(frozen=True)
-class Node:
+class RecordedNode:
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     layer: str
@@ -45,7 +45,7 @@ class GraphRecorder:
     def __init__(
         self,
         tape: Tape,
-        nodes: Sequence[Node],
+        nodes: Sequence[RecordedNode],
         seals: Iterable[Seal],
         outputs: Collection[str],
         constant: Callable[[str], Array | None],

@@ -18,7 +18,7 @@ class Site(NamedTuple):
     """Tells apart two conditions on one line."""
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     """An operation, in terms that are the same at every length unless the code went another way."""
 
     operation: str
@@ -31,7 +31,7 @@ Kind = Literal["comparison", "division", "number", "truth"]
 
 
 @dataclass(frozen=True)
-class Reading:
+class ValueRead:
     """A length or a tensor's value that became a plain Python value, which a trace then holds for ever."""
 
     kind: Kind
@@ -50,22 +50,22 @@ class Reading:
     """It only asks whether there is a NaN or an infinity."""
 
 
-class Change(NamedTuple):
-    step: Step
+class PathChange(NamedTuple):
+    step: PathStep
     how: Literal["more", "fewer", "other numbers", "other lengths", "other extent"]
 
 
 @dataclass
 class Path:
-    steps: list[tuple[int, Step]] = field(default_factory=list)
+    steps: list[tuple[int, PathStep]] = field(default_factory=list)
     """Those that the outputs depend on, each with its place among all the operations."""
-    numbers: Mapping[Step, list[tuple[float, ...]]] = field(default_factory=dict)
+    numbers: Mapping[PathStep, list[tuple[float, ...]]] = field(default_factory=dict)
     """The plain numbers that each was given."""
-    lengths: Mapping[Step, list[tuple[float, ...]]] = field(default_factory=dict)
+    lengths: Mapping[PathStep, list[tuple[float, ...]]] = field(default_factory=dict)
     """And those that come from sizes, which one exporter follows and another takes for constants."""
-    whole: frozenset[Step] = frozenset()
+    whole: frozenset[PathStep] = frozenset()
     """Slices that kept all of their tensor, which an exporter may take to hold at every length."""
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[ValueRead] = field(default_factory=list)
     outputs: list[tuple[tuple[int, ...], float, float]] = field(default_factory=list)
     """Each one's shape, sum and sum of squares, unless it ran on shapes alone."""
     operations: int = 0
@@ -82,17 +82,19 @@ class Path:
     def raised(self) -> bool:
         return self.end in ("refused", "failed")
 
-    def changes_from(self, other: "Path") -> set[Change]:
+    def changes_from(self, other: "Path") -> set[PathChange]:
         """Empty if a trace of either is a trace of the other."""
         own, others = (Counter(step for _, step in path.steps) for path in (self, other))
-        changes = {Change(step, "more") for step in own - others} | {Change(step, "fewer") for step in others - own}
+        changes = {PathChange(step, "more") for step in own - others} | {
+            PathChange(step, "fewer") for step in others - own
+        }
         for step in own.keys() & others.keys():
             if own[step] == others[step] and self.numbers[step] != other.numbers[step]:
-                changes.add(Change(step, "other numbers"))
+                changes.add(PathChange(step, "other numbers"))
             if own[step] == others[step] and self.lengths[step] != other.lengths[step]:
-                changes.add(Change(step, "other lengths"))
+                changes.add(PathChange(step, "other lengths"))
             if (step in self.whole) != (step in other.whole):
-                changes.add(Change(step, "other extent"))
+                changes.add(PathChange(step, "other extent"))
         return changes
 
     def gives_the_same_as(self, other: "Path") -> bool:
@@ -101,7 +103,7 @@ class Path:
             for one, two in zip(self.outputs, other.outputs, strict=True)
         )
 
-    def by_site(self) -> dict[tuple[Kind, Site, int], Reading]:
+    def by_site(self) -> dict[tuple[Kind, Site, int], ValueRead]:
         """Each reading under a key that finds it again in another run."""
         counts: Counter[tuple[Kind, Site]] = Counter()
         found = {}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from portamento.conversion.parts.kinds import Kind, kind_of
+from portamento.conversion.parts.kinds import FileKind, kind_of
 from portamento.conversion.record import NAME, describe_file, read_record
 from portamento.errors import PortamentoError
 from portamento.formats.folders import PACKAGE_DATA
@@ -107,6 +107,6 @@ def written_earlier(folder: Path) -> list[str]:
 def own_cards(output: Path) -> list[Path]:
     """The model cards and licences that the user put in this folder, or has edited. The source's don't replace them."""
     with only_looking():
-        cards = [path for path in output.glob("*") if kind_of(path) is Kind.CARD and path.is_file()]
+        cards = [path for path in output.glob("*") if kind_of(path) is FileKind.CARD and path.is_file()]
         earlier = written_earlier(output) if cards else []
     return [path for path in cards if path.name not in earlier]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from portamento.conversion.gather import Gathered
 from portamento.conversion.parts import account_for_parts, left_out_notes
-from portamento.conversion.parts.kinds import Kind, kind_of
+from portamento.conversion.parts.kinds import FileKind, kind_of
 from portamento.conversion.planning import Request
 from portamento.exporting.source import ExportSource
 from portamento.families.library.exported import IN_METADATA
@@ -50,7 +50,7 @@ def placed(source: ExportSource, companions: Companions, runtime: Runtime) -> Ex
 
 
 def _text_of(name: str, path: Path) -> str | None:
-    if not IN_METADATA.fullmatch(name) and kind_of(path) is not Kind.CARD:
+    if not IN_METADATA.fullmatch(name) and kind_of(path) is not FileKind.CARD:
         return None
     try:
         return read_bytes(path).decode()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from portamento.conversion.parts.files import account_for_copies
-from portamento.conversion.parts.kinds import Kind, is_file, kind_of
+from portamento.conversion.parts.kinds import FileKind, is_file, kind_of
 from portamento.families.companions import language_model_files
 from portamento.families.library.exported import RECORD
 from portamento.families.wav2vec2 import tokenizer_files
@@ -16,7 +16,7 @@ from portamento.recipes.ledger import SourcePart
 from portamento.targets.runtimes import Runtime
 from portamento.tensors import Checkpoint
 
-_LOADED = (Kind.SETTINGS, Kind.CMVN)
+_LOADED = (FileKind.SETTINGS, FileKind.CMVN)
 _USUAL_NAMES = (
     *("config.json", "preprocessor_config.json", "processor_config.json", RECORD),
     *("tokens.txt", "lexicon.txt", "labels.txt", "labels.json"),
@@ -26,7 +26,7 @@ _USUAL_NAMES = (
 
 
 @dataclass(frozen=True)
-class Companions:
+class GraphCompanions:
     copies: dict[str, Path]
     texts: dict[str, str]
     parts: list[SourcePart]
@@ -58,7 +58,7 @@ def _given_labels(reference: Artifact, load_options: LoadOptions) -> dict[str, s
 
 def companions_of(
     graph: Checkpoint, reference: Artifact, runtime: Runtime, load_options: LoadOptions, own_cards: Sequence[Path]
-) -> Companions:
+) -> GraphCompanions:
     """A target that is one file, or a package, has no place for any."""
     copies: dict[str, Path] = {}
     texts: dict[str, str] = {}
@@ -67,4 +67,4 @@ def companions_of(
         replaced = tokenizer_files.FILES if texts else ()
         copies = {name: path for name, path in _loaded_with(graph, runtime.file).items() if name not in replaced}
     parts = account_for_copies(graph, copies, load_options, own_cards if runtime.file else None)
-    return Companions(copies, texts, parts)
+    return GraphCompanions(copies, texts, parts)

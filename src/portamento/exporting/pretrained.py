@@ -14,11 +14,11 @@ from portamento.exporting.companions import placed, with_companions
 from portamento.exporting.source import ExportSource
 from portamento.families import LIBRARY
 from portamento.families.companions import has_tokenizer, optional_settings
-from portamento.families.library.exported import CONFIG, RECORD, Record, Surrounded, unpacked
+from portamento.families.library.exported import CONFIG, RECORD, ExportRecord, Surrounded, unpacked
 from portamento.families.library.exporters import companions_in
 from portamento.families.library.family import LibraryArtifact
 from portamento.families.library.processors import DECODER_TOKENS
-from portamento.families.library.surrounded import Surroundings, kind_of
+from portamento.families.library.surrounded import LibrarySurroundings, kind_of
 from portamento.families.wav2vec2 import tokenizer_files
 from portamento.formats import hub
 from portamento.formats.reads import note_read
@@ -71,7 +71,7 @@ def live_source(source: ExportSource, runtime: Runtime, load_options: LoadOption
     for name, path in copies.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).symlink_to(path.absolute())
-    surroundings = Surroundings(kind_of(network), folder, settings, load_options)
+    surroundings = LibrarySurroundings(kind_of(network), folder, settings, load_options)
     reference = Surrounded(source.reference, surroundings)
     texts |= _described(reference, surroundings, language)
     parts = [SourcePart("file", name, "kept") for name in copies]
@@ -95,7 +95,7 @@ def _files_of(network: Any, language: str | None) -> Companions:
     return Companions({}, copies)
 
 
-def _described(reference: Artifact, surroundings: Surroundings, language: str | None) -> dict[str, str]:
+def _described(reference: Artifact, surroundings: LibrarySurroundings, language: str | None) -> dict[str, str]:
     """The record, and a tokenizer for the labels of --vocab."""
     framing, files = None, {}
     if surroundings.kind.task == CTC.name:
@@ -106,10 +106,10 @@ def _described(reference: Artifact, surroundings: Surroundings, language: str | 
         if vocabulary is None or (surroundings.folder and has_tokenizer(surroundings.folder)):
             raise PortamentoError("--vocab is for a CTC model that has no tokenizer of its own", "Leave it out.")
         files = {name: json_text(values) for name, values in tokenizer_files.describe(vocabulary, None).items()}
-    return files | {RECORD: Record(surroundings.kind, framing, language).text()}
+    return files | {RECORD: ExportRecord(surroundings.kind, framing, language).text()}
 
 
-def _what_it_computes(surroundings: Surroundings) -> list[str]:
+def _what_it_computes(surroundings: LibrarySurroundings) -> list[str]:
     kind = surroundings.kind
     if not any(name.startswith("decoder_input") for name in kind.takes):
         return []

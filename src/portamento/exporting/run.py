@@ -17,7 +17,7 @@ from portamento.exporting.graph_source import account_for_graph
 from portamento.exporting.ledger import as_exported
 from portamento.exporting.module import load_reference, state_kept_by, tensors_read_by
 from portamento.exporting.precision import lower, scheme_for
-from portamento.exporting.search import Candidate, Search, clear, verify_written
+from portamento.exporting.search import Candidate, RouteSearch, clear, verify_written
 from portamento.exporting.source import ExportSource
 from portamento.exporting.streams import StepCall, one_call, step_call
 from portamento.exporting.telling import describe, keeps_state, no_route, not_in_the_file, only_fixed
@@ -100,7 +100,7 @@ def _export_in_float32(
         result.notes += step.notes
     _refuse_the_impossible(request, routes, step)
     shapes = find_shapes(reference.runner, given_cases(reference, probe))
-    search = Search(source, shapes, request.runtime, request.options, request.verify, step)
+    search = RouteSearch(source, shapes, request.runtime, request.options, request.verify, step)
     bounded = within_bounds(shapes, probe, request.options)
     result.export = Export(stops=search.stops)
     if step and step.growing:

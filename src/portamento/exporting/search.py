@@ -79,7 +79,7 @@ def _declines(place: Path, probe: Probe, inputs: Arrays) -> str:
 
 
 @dataclass
-class Search:
+class RouteSearch:
     source: ExportSource
     shapes: Shapes
     runtime: Runtime

@@ -12,7 +12,7 @@ from portamento.model import Arrays, CannotRun, Runner
 from portamento.speech.audio import around_the_peak
 from portamento.verification.probe import Probe
 from portamento.verification.probe.trying import accepts
-from portamento.verification.streaming.names import MOST_LISTED, Signature, likely_outputs, with_outputs
+from portamento.verification.streaming.names import MOST_LISTED, StepSignature, likely_outputs, with_outputs
 
 _WARM_CHUNKS = 3  # by when a cache that grows is longer than a chunk, and so not mistaken for one
 _GIVE_A_CALL = "Give one call's inputs, with zeros for its states: --inputs FILE, or inputs=(chunk, ...) in Python."
@@ -38,7 +38,7 @@ class StepCall:
 
 
 def step_call(reference: Runner, probe: Probe) -> StepCall:
-    signature = Signature.of(reference)
+    signature = StepSignature.of(reference)
     asked = {_own_name(signature, name, output): output for name, output in probe.state.items()}
     given = _given(reference, signature, probe)
     outputs = _run(reference, given)
@@ -70,7 +70,7 @@ def over_a_stream(call: StepCall, names: Names) -> Probe:
     return replace(call.probe, inputs=inputs, state=state, reference_state=dict(call.state))
 
 
-def _own_name(signature: Signature, name: str, output: str) -> str:
+def _own_name(signature: StepSignature, name: str, output: str) -> str:
     if own := signature.find(name):
         return own
     raise PortamentoError(
@@ -80,7 +80,7 @@ def _own_name(signature: Signature, name: str, output: str) -> str:
     )
 
 
-def _given(reference: Runner, signature: Signature, probe: Probe) -> Arrays:
+def _given(reference: Runner, signature: StepSignature, probe: Probe) -> Arrays:
     if probe.inputs is not None:
         own = reference.input_names(probe.inputs | dict.fromkeys(probe.constants, np.zeros(0)))
         for name in [name for name in probe.constants if own.get(name, name) != name or probe.constants[name] is None]:

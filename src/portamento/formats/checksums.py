@@ -9,7 +9,7 @@ from portamento.formats.storage import Stored, as_bytes
 from portamento.tensors import Array, Tensor
 
 
-class Summed(Tensor):
+class Checksummed(Tensor):
     """A tensor that remembers the CRC of its values once they have passed through."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -35,12 +35,12 @@ class Summed(Tensor):
         return values
 
 
-Checked = Stored | Summed
+Checked = Stored | Checksummed
 
 
 def summed(tensor: Tensor) -> Checked:
-    keeps_its_own = isinstance(tensor, Summed) or (isinstance(tensor, Stored) and tensor.native)
-    return tensor if keeps_its_own else Summed(tensor)  # type: ignore[return-value]
+    keeps_its_own = isinstance(tensor, Checksummed) or (isinstance(tensor, Stored) and tensor.native)
+    return tensor if keeps_its_own else Checksummed(tensor)  # type: ignore[return-value]
 
 
 def fingerprint(tensors: Mapping[str, Checked]) -> str:

@@ -13,7 +13,7 @@ _VARINT, _SIZED, _FLOAT = 0, 2, 5  # wire types
 _FIXED_BYTES = {1: 8, _FLOAT: 4}
 
 
-class Kind(IntEnum):
+class PieceKind(IntEnum):
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
@@ -26,7 +26,7 @@ class Kind(IntEnum):
 class Piece:
     text: str
     score: float = 0.0
-    kind: Kind = Kind.NORMAL
+    kind: PieceKind = PieceKind.NORMAL
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class SentencePieces:
 
     @property
     def has_bytes(self) -> bool:
-        return any(piece.kind is Kind.BYTE for piece in self.pieces)
+        return any(piece.kind is PieceKind.BYTE for piece in self.pieces)
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
@@ -83,7 +83,7 @@ def _last(fields: dict[int, list[Any]], number: int, default: Any) -> Any:
 def _piece(data: bytes) -> Piece:
     fields = _fields(data)
     (score,) = struct.unpack("<f", _last(fields, 2, bytes(4)))
-    return Piece(_last(fields, 1, b"").decode(), score, Kind(_last(fields, 3, Kind.NORMAL)))
+    return Piece(_last(fields, 1, b"").decode(), score, PieceKind(_last(fields, 3, PieceKind.NORMAL)))
 
 
 def parse(data: bytes, name: str) -> SentencePieces:

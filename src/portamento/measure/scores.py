@@ -14,7 +14,7 @@ _SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Difference:
+class RateDifference:
     """In word error rate, from the first model's, with its 95% interval."""
 
     wer: float
@@ -32,7 +32,7 @@ class Score:
     speed: float
     """Seconds of audio for each second of one worker's time."""
     bytes: int
-    difference: Difference | None
+    difference: RateDifference | None
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def score(
         moved, total = wrong[index] - wrong[0], int(lengths.sum())
         cer = sum(errors("".join(a), "".join(b)) for a, b in zip(wanted, found[index], strict=True)) / letters
         speed = sum(run[n].audio_seconds for n in kept) / max(sum(run[n].seconds for n in kept), 1e-9)
-        difference = Difference(int(moved.sum()) / total, *interval(moved, lengths)) if index else None
+        difference = RateDifference(int(moved.sum()) / total, *interval(moved, lengths)) if index else None
         scores.append(
             Score(name, int(wrong[index].sum()) / total, cer, int(wrong[index].sum()), total, speed, size, difference)
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 from portamento.errors import some
 from portamento.formats.staging import check_output, staged
 from portamento.mending.destination import destination_of, refuse_inside
-from portamento.mending.search import Search, Trial
+from portamento.mending.search import MendSearch, Trial
 from portamento.model import Artifact, LoadOptions
 from portamento.sources.artifacts import open_artifact
 from portamento.verification.compare import Options, compare
@@ -40,7 +40,7 @@ class Mending:
             stage = scope.enter_context(staged(self._output))
             scratch = stage.path.with_name(f"{stage.path.name}.drafts")
             scratch.mkdir()
-            search = Search(self._reference, probe, options, scratch)
+            search = MendSearch(self._reference, probe, options, scratch)
             last = search.run(self._first_trial(scratch / "copy", verdict, probe, options))
             notes = [f"Not mended: {obstacle}." for obstacle in dict.fromkeys(search.obstacles)]
             if not search.edits:

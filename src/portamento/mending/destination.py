@@ -37,7 +37,7 @@ _BUNDLES = (".mlpackage", ".mlmodelc")
 _HISTORY = (".git", ".cache")
 
 
-class Destination(ABC):
+class MendedOutput(ABC):
     def __init__(self, output: Path) -> None:
         self.output = output
         self.is_folder = False
@@ -52,7 +52,7 @@ class Destination(ABC):
         """A copy of the port, as it would be read in the output's place."""
 
 
-class _Weights(Destination):
+class _Weights(MendedOutput):
     """For a live port."""
 
     def __init__(self, output: Path, port: Artifact) -> None:
@@ -69,7 +69,7 @@ class _Weights(Destination):
         return LiveDraft(self._port, self._state, self._container, folder / self.output.name, self._state.tensors)
 
 
-class _Copy(Destination):
+class _Copy(MendedOutput):
     def __init__(self, output: Path, port: Artifact, checkpoint: Checkpoint, load_options: LoadOptions) -> None:
         super().__init__(output)
         self._port, self._checkpoint, self._load_options = port, checkpoint, load_options
@@ -202,7 +202,7 @@ def refuse_inside(output: Path, side: str, artifact: Artifact) -> None:
             raise PortamentoError(f"--fix {output} would write into the {side}, {folder}", ELSEWHERE)
 
 
-def destination_of(output: Path, port: Artifact, load_options: LoadOptions) -> Destination:
+def destination_of(output: Path, port: Artifact, load_options: LoadOptions) -> MendedOutput:
     if isinstance(port, LiveArtifact):
         return _Weights(output, port)
     checkpoint = _checkpoint_of(port)

@@ -32,7 +32,7 @@ def _fingerprint(edit: Edit) -> tuple[object, ...]:
 
 
 @dataclass
-class Search:
+class MendSearch:
     reference: Artifact
     probe: Probe
     options: Options

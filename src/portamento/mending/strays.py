@@ -10,7 +10,7 @@ from portamento.mending.weights import likeliest_layouts
 from portamento.model import Arrays, Runner
 from portamento.tensors import Array, Held, Tensors
 from portamento.tensors.dtypes import FLOAT32, DType
-from portamento.verification.matching.blocks import Block, written
+from portamento.verification.matching.blocks import WeightBlock, written
 from portamento.verification.matching.cells import CANDIDATE, Cell, cells_of
 from portamento.verification.matching.names import resemblance
 from portamento.verification.weights.by_value import floats
@@ -58,8 +58,8 @@ def recurrent_cells(reference: Runner, port: Runner) -> Iterator[Arrays]:
     sources: dict[tuple[int | bool, ...], list[Cell]] = defaultdict(list)
     for cell in cells_of(reference):
         sources[_sizes(cell)].append(cell)
-    changes: dict[str, list[tuple[Block, Array]]] = defaultdict(list)
-    seen: set[tuple[Block, ...]] = set()
+    changes: dict[str, list[tuple[WeightBlock, Array]]] = defaultdict(list)
+    seen: set[tuple[WeightBlock, ...]] = set()
     for cell in cells_of(port):
         alike = sources[_sizes(cell)]
         if alike and cell.hidden not in seen:  # a graph lists a cell again for each layer around it
@@ -77,7 +77,7 @@ def _sizes(cell: Cell) -> tuple[int | bool, ...]:
     return cell.gates, cell.units, cell.width, cell.backward
 
 
-def _copied(source: Cell, cell: Cell, wanted: Tensors, held: Tensors) -> Iterator[tuple[Block, Array]]:
+def _copied(source: Cell, cell: Cell, wanted: Tensors, held: Tensors) -> Iterator[tuple[WeightBlock, Array]]:
     for theirs, ours in zip((*source.inputs, *source.hidden), (*cell.inputs, *cell.hidden), strict=True):
         if (values := theirs.read(wanted)).shape == ours.read(held).shape:
             yield ours, values

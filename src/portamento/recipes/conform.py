@@ -42,9 +42,13 @@ def conform(
         have = sum(name in found for name in kin)
         raise PortamentoError(
             f"{spell(missing[0])} has no source",
-            f"The checkpoint has {have} of the {len(kin)} tensors like it. Is it truncated, or pruned?" * bool(have),
-            f"Also missing: {some(map(spell, missing[1:]))}" * (len(missing) > 1),
-            f"Not used: {some(map(spell, extra))}" * bool(extra),
+            (
+                f"The checkpoint has {have} of the {len(kin)} tensors like it. Is it truncated, or pruned?"
+                if have
+                else ""
+            ),
+            (f"Also missing: {some(map(spell, missing[1:]))}" if len(missing) > 1 else ""),
+            (f"Not used: {some(map(spell, extra))}" if extra else ""),
             blame(missing[0]),
             look_inside(path),
         )

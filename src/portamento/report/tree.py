@@ -11,7 +11,7 @@ _DEEPEST = 24
 
 
 @dataclass(frozen=True)
-class Component:
+class Subtree:
     name: str
     tensors: int
     elements: int
@@ -21,13 +21,13 @@ class Component:
     repeats: int = 1
     """How many identical layers this stands for. The counts cover them all; `children` are those of one."""
     shape: Shape | None = None
-    children: tuple["Component", ...] = ()
+    children: tuple["Subtree", ...] = ()
 
 
-def components(tensors: Mapping[str, Tensor], roles: Mapping[str, str]) -> list[Component]:
+def components(tensors: Mapping[str, Tensor], roles: Mapping[str, str]) -> list[Subtree]:
     separator = "." if any("." in name for name in tensors) else "/"
 
-    def branch(names: list[str], start: int, depth: int) -> list[Component]:
+    def branch(names: list[str], start: int, depth: int) -> list[Subtree]:
         groups = defaultdict(list)
         for name in names:
             head, dot, _ = name[start:].partition(separator) if depth < _DEEPEST else (name[start:], "", "")
@@ -59,7 +59,7 @@ def components(tensors: Mapping[str, Tensor], roles: Mapping[str, str]) -> list[
             else:
                 repeats = len(alike)
             found.append(
-                Component(
+                Subtree(
                     label,
                     len(members),
                     sum(tensors[name].size for name in members),

@@ -6,7 +6,7 @@ from pathlib import Path
 from portamento.errors import PortamentoError
 from portamento.model import Artifact, Assumption, CannotRun
 from portamento.speech.audio import WHOLE, Span
-from portamento.speech.dictation import Dictation, Written
+from portamento.speech.dictation import Dictation, HeardText
 from portamento.speech.listen import Listener, Search
 
 
@@ -26,10 +26,10 @@ class Transcriber:
     assumptions: tuple[Assumption, ...]
     notes: tuple[str, ...]
 
-    def transcribe(self, path: Path, span: Span = WHOLE) -> Written:
+    def transcribe(self, path: Path, span: Span = WHOLE) -> HeardText:
         if isinstance(self.listener, Dictation):
             return self.listener.transcribe(path, span)
-        return Written(self.listener.transcribe(path, span))
+        return HeardText(self.listener.transcribe(path, span))
 
 
 def open_transcriber(artifact: Artifact, name: str, decoding: Decoding, threads: int = 0) -> Transcriber:

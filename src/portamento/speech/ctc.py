@@ -10,7 +10,7 @@ from portamento.tensors import Array
 
 
 @dataclass(frozen=True)
-class Run:
+class TokenRun:
     """One token, held from frame `start` up to `stop`."""
 
     token: int
@@ -23,10 +23,10 @@ def log_softmax(scores: Array) -> Array:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
 
-def runs(labels: Array, blank: int) -> list[Run]:
+def runs(labels: Array, blank: int) -> list[TokenRun]:
     """CTC's collapse of (frames,) labels: repeats merge, then blanks go."""
     edges = np.flatnonzero(np.diff(labels, prepend=-1, append=-1)).tolist()
-    return [Run(int(labels[a]), a, b) for a, b in pairwise(edges) if labels[a] != blank]
+    return [TokenRun(int(labels[a]), a, b) for a, b in pairwise(edges) if labels[a] != blank]
 
 
 def greedy_text(labels: Array, vocabulary: Vocabulary) -> str:

@@ -18,7 +18,7 @@ _LEAST_HALVED_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Written:
+class HeardText:
     text: str
     notes: tuple[str, ...] = ()
 
@@ -29,10 +29,10 @@ class Dictation:
     language: str | None = None
     """As `Decoder.language_of` gives it."""
 
-    def transcribe(self, path: Path, span: Span = WHOLE) -> Written:
+    def transcribe(self, path: Path, span: Span = WHOLE) -> HeardText:
         rate = self.decoder.sample_rate
         least_samples = round(_LEAST_SECONDS * rate)
-        parts: list[Written] = []
+        parts: list[HeardText] = []
         for piece in pieces_at_pauses(audio_blocks(path, rate, span), self.decoder.window_samples, rate):
             if len(piece) < least_samples:
                 break
@@ -46,22 +46,24 @@ class Dictation:
         clip = bundled_clip(self.decoder.sample_rate)
         self._dictated(clip.samples[: self.decoder.window_samples], clip.name)
 
-    def _written(self, samples: Array, path: Path) -> Written:
+    def _written(self, samples: Array, path: Path) -> HeardText:
         """A window of speech can hold more tokens than a runtime will write, as it does in Hindi."""
         if is_silent(samples):  # such a model invents words for silence
-            return Written("")
+            return HeardText("")
         decoder = self.decoder
         dictated = self._dictated(samples, path)
         most = decoder.most_dictated(len(samples))
         if dictated.tokens < most:
-            return Written(dictated.text.strip())
+            return HeardText(dictated.text.strip())
         stopped = f"{decoder.description} stopped at its limit of tokens"
         limit_is_fixed = decoder.most_dictated(len(samples) // 2) == most
         if not limit_is_fixed or len(samples) < _LEAST_HALVED_SECONDS * decoder.sample_rate:
             note = f"{stopped}, so words may be missing, or the model is repeating itself."
-            return Written(dictated.text.strip(), (note,))
+            return HeardText(dictated.text.strip(), (note,))
         again = _together([self._written(half, path) for half in halves(samples, decoder.sample_rate)])
-        return Written(again.text, again.notes or (f"{stopped}, so it was given that speech again in shorter pieces.",))
+        return HeardText(
+            again.text, again.notes or (f"{stopped}, so it was given that speech again in shorter pieces.",)
+        )
 
     def _dictated(self, samples: Array, name: Path | str) -> Dictated:
         try:
@@ -72,9 +74,9 @@ class Dictation:
             ) from error
 
 
-def _together(parts: list[Written]) -> Written:
+def _together(parts: list[HeardText]) -> HeardText:
     notes = dict.fromkeys(note for part in parts for note in part.notes)
-    return Written(joined([part.text for part in parts]), tuple(notes))
+    return HeardText(joined([part.text for part in parts]), tuple(notes))
 
 
 def joined(texts: list[str]) -> str:

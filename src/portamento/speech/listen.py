@@ -16,7 +16,7 @@ from portamento.speech.beam import prefix_beam_search, rescore
 from portamento.speech.ctc import greedy_text, log_softmax, runs
 from portamento.speech.fbank import fbank_blocks
 from portamento.speech.features import fitted, network_inputs
-from portamento.speech.stream import Stream, check_chunks, windows
+from portamento.speech.stream import ChunkFeeder, check_chunks, windows
 from portamento.speech.transducing import decide, written
 from portamento.tensors import Array
 
@@ -107,7 +107,7 @@ class Listener:
     def _streamed(self, blocks: Iterable[Array]) -> Iterator[tuple[Arrays, slice]]:
         shape, chunks, front_end = self.model.streaming, self._chunks, self.model.front_end
         assert shape and chunks and front_end
-        stream = Stream(self.model.runner, shape, *chunks, primed=shape.fixed is not None)
+        stream = ChunkFeeder(self.model.runner, shape, *chunks, primed=shape.fixed is not None)
         for window in windows(fbank_blocks(front_end, blocks), shape, chunks[0]):
             yield stream.step(window), slice(None)
 

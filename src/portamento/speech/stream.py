@@ -40,7 +40,7 @@ def windows(blocks: Iterable[Array], shape: Streaming, chunk_size: int) -> Itera
         yield pending
 
 
-class Stream:
+class ChunkFeeder:
     """`primed` is how the runtimes start: at offset C, with a full cache of zeros that a mask hides.
 
     WeNet's Python starts at 0 with empty caches. With position terms the two give different numbers.

@@ -19,7 +19,7 @@ from portamento.verification.faults.search import Faults, find_faults
 from portamento.verification.gradients import Gradients, check_gradients
 from portamento.verification.in_use import check_in_use, generated
 from portamento.verification.matching.links import Mapped
-from portamento.verification.networks import Attempt, Models, loaded_bytes
+from portamento.verification.networks import Models, UnroundedRun, loaded_bytes
 from portamento.verification.overflow import check_overflow
 from portamento.verification.probe import NoInputs, Probe
 from portamento.verification.spool import Spool
@@ -127,7 +127,7 @@ def _without_running(reference: Artifact, port: Artifact, accounted: Accounted |
 
 
 def _judge(
-    models: Models, attempt: Attempt, surroundings: Surroundings, probe: Probe, options: Options, runs: bool
+    models: Models, attempt: UnroundedRun, surroundings: Surroundings, probe: Probe, options: Options, runs: bool
 ) -> Verdict:
     """Unless the port `runs`, its own runtime is not started: it may crash."""
     main, wrong = attempt.main, attempt.wrong
@@ -187,7 +187,7 @@ def _past_the_layers(models: Models, faults: Faults) -> list[Outcome]:
     return [weights, check_task(mended, row, models.reference, models.port).outcome if row else NOT_RUN]
 
 
-def _weights(attempt: Attempt, mapped: Mapped) -> WeightsFound:
+def _weights(attempt: UnroundedRun, mapped: Mapped) -> WeightsFound:
     if attempt.accounted:
         unreached = () if attempt.wrong else unreached_weights(attempt.main)
         return WeightsFound(attempt.accounted.after(attempt.main), unreached)
@@ -196,7 +196,7 @@ def _weights(attempt: Attempt, mapped: Mapped) -> WeightsFound:
     return check_by_value(attempt.main, mapped, attempt.port.made_from)
 
 
-def _overflow(models: Models, attempt: Attempt) -> Outcome:
+def _overflow(models: Models, attempt: UnroundedRun) -> Outcome:
     rounding = attempt.port.rounding
     if rounding is None or rounding.in_float16 is None or attempt.port.obstacle:
         return NOT_RUN

@@ -8,7 +8,7 @@ from portamento.model.task import Judgement
 from portamento.tasks import SIGNAL
 from portamento.verification import cost, streaming
 from portamento.verification.audio_cost import AudioOutputs, audio_outputs, check_audio_cost
-from portamento.verification.networks import MAIN, REFERENCE, Attempt, Models, network
+from portamento.verification.networks import MAIN, REFERENCE, Models, UnroundedRun, network
 from portamento.verification.task import check_task, main_row
 from portamento.verification.tolerance import LOOSEST_OUTPUT
 
@@ -26,12 +26,12 @@ class InUse:
     """The real one, if it wrote the transcripts where a stand-in showed the layers."""
 
 
-def generated(models: Models, attempt: Attempt) -> AudioOutputs | None:
+def generated(models: Models, attempt: UnroundedRun) -> AudioOutputs | None:
     """For a model that generates audio."""
     return audio_outputs(attempt.main) if models.reference.task is SIGNAL else None
 
 
-def check_in_use(models: Models, attempt: Attempt, budget: float | None, overflow: Outcome) -> InUse:
+def check_in_use(models: Models, attempt: UnroundedRun, budget: float | None, overflow: Outcome) -> InUse:
     """For a model whose outputs say what it heard."""
     row = main_row(attempt.main)
     task = check_task(attempt.main, row, models.reference, models.port) if row else Judgement(NOT_RUN)
@@ -47,7 +47,7 @@ def check_in_use(models: Models, attempt: Attempt, budget: float | None, overflo
     return InUse(task.outcome, costed.outcome, own_runtime, as_it_is or task.transcripts, costed.cost)
 
 
-def _cost(models: Models, attempt: Attempt, budget: float | None, overflow: Outcome) -> cost.Costed:
+def _cost(models: Models, attempt: UnroundedRun, budget: float | None, overflow: Outcome) -> cost.Costed:
     reference, port = attempt.reference, attempt.port
     if not (port.rounding or attempt.still_rounded) or (overflow.fault and "raises" in overflow.fault.evidence[0]):
         return cost.Costed(NOT_RUN)
@@ -70,7 +70,7 @@ def _cost(models: Models, attempt: Attempt, budget: float | None, overflow: Outc
     return replace(costed, outcome=replace(costed.outcome, notes=(*costed.outcome.notes, *notes)))
 
 
-def _own_runtime(models: Models, attempt: Attempt, budget: float | None) -> Outcome:
+def _own_runtime(models: Models, attempt: UnroundedRun, budget: float | None) -> Outcome:
     cases = streaming.single_steps(attempt.main.port, [run.case for run in attempt.main.port_runs.values()])
     port = attempt.port
     audio = generated(models, attempt) if port.rounding else None

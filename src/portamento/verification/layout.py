@@ -14,7 +14,7 @@ _SAMPLE = 2048
 
 
 @dataclass(frozen=True)
-class Layout:
+class Rearrangement:
     """Drop axes of length 1, transpose, reshape to `middle`, transpose again."""
 
     first: tuple[int, ...]
@@ -44,7 +44,7 @@ def _orders(rank: int) -> Iterator[tuple[int, ...]]:
     return permutations(range(rank)) if rank <= _MOST_AXES else iter([tuple(range(rank))])
 
 
-def layouts(port: Shape, reference: Shape) -> list[Layout]:
+def layouts(port: Shape, reference: Shape) -> list[Rearrangement]:
     """Every way that one shape can be the other, the plainest first."""
     have, want = _squeezed(port), _squeezed(reference)
     if np.prod(have) != np.prod(want):
@@ -52,14 +52,14 @@ def layouts(port: Shape, reference: Shape) -> list[Layout]:
     stay, straight = tuple(range(len(have))), tuple(range(len(want)))
     if sorted(have) == sorted(want):
         turns = (axes for axes in _orders(len(have)) if tuple(have[axis] for axis in axes) == want)
-        return [Layout(axes, want, straight, reference) for axes in turns]
-    found = [Layout(axes, want, straight, reference) for axes in _orders(len(have))]
+        return [Rearrangement(axes, want, straight, reference) for axes in turns]
+    found = [Rearrangement(axes, want, straight, reference) for axes in _orders(len(have))]
     for axes in list(_orders(len(want)))[1:]:
-        found.append(Layout(stay, tuple(want[axis] for axis in np.argsort(axes)), axes, reference))
+        found.append(Rearrangement(stay, tuple(want[axis] for axis in np.argsort(axes)), axes, reference))
     return found
 
 
-def best_layout(port: Array, reference: Array) -> Layout | None:
+def best_layout(port: Array, reference: Array) -> Rearrangement | None:
     options = layouts(port.shape, reference.shape)
     if len(options) < 2 or not reference.size:
         return options[0] if options else None

@@ -43,7 +43,7 @@ def _load(artifact: Artifact, device: str | None) -> LoadedModel:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class UnroundedRun:
     """One comparison of the two, each with some of its rounding taken out."""
 
     reference: Unrounded
@@ -133,7 +133,7 @@ class Models:
             self._loaded[side, id(artifact)] = artifact, loaded
         return self._loaded[side, id(artifact)][1]
 
-    def compare(self, accounted: Accounted | None, pairs: Mapping[str, str | None], spool: Spool) -> Attempt:
+    def compare(self, accounted: Accounted | None, pairs: Mapping[str, str | None], spool: Spool) -> UnroundedRun:
         """Strictly first. Only a failure that leftover rounding may explain is looked at again."""
         run = partial(self._run, pairs=pairs, spool=spool)
         with self._hinting(self.port):
@@ -152,13 +152,13 @@ class Models:
             return found if known_wrong and not loose.wrong else loose
         return found
 
-    def _with_port_restored(self, reference: Unrounded, accounted: Accounted | None) -> Attempt:
+    def _with_port_restored(self, reference: Unrounded, accounted: Accounted | None) -> UnroundedRun:
         runner = self.load(REFERENCE, reference.artifact).runner
         weights = runner.weights() or reference.artifact.weights() if self.port_rounding else {}
         wanted = accounted.wanted if accounted else {}
         inputs = self.cases[0].inputs
         port = restored(self._port, self.port_rounding, runner, weights, inputs, wanted, tables=self._rounded_from)
-        return Attempt(reference, port, accounted, still_rounded=port.obstacle or reference.obstacle)
+        return UnroundedRun(reference, port, accounted, still_rounded=port.obstacle or reference.obstacle)
 
     def _reference_restored(self) -> Unrounded:
         port, original = as_stored(self._port).artifact, self._reference.original
@@ -171,7 +171,9 @@ class Models:
         one_grid = bool(rounding and self.port_rounding and rounding.scheme == self.port_rounding.scheme)
         return restored(original, rounding, runner, weights, self.cases[0].inputs, wanted, nearest=not one_grid)
 
-    def _run(self, found: Attempt, pairs: Mapping[str, str | None], spool: Spool, dither: bool = False) -> Attempt:
+    def _run(
+        self, found: UnroundedRun, pairs: Mapping[str, str | None], spool: Spool, dither: bool = False
+    ) -> UnroundedRun:
         sides = found.reference, found.port
         models = [self.load(side, one.artifact) for side, one in enumerate(sides)]
         dithers = [

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from portamento.errors import some
 from portamento.verification.cost import padding_notes
 from portamento.verification.layers import Comparison
-from portamento.verification.networks import PORT, Attempt, Models
+from portamento.verification.networks import PORT, Models, UnroundedRun
 from portamento.verification.own_features import what_they_change
 from portamento.verification.probe import Probe
 from portamento.verification.recording import OUTPUT, outputs_of
@@ -13,7 +13,7 @@ from portamento.verification.streaming import step_hint, stream_notes
 from portamento.verification.unrounding import Unrounded
 
 
-def on(models: Models, attempt: Attempt, probe: Probe, costed: bool) -> tuple[str, ...]:
+def on(models: Models, attempt: UnroundedRun, probe: Probe, costed: bool) -> tuple[str, ...]:
     notes = [*_adjustments(models), *_rounding(attempt, costed)]
     if probe.state:
         notes += stream_notes(attempt.main)
@@ -37,7 +37,7 @@ def _adjustments(models: Models) -> Iterator[str]:
             yield f"The {side}'s {name} was not compared: the {other} has none that can be run."
 
 
-def _rounding(attempt: Attempt, costed: bool) -> Iterator[str]:
+def _rounding(attempt: UnroundedRun, costed: bool) -> Iterator[str]:
     if attempt.unbounded:
         yield f"Layers were not compared: {attempt.still_rounded}, so only its cost can be measured."
     elif attempt.still_rounded:

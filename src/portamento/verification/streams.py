@@ -10,7 +10,7 @@ import numpy as np
 from portamento.model import PLAIN, Arrays, CannotRun, Case, Layer, LoadedModel, Overrides, Streaming, Tap, Variation
 from portamento.model.altered import Altered
 from portamento.model.tape import Tape
-from portamento.speech.stream import Stream, windows
+from portamento.speech.stream import ChunkFeeder, windows
 from portamento.tensors import Array
 from portamento.verification.runs import Replay
 
@@ -59,7 +59,7 @@ def without_chunk(name: str) -> str:
     return name.partition("/")[2] if name.startswith("chunk ") else name
 
 
-class Streamed(Altered):
+class StreamedRunner(Altered):
     """Runs a `stream` input chunk by chunk, as the runtimes do. A layer is named `chunk 3/encoder.encoders.1`."""
 
     def __init__(self, model: LoadedModel) -> None:
@@ -73,7 +73,7 @@ class Streamed(Altered):
             return super().run(inputs, tap, overrides)
         feats, size = inputs[STREAM][0], int(inputs["chunk_size"])
         whole, size = size < 0, len(feats) if size < 0 else size
-        stream, results = Stream(self._inner, self._shape, size, int(inputs["left_chunks"]), primed=True), []
+        stream, results = ChunkFeeder(self._inner, self._shape, size, int(inputs["left_chunks"]), primed=True), []
         for index, window in enumerate(windows([feats], self._shape, size)):
             prefix = "" if whole else in_chunk(index, "")
 
@@ -120,4 +120,4 @@ def _within(overrides: Overrides, prefix: str) -> Overrides:
 
 def streamed(model: LoadedModel) -> LoadedModel:
     traced = isinstance(model.runner, Replay)
-    return replace(model, runner=Streamed(model)) if model.streaming and not traced else model
+    return replace(model, runner=StreamedRunner(model)) if model.streaming and not traced else model

@@ -14,7 +14,7 @@ from portamento.tasks import CTC, TRANSDUCER
 from portamento.tensors import Array
 from portamento.verification.cost import over_budget
 from portamento.verification.in_use import InUse
-from portamento.verification.networks import REFERENCE, Attempt, Models
+from portamento.verification.networks import REFERENCE, Models, UnroundedRun
 from portamento.verification.recording import OUTPUT
 
 DECODING = "decoding"
@@ -39,7 +39,7 @@ class _Hearing:
         return model.vocabulary.text(tokens) if model.vocabulary else " ".join(map(str, tokens))
 
 
-def _spoken_cases(attempt: Attempt) -> list[Case]:
+def _spoken_cases(attempt: UnroundedRun) -> list[Case]:
     """What the user gave, with each item of a padded batch alone."""
     runs = attempt.main.reference_runs
     given = [run.case for run in runs.values() if not run.case.derived and not run.case.excerpt]
@@ -84,7 +84,7 @@ def _past_its_own_limit(case: Case, reference: _Hearing, port: Transducer) -> tu
     )
 
 
-def _tie(attempt: Attempt) -> float:
+def _tie(attempt: UnroundedRun) -> float:
     rows = (one.worst.get(f"{OUTPUT}joint_logits") for one in attempt.networks.values())
     return 2 * max((row.tolerance for row in rows if row), default=0.0)
 
@@ -102,7 +102,7 @@ def _costed(pairs: Sequence[tuple[_Hearing, _Hearing]], budget: float | None) ->
     return InUse(costed=outcome, cost=cost)
 
 
-def check_transducer(models: Models, attempt: Attempt, budget: float | None, others: InUse) -> InUse:
+def check_transducer(models: Models, attempt: UnroundedRun, budget: float | None, others: InUse) -> InUse:
     """`others` is what was found of the main runner's outputs: of a CTC head, if the model has that too."""
     if not (models.reference.transducer and models.port.transducer) or attempt.wrong:
         return others

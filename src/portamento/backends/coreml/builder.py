@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from portamento.errors import PortamentoError
-from portamento.formats.coreml.program import Argument, Operation, Variable, numpy_type
+from portamento.formats.coreml.program import Argument, MilOperation, Variable, numpy_type
 from portamento.tensors import Array, Computed, Held, Tensor, ops
 from portamento.tensors.dtypes import FLOAT32, DType
 
@@ -34,12 +34,12 @@ class Builder:
 
     def __init__(self, ios: int, dtype: str, quantised: Collection[str] = ()) -> None:
         self.ios, self.dtype, self.scope = ios, dtype, ""
-        self.operations: list[Operation] = []
+        self.operations: list[MilOperation] = []
         self._quantised, self._counts = quantised, Counter[str]()
         self._int8: Callable[..., tuple[Array, Array]] = lru_cache(1)(to_int8)  # its two parts are written in turn
 
     def _add(self, kind: str, arguments: dict[str, Argument], output: Variable) -> Variable:
-        self.operations.append(Operation(kind, arguments, (output,)))
+        self.operations.append(MilOperation(kind, arguments, (output,)))
         return output
 
     def _argument(self, name: str, value: Any, floats: str) -> str:

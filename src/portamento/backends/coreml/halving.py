@@ -7,7 +7,7 @@ import numpy as np
 
 from portamento.formats.coreml.flow import MOVES
 from portamento.formats.coreml.hoisting import renamed
-from portamento.formats.coreml.program import Argument, Block, Operation, Program, Variable, meant
+from portamento.formats.coreml.program import Argument, Block, MilOperation, Program, Variable, meant
 from portamento.tensors import Computed, Held, Tensor
 from portamento.tensors.dtypes import FLOAT16, FLOAT32
 
@@ -18,7 +18,7 @@ _RECURRENT = ("lstm", "gru", "rnn")  # in float16 since iOS 17
 _ONLY_FLOAT32 = ("cast", "range_1d", "cumsum", "upsample_bilinear", "upsample_nearest_neighbor")
 
 
-def _float_constants(operation: Operation, constants: Mapping[str, Tensor]) -> Iterator[Tensor]:
+def _float_constants(operation: MilOperation, constants: Mapping[str, Tensor]) -> Iterator[Tensor]:
     for one in Block((), [operation], ()).walk():
         for given in one.arguments.values():
             for item in given if isinstance(given, tuple) else (given,):
@@ -75,7 +75,7 @@ def _half_argument(given: Argument, names: Mapping[str, str]) -> Argument:
     return _half_tensor(given) if isinstance(given, Tensor) else renamed(given, names)
 
 
-def _half_operation(operation: Operation, names: Mapping[str, str]) -> Operation:
+def _half_operation(operation: MilOperation, names: Mapping[str, str]) -> MilOperation:
     """`names` give the float16 twin of each float32 variable of the program's top level."""
     outputs = tuple(
         Variable(names.get(one.name, one.name), "fp16", one.shape) if one.dtype == "fp32" else one
@@ -90,7 +90,7 @@ def _half_operation(operation: Operation, names: Mapping[str, str]) -> Operation
         for block in operation.blocks
     )
     arguments = {key: _half_argument(given, names) for key, given in operation.arguments.items()}
-    return Operation(operation.kind, arguments, outputs, blocks)
+    return MilOperation(operation.kind, arguments, outputs, blocks)
 
 
 def halved(program: Program, chosen: Collection[str]) -> Program:
@@ -100,10 +100,10 @@ def halved(program: Program, chosen: Collection[str]) -> Program:
     wide = {one.name: one for one in variables if one.dtype == "fp32"}
     twins = {name: half_name(name) for name in wide}
     constants = {one.name: one for one in program.operations if one.kind == "const"}
-    operations: list[Operation] = []
+    operations: list[MilOperation] = []
     made = set(program.inputs)
 
-    def add(operation: Operation) -> None:
+    def add(operation: MilOperation) -> None:
         operations.append(operation)
         made.update(output.name for output in operation.outputs)
 
@@ -118,8 +118,8 @@ def halved(program: Program, chosen: Collection[str]) -> Program:
             return
         dtype, source = ("fp16", name) if in_half else ("fp32", twins[name])
         setting = Variable(f"{wanted}_dtype", "string", ())
-        add(Operation("const", {"val": Held(np.array(dtype))}, (setting,)))
-        add(Operation("cast", {"x": source, "dtype": setting.name}, (Variable(wanted, dtype, wide[name].shape),)))
+        add(MilOperation("const", {"val": Held(np.array(dtype))}, (setting,)))
+        add(MilOperation("cast", {"x": source, "dtype": setting.name}, (Variable(wanted, dtype, wide[name].shape),)))
 
     for operation in (one for one in program.operations if one.kind != "const"):
         in_half = operation.name in chosen

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from portamento.backends.coreml.builder import to_int8
-from portamento.formats.coreml.program import Argument, Operation, Program
+from portamento.formats.coreml.program import Argument, MilOperation, Program
 from portamento.tensors import Array, Held, Tensor
 from portamento.tensors.dtypes import is_float
 
 _LEAST_PER_SCALE = 4  # values; with fewer, the scales take up what the codes save
 
 
-def _channel_axis(operation: Operation, key: str, rank: int, constants: Mapping[str, Tensor]) -> int | None:
+def _channel_axis(operation: MilOperation, key: str, rank: int, constants: Mapping[str, Tensor]) -> int | None:
     """The axis of an argument along which the operation's outputs lie. None if it is no weight."""
     if key.startswith("weight"):
         return 1 if operation.kind == "conv_transpose" else 0
@@ -49,18 +49,18 @@ def codes_and_scales(name: str, weight: Tensor, axis: int) -> tuple[Array, Array
     return np.ascontiguousarray(np.moveaxis(codes, 0, axis)), np.moveaxis(scales, 0, axis)
 
 
-def _dequantising(constant: Operation, weight: Tensor, axis: int, ios: int) -> Operation:
+def _dequantising(constant: MilOperation, weight: Tensor, axis: int, ios: int) -> MilOperation:
     codes, scales = codes_and_scales(constant.name, weight, axis)
     if ios >= 18:
         newer: dict[str, Argument] = {"data": Held(codes), "scale": Held(scales)}
-        return Operation("constexpr_blockwise_shift_scale", newer, constant.outputs)
+        return MilOperation("constexpr_blockwise_shift_scale", newer, constant.outputs)
     older: dict[str, Argument] = {
         "quantized_data": Held(codes),
         "scale": Held(scales.ravel()),
         "zero_point": Held(np.zeros(scales.size, np.int8)),
         "axis": Held(np.array(axis, np.int32)),
     }
-    return Operation("constexpr_affine_dequantize", older, constant.outputs)
+    return MilOperation("constexpr_affine_dequantize", older, constant.outputs)
 
 
 def with_int8(program: Program, constants: Mapping[str, Tensor], chosen: Collection[str]) -> Program:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from portamento.backends.findings import Finding, Linted
+from portamento.backends.findings import Linted, LintFinding
 from portamento.formats.coreml.flow import MOVES
-from portamento.formats.coreml.program import MOST_CHOICES, CoreMLCheckpoint, Input, Operation
+from portamento.formats.coreml.program import MOST_CHOICES, CoreMLCheckpoint, Input, MilOperation
 from portamento.tensors import Tensor
 from portamento.tensors.dtypes import is_float
 
@@ -18,18 +18,18 @@ _HEAVY = ("conv", "conv_transpose", "linear", "matmul", "scaled_dot_product_atte
 _WITH_INDICES = ("gather", "gather_nd", "gather_along_axis", "range_1d", "shape", "topk", "reduce_argmax")
 
 
-def _inputs(inputs: dict[str, Input], ios: int) -> Iterator[Finding]:
+def _inputs(inputs: dict[str, Input], ios: int) -> Iterator[LintFinding]:
     listed = [name for name, given in inputs.items() if given.choices]
     for name, given in inputs.items():
         if len(given.choices) > MOST_CHOICES:
-            yield Finding(name, "input", "refused", f"has more than {MOST_CHOICES} enumerated shapes")
+            yield LintFinding(name, "input", "refused", f"has more than {MOST_CHOICES} enumerated shapes")
         if name in listed[1:] and ios < 18:
-            yield Finding(name, "input", "refused", "has enumerated shapes, which before iOS 18 only one input may")
+            yield LintFinding(name, "input", "refused", "has enumerated shapes, which before iOS 18 only one input may")
         if not given.choices and any(most is None for _, most in given.bounds):
-            yield Finding(name, "input", "refused", "has a length with no upper bound")
+            yield LintFinding(name, "input", "refused", "has a length with no upper bound")
         elif not given.choices and any(least != most for least, most in given.bounds):
             why = "takes a range of shapes, where the Neural Engine wants a fixed shape or enumerated ones"
-            yield Finding(name, "input", "limit", why)
+            yield LintFinding(name, "input", "limit", why)
 
 
 class _Linter:
@@ -38,29 +38,29 @@ class _Linter:
         self._maker = {output.name: one for one in program.operations for output in one.outputs}
         self._carried = program.carried(*program.inputs)
 
-    def _origin(self, operation: Operation) -> str:
+    def _origin(self, operation: MilOperation) -> str:
         """The kind of operation that its input comes from."""
         maker = self._maker.get(str(operation.arguments.get("x")))
         while maker and maker.kind in MOVES:
             maker = self._maker.get(str(maker.arguments.get("x")))
         return maker.kind if maker else ""
 
-    def placement(self, operation: Operation) -> Iterator[Finding]:
+    def placement(self, operation: MilOperation) -> Iterator[LintFinding]:
         name, kind, output = operation.name, operation.kind, operation.outputs[0]
         if len(output.shape) > MOST_AXES:
-            yield Finding(name, kind, "refused", f"has more than {MOST_AXES} axes")
+            yield LintFinding(name, kind, "refused", f"has more than {MOST_AXES} axes")
         if output.dtype == "fp32" and kind in _HEAVY:
-            yield Finding(name, kind, "limit", "computes in float32, and the Neural Engine only in float16")
+            yield LintFinding(name, kind, "limit", "computes in float32, and the Neural Engine only in float16")
         elif output.dtype == "fp32" and kind not in MOVES:
-            yield Finding(name, kind, "cpu", "computes in float32")
+            yield LintFinding(name, kind, "cpu", "computes in float32")
         elif output.dtype.startswith("int") or kind in _WITH_INDICES:
-            yield Finding(name, kind, "cpu", "works on integers or indices")
+            yield LintFinding(name, kind, "cpu", "works on integers or indices")
         elif kind in ("conv", "linear") and len(output.shape) != 4:
-            yield Finding(name, kind, "slow", "is not laid out as (batch, channels, 1, time)")
+            yield LintFinding(name, kind, "slow", "is not laid out as (batch, channels, 1, time)")
         elif kind in ("reshape", "transpose"):
-            yield Finding(name, kind, "slow", "may copy its tensor")
+            yield LintFinding(name, kind, "slow", "may copy its tensor")
 
-    def hazards(self, operation: Operation) -> Iterator[str]:
+    def hazards(self, operation: MilOperation) -> Iterator[str]:
         kind, narrow = operation.kind, operation.outputs[0].dtype == "fp16"
         if kind == "log" and self._origin(operation) == "softmax":
             yield "of a softmax loses every probability under 6e-8: subtract the largest score instead"
@@ -92,5 +92,5 @@ def lint(checkpoint: CoreMLCheckpoint) -> Linted:
     findings = list(_inputs(program.inputs, program.ios))
     for operation in (one for one in program.operations if one.outputs and not one.is_constant):
         findings += linter.placement(operation)
-        findings += [Finding(operation.name, operation.kind, "float16", why) for why in linter.hazards(operation)]
+        findings += [LintFinding(operation.name, operation.kind, "float16", why) for why in linter.hazards(operation)]
     return Linted("ane", findings, SOURCE)

@@ -13,7 +13,14 @@ from portamento.backends.coreml.tape import operation_of, recorder_of
 from portamento.backends.coreml.unrounded import float_constants
 from portamento.errors import PortamentoError, some
 from portamento.formats.coreml.flow import MOVES
-from portamento.formats.coreml.program import RESERVED_SUFFIX, CoreMLCheckpoint, Operation, Variable, meant, numpy_type
+from portamento.formats.coreml.program import (
+    RESERVED_SUFFIX,
+    CoreMLCheckpoint,
+    MilOperation,
+    Variable,
+    meant,
+    numpy_type,
+)
 from portamento.model import PLAIN, Arrays, CannotRun, Layer, Overrides, Runner, Tap
 from portamento.model.declared import DeclaredInput
 from portamento.model.randomness import nudged, one_ulp_away
@@ -170,7 +177,7 @@ class MilRunner(Runner):
         return changes
 
     def _disturb(
-        self, operation: Operation, values: Arrays, overrides: Overrides, jitter: np.random.Generator | None
+        self, operation: MilOperation, values: Arrays, overrides: Overrides, jitter: np.random.Generator | None
     ) -> None:
         for name in (variable.name for variable in operation.outputs if variable.name in self._heard):
             held = values[name].dtype
@@ -188,7 +195,7 @@ class MilRunner(Runner):
     def _any_shapes(self) -> Machine:
         return _AnyShapes(self.program, self._constants, self.checkpoint.path.name)
 
-    def _steps(self, values: Arrays, overrides: Overrides) -> Iterator[tuple[int, Operation]]:
+    def _steps(self, values: Arrays, overrides: Overrides) -> Iterator[tuple[int, MilOperation]]:
         """Pauses after each operation, with its results in `values` as the overrides have them."""
         machine = self._any_shapes if overrides.substitute else self.machine
         jitter = None if overrides.jitter is None else np.random.default_rng(overrides.jitter)

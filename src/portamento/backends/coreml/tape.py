@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from portamento.backends.coreml.mil.machine import Machine
-from portamento.backends.graph_recorder import GraphRecorder, Node, Seal, as_argument
+from portamento.backends.graph_recorder import GraphRecorder, RecordedNode, Seal, as_argument
 from portamento.formats.coreml import program
 from portamento.model import Layer
 from portamento.model.findings import Operation
@@ -17,13 +17,13 @@ _FIRST = ("x", "values", "data", "input", "cond", "a", "y", "b", "weight", "bias
 """A file keeps an operation's arguments in no order."""
 
 
-def _arguments(operation: program.Operation) -> list[tuple[str, program.Argument]]:
+def _arguments(operation: program.MilOperation) -> list[tuple[str, program.Argument]]:
     keys = [key for key in _FIRST if key in operation.arguments]
     keys += sorted(operation.arguments.keys() - keys)
     return [(key, operation.arguments[key]) for key in keys]
 
 
-def _named(operation: program.Operation) -> Iterator[tuple[str, str | Tensor]]:
+def _named(operation: program.MilOperation) -> Iterator[tuple[str, str | Tensor]]:
     """Each of its arguments, with a name made up for a constant that is written in place."""
     for key, given in _arguments(operation):
         for place, item in enumerate(given if isinstance(given, tuple) else (given,)):
@@ -31,7 +31,7 @@ def _named(operation: program.Operation) -> Iterator[tuple[str, str | Tensor]]:
 
 
 def _extents(
-    steps: Sequence[program.Operation], layers: Mapping[str, Layer], ends: Mapping[str, int]
+    steps: Sequence[program.MilOperation], layers: Mapping[str, Layer], ends: Mapping[str, int]
 ) -> dict[str, list[int]]:
     """Each layer's operations. A program has no scopes, so a block goes back to the last other layer that it reads."""
     makers = {output.name: index for index, one in enumerate(steps) for output in one.outputs}
@@ -67,10 +67,10 @@ def recorder_of(
     innermost = {index: layer for layer in by_size for index in extents[layer]}
     in_place = {name: item for one in steps for name, item in _named(one) if isinstance(item, Tensor)}
 
-    def node(index: int, operation: program.Operation) -> Node:
+    def node(index: int, operation: program.MilOperation) -> RecordedNode:
         reads = [name for name, _ in _named(operation)]
         reads += [name for block in operation.blocks for name in block.captured()]
-        return Node(tuple(reads), tuple(output.name for output in operation.outputs), innermost.get(index, ""))
+        return RecordedNode(tuple(reads), tuple(output.name for output in operation.outputs), innermost.get(index, ""))
 
     def numbers(name: str) -> Array | None:
         values = in_place[name].read() if name in in_place else constant(name)
@@ -93,7 +93,10 @@ def _carrying(machine: Machine) -> set[int]:
 
 
 def operation_of(
-    operation: program.Operation, recorder: GraphRecorder, constants: Mapping[str, Tensor], changed: Mapping[str, Any]
+    operation: program.MilOperation,
+    recorder: GraphRecorder,
+    constants: Mapping[str, Tensor],
+    changed: Mapping[str, Any],
 ) -> Operation:
     def shown(given: program.Argument) -> Any:
         if isinstance(given, tuple):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from portamento.formats.coreml.flow import MOVES
-from portamento.formats.coreml.program import Argument, CoreMLCheckpoint, Operation, Program, Variable, meant
+from portamento.formats.coreml.program import Argument, CoreMLCheckpoint, MilOperation, Program, Variable, meant
 from portamento.model import PLAIN, Artifact, Rounding
 from portamento.tensors import Computed, Rounded, Tensor, Tensors
 from portamento.tensors.dtypes import FLOAT16, FLOAT32, is_float, is_half
@@ -34,24 +34,24 @@ class _RoundTrips:
 
     def __init__(self, checkpoint: CoreMLCheckpoint) -> None:
         self._checkpoint = checkpoint
-        self._readers: dict[str, list[Operation]] = defaultdict(list)
+        self._readers: dict[str, list[MilOperation]] = defaultdict(list)
         for operation in checkpoint.program.body.walk():
             for name in operation.reads():
                 self._readers[name].append(operation)
 
-    def _grid(self, operation: Operation) -> list[object]:
+    def _grid(self, operation: MilOperation) -> list[object]:
         given = (operation.arguments.get(key) for key in _GRID)
         tensors = (one if isinstance(one, Tensor) else self._checkpoint.constants.get(str(one)) for one in given)
         return [0 if tensor is None else tensor.read().tolist() for tensor in tensors]
 
-    def _onward(self, operation: Operation) -> Iterator[Operation]:
+    def _onward(self, operation: MilOperation) -> Iterator[MilOperation]:
         """All that its codes pass through, up to where they are next computed with."""
         for reader in self._readers[operation.name]:
             yield reader
             if reader.kind in MOVES:
                 yield from self._onward(reader)
 
-    def operations(self) -> set[Operation]:
+    def operations(self) -> set[MilOperation]:
         """Codes that come back on another grid, or not at all, are arithmetic of the model's own, and stay."""
         program, found = self._checkpoint.program, set()
         outputs = {name for one in program.body.walk() for block in one.blocks for name in block.outputs}
@@ -87,7 +87,7 @@ def _wide_argument(given: Argument) -> Argument:
     return _wide_tensor(given) if isinstance(given, Tensor) else given
 
 
-def _wide_operation(operation: Operation, round_trips: set[Operation]) -> Operation:
+def _wide_operation(operation: MilOperation, round_trips: set[MilOperation]) -> MilOperation:
     """A cast needs no change: every result takes the type that its variable declares."""
     if operation.is_constant:
         return operation
@@ -97,11 +97,11 @@ def _wide_operation(operation: Operation, round_trips: set[Operation]) -> Operat
             replace(block, operations=[_wide_operation(one, round_trips) for one in block.operations])
             for block in operation.blocks
         )
-        return Operation(operation.kind, arguments, tuple(map(_wide_variable, operation.outputs)), blocks)
+        return MilOperation(operation.kind, arguments, tuple(map(_wide_variable, operation.outputs)), blocks)
     outputs = tuple(replace(variable, dtype="fp32") for variable in operation.outputs)
     if operation.kind in MOVES:
-        return Operation(operation.kind, arguments, outputs)
-    return Operation("identity", {"x": arguments["input"]}, outputs)
+        return MilOperation(operation.kind, arguments, outputs)
+    return MilOperation("identity", {"x": arguments["input"]}, outputs)
 
 
 def _exact_tensor(exact: Tensor, stored: Tensor) -> Tensor:

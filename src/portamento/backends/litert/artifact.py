@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from portamento.backends.litert.graph import Program, Signature, read_program
-from portamento.backends.litert.interface import Interface
+from portamento.backends.litert.graph import LiteProgram, LiteSignature, read_program
+from portamento.backends.litert.interface import LiteInterface
 from portamento.backends.litert.runner import LiteRtRunner, is_opaque, open_interpreter
 from portamento.backends.litert.unrounded import activation_types, rounded_weights, unrounded
 from portamento.errors import PortamentoError, some
@@ -15,18 +15,18 @@ from portamento.tasks import SIGNAL
 from portamento.tensors import Rounded, Tensor, Tensors
 
 
-def signature_for(program: Program, inputs: Arrays | None) -> Signature:
+def signature_for(program: LiteProgram, inputs: Arrays | None) -> LiteSignature:
     """The first that takes the user's inputs: by their names if any does, and else by their shapes."""
 
-    def misfit(signature: Signature) -> tuple[bool, bool]:
-        declined = Interface(program.graphs[signature.graph], signature).declines(inputs or {})
+    def misfit(signature: LiteSignature) -> tuple[bool, bool]:
+        declined = LiteInterface(program.graphs[signature.graph], signature).declines(inputs or {})
         return bool(declined), set(inputs or {}) != set(signature.inputs)
 
     return min(program.signatures, key=misfit) if inputs else program.signatures[0]
 
 
 class LiteRtArtifact(Artifact):
-    def __init__(self, path: Path, program: Program, signature: Signature) -> None:
+    def __init__(self, path: Path, program: LiteProgram, signature: LiteSignature) -> None:
         self._path, self._program, self._signature = path, program, signature
         self.files = (path,)
         self.notes = tuple(self._remarks())

@@ -9,7 +9,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from portamento.backends.litert.graph import Graph, listed
+from portamento.backends.litert.graph import Subgraph, listed
 from portamento.silence import silenced
 from portamento.tensors import Array, Shape, Tensor
 
@@ -29,7 +29,7 @@ class _Builder:
         self.model.buffers.append(buffer)
         return len(self.model.buffers) - 1
 
-    def add(self, graph: Graph, shapes: Mapping[int, Shape]) -> None:
+    def add(self, graph: Subgraph, shapes: Mapping[int, Shape]) -> None:
         """With only the tensors that its nodes use."""
         built, places = schema.SubGraphT(), {-1: -1}
         built.tensors, built.operators = [], []
@@ -60,7 +60,7 @@ class _Builder:
         self.model.subgraphs.append(built)
 
 
-def interpreter_of(main: Graph, others: Sequence[Graph], shapes: Mapping[int, Shape], threads: int) -> Any:
+def interpreter_of(main: Subgraph, others: Sequence[Subgraph], shapes: Mapping[int, Shape], threads: int) -> Any:
     """`others` are the file's graphs after its first, which a loop or a branch calls by number."""
     builder = _Builder()
     builder.add(main, shapes)

@@ -67,7 +67,7 @@ def as_stored(tensor: Any, values: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Node:
+class LiteNode:
     kind: str
     operator: Any
     """As the schema has it."""
@@ -89,14 +89,14 @@ class Node:
         return [int(number) for value in named for number in np.atleast_1d(value)]
 
 
-def plain_node(kind: str, read: int, write: int, scope: Scope) -> Node:
+def plain_node(kind: str, read: int, write: int, scope: Scope) -> LiteNode:
     code = schema.OperatorCodeT()
     code.builtinCode = getattr(schema.BuiltinOperator, kind)
     code.deprecatedBuiltinCode = min(code.builtinCode, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-    return Node(kind, schema.OperatorT(), code, (read,), (write,), scope)
+    return LiteNode(kind, schema.OperatorT(), code, (read,), (write,), scope)
 
 
-def with_options(node: Node, **changes: Any) -> Node:
+def with_options(node: LiteNode, **changes: Any) -> LiteNode:
     operator = copy.copy(node.operator)
     operator.builtinOptions = copy.copy(operator.builtinOptions)
     vars(operator.builtinOptions).update(changes)
@@ -104,9 +104,9 @@ def with_options(node: Node, **changes: Any) -> Node:
 
 
 @dataclass(frozen=True)
-class Graph:
+class Subgraph:
     tensors: list[Any]
-    nodes: list[Node]
+    nodes: list[LiteNode]
     inputs: list[int]
     outputs: list[int]
     data: Mapping[int, Array | Tensor]
@@ -136,7 +136,7 @@ class Graph:
 
 
 @dataclass(frozen=True)
-class Signature:
+class LiteSignature:
     key: str
     """Empty for a file that has none."""
     graph: int
@@ -145,9 +145,9 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Program:
-    graphs: list[Graph]
-    signatures: list[Signature]
+class LiteProgram:
+    graphs: list[Subgraph]
+    signatures: list[LiteSignature]
     """The default one first."""
     weights: Tensors
     as_stored: bool = True
@@ -162,9 +162,9 @@ def _in_order(ends: list[Any] | None) -> dict[str, int]:
     return {parts[0]: found[parts[0]] for parts in sorted(numbered, key=lambda parts: int(parts[2]))}
 
 
-def _signatures(model: Any, main: Graph) -> list[Signature]:
+def _signatures(model: Any, main: Subgraph) -> list[LiteSignature]:
     found = [
-        Signature(text(one.signatureKey), one.subgraphIndex, _in_order(one.inputs), _in_order(one.outputs))
+        LiteSignature(text(one.signatureKey), one.subgraphIndex, _in_order(one.inputs), _in_order(one.outputs))
         for one in model.signatureDefs or ()
     ]
 
@@ -173,11 +173,11 @@ def _signatures(model: Any, main: Graph) -> list[Signature]:
         distinct = all(names) and len(set(names)) == len(names)
         return dict(zip(names if distinct else (f"{side}_{n}" for n in range(len(ends))), ends, strict=True))
 
-    unsigned = Signature("", 0, named(main.inputs, "input"), named(main.outputs, "output"))
+    unsigned = LiteSignature("", 0, named(main.inputs, "input"), named(main.outputs, "output"))
     return sorted(found, key=lambda one: one.key != "serving_default") or [unsigned]
 
 
-def _unfused(node: Node, tensors: list[Any]) -> list[Node]:
+def _unfused(node: LiteNode, tensors: list[Any]) -> list[LiteNode]:
     """The source model has a layer's value before its activation. That tensor is added to `tensors`."""
     activation = _ACTIVATIONS.get(getattr(node.options, "fusedActivationFunction", 0), "")
     if node.kind not in _FUSING or not activation.startswith("RELU"):
@@ -191,7 +191,7 @@ def _unfused(node: Node, tensors: list[Any]) -> list[Node]:
     return [before, plain_node(activation, before.writes[0], node.writes[0], scope)]
 
 
-def _graph(model: Any, number: int, checkpoint: TfliteCheckpoint, file: Array) -> Graph:
+def _graph(model: Any, number: int, checkpoint: TfliteCheckpoint, file: Array) -> Subgraph:
     graph = model.subgraphs[number]
     tensors, data, nodes = list(graph.tensors or ()), {}, []
     for index, tensor in enumerate(tensors if model.buffers else ()):
@@ -203,16 +203,16 @@ def _graph(model: Any, number: int, checkpoint: TfliteCheckpoint, file: Array) -
         code = model.operatorCodes[operator.opcodeIndex]
         kind = OPERATORS.get(max(code.builtinCode, code.deprecatedBuiltinCode), "UNKNOWN")
         reads, writes = tuple(listed(operator.inputs)), tuple(listed(operator.outputs))
-        nodes += _unfused(Node(kind, operator, code, reads, writes, scope), tensors)
+        nodes += _unfused(LiteNode(kind, operator, code, reads, writes, scope), tensors)
     names = {index: name for (home, index), name in checkpoint.names.items() if home == number}
-    return Graph(tensors, nodes, listed(graph.inputs), listed(graph.outputs), data, names)
+    return Subgraph(tensors, nodes, listed(graph.inputs), listed(graph.outputs), data, names)
 
 
-def read_program(checkpoint: TfliteCheckpoint) -> Program:
+def read_program(checkpoint: TfliteCheckpoint) -> LiteProgram:
     file = np.asarray(np.memmap(checkpoint.path, np.uint8, "r"))
     try:
         model = schema.ModelT.InitFromPackedBuf(file.data, 0)
     except Exception as error:  # the reader has not looked at the operators' options
         raise DamagedFile(checkpoint.path, f"is corrupt: it starts as tflite, but then {first_line(error)}") from error
     graphs = [_graph(model, number, checkpoint, file) for number in range(len(model.subgraphs))]
-    return Program(graphs, _signatures(model, graphs[0]), dict(checkpoint.tensors))
+    return LiteProgram(graphs, _signatures(model, graphs[0]), dict(checkpoint.tensors))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from portamento.backends.litert.graph import Graph, Signature, as_stored, grid_of, listed, text, type_of
+from portamento.backends.litert.graph import LiteSignature, Subgraph, as_stored, grid_of, listed, text, type_of
 from portamento.errors import some
 from portamento.model import Arrays, CannotRun
 from portamento.model.declared import DeclaredInput
@@ -11,8 +11,8 @@ from portamento.tensors import Array
 from portamento.tensors.dtypes import DTYPES, FLOAT32, as_real
 
 
-class Interface:
-    def __init__(self, graph: Graph, signature: Signature) -> None:
+class LiteInterface:
+    def __init__(self, graph: Subgraph, signature: LiteSignature) -> None:
         self._tensors, self._inputs = graph.tensors, signature.inputs
         self._by_tensor_name = {text(graph.tensors[index].name): name for name, index in signature.inputs.items()}
 

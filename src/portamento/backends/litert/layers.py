@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
-from portamento.backends.litert.graph import MOVES, WEIGHTED, Graph, listed, text
+from portamento.backends.litert.graph import MOVES, WEIGHTED, Subgraph, listed, text
 from portamento.formats.tflite.scopes import Level, Scope, dotted, scopes_in
 from portamento.model import Layer
 
@@ -27,7 +27,7 @@ class Stretch:
     """The converter moved its gain and bias into the weights of the layers that read it."""
 
 
-def _scopes(graph: Graph, live: list[int]) -> dict[int, Scope]:
+def _scopes(graph: Subgraph, live: list[int]) -> dict[int, Scope]:
     """A TensorFlow layer with one product at most is taken whole, but for its activation, as other frameworks have it.
 
     Any other has each of its operations as a layer.
@@ -61,7 +61,7 @@ def _kind(scope: Scope, operators: list[str]) -> str:
     return _KINDS.get(main[0], main[0].title().replace("_", "")) if len(main) == 1 else scope[-1].name
 
 
-def _folded(graph: Graph) -> set[tuple[Scope, int]]:
+def _folded(graph: Subgraph) -> set[tuple[Scope, int]]:
     """Each value whose layer left its gain to the weights of the node that reads it, with that layer's scope."""
     found = set()
     for node in (node for node in graph.nodes if node.kind in WEIGHTED):
@@ -73,7 +73,7 @@ def _folded(graph: Graph) -> set[tuple[Scope, int]]:
     return found
 
 
-def stretches_of(graph: Graph) -> list[Stretch]:
+def stretches_of(graph: Subgraph) -> list[Stretch]:
     live = [index for index, node in enumerate(graph.nodes) if not graph.carried.isdisjoint(node.writes)]
     scopes = _scopes(graph, live)
     parents = {scope[:depth] for scope in scopes.values() for depth in range(len(scope))}

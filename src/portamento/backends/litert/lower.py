@@ -9,8 +9,8 @@ from pathlib import Path
 from portamento.backends.export import Lowered, Lowering
 from portamento.backends.litert import editing
 from portamento.backends.litert.artifact import LiteRtArtifact, signature_for
-from portamento.backends.litert.graph import Program, Signature, read_program
-from portamento.backends.litert.narrowing import FLOAT16, INT8, INT8_WEIGHTS, Weight, narrow, weights_of
+from portamento.backends.litert.graph import LiteProgram, LiteSignature, read_program
+from portamento.backends.litert.narrowing import FLOAT16, INT8, INT8_WEIGHTS, LiteWeight, narrow, weights_of
 from portamento.errors import PortamentoError, some
 from portamento.formats.scratch import Scratch
 from portamento.formats.tflite import reader
@@ -25,7 +25,7 @@ _SCHEMES = {
 _HARMLESS = 0.25  # of the budget
 
 
-def _graphs_run(program: Program, signature: Signature) -> set[int]:
+def _graphs_run(program: LiteProgram, signature: LiteSignature) -> set[int]:
     found, waiting = set(), [signature.graph]
     while waiting:
         number = waiting.pop()
@@ -35,7 +35,7 @@ def _graphs_run(program: Program, signature: Signature) -> set[int]:
     return found
 
 
-def _layers(lowering: Lowering, checkpoint: reader.TfliteCheckpoint, graphs: set[int]) -> dict[str, list[Weight]]:
+def _layers(lowering: Lowering, checkpoint: reader.TfliteCheckpoint, graphs: set[int]) -> dict[str, list[LiteWeight]]:
     """The weights that these graphs read, under the names that `inspect` gives them."""
     model, layers = editing.load(lowering.source), defaultdict(list)
     for weight in weights_of(model):
@@ -51,7 +51,7 @@ def _layers(lowering: Lowering, checkpoint: reader.TfliteCheckpoint, graphs: set
     return layers
 
 
-def _write(lowering: Lowering, layers: Mapping[str, list[Weight]], schemes: Mapping[str, str], path: Path) -> None:
+def _write(lowering: Lowering, layers: Mapping[str, list[LiteWeight]], schemes: Mapping[str, str], path: Path) -> None:
     model = editing.load(lowering.source)
     narrow(model, {weight: one for name, one in schemes.items() if one != "float32" for weight in layers[name]})
     editing.save(model, path)
@@ -62,7 +62,7 @@ def _outputs(path: Path, lowering: Lowering) -> Outputs:
     return [list(runner.run(feed).values()) for feed in lowering.feeds]
 
 
-def _choice(lowering: Lowering, layers: Mapping[str, list[Weight]], trial: Path) -> Choice | None:
+def _choice(lowering: Lowering, layers: Mapping[str, list[LiteWeight]], trial: Path) -> Choice | None:
     """None if every layer can be in float16, as is usual."""
     schemes = _SCHEMES[lowering.scheme]
     measure, budget = damage_of_outputs(_outputs(lowering.source, lowering), lowering.task, lowering.budget)

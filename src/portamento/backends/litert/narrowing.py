@@ -45,7 +45,7 @@ class Use:
 
 
 @dataclass(frozen=True, eq=False)
-class Weight:
+class LiteWeight:
     values: Array
     channel_axis: int
     uses: list[Use]
@@ -88,18 +88,18 @@ def _uses(model: Any) -> Iterator[tuple[Any, int, Use]]:
                 yield tensor, _channel_axis(kind, operator, position, len(shape)), use
 
 
-def weights_of(model: Any) -> list[Weight]:
+def weights_of(model: Any) -> list[LiteWeight]:
     """Of products, convs and lookups. One that several layers share is listed once."""
     uses = defaultdict(list)
     for tensor, axis, use in _uses(model):
         uses[tensor.buffer, tuple(listed(tensor.shape)), axis].append(use)
     return [
-        Weight(model.buffers[buffer].data.view(np.float32).reshape(shape), axis, found)
+        LiteWeight(model.buffers[buffer].data.view(np.float32).reshape(shape), axis, found)
         for (buffer, shape, axis), found in uses.items()
     ]
 
 
-def _stored_as(model: Any, weight: Weight, scheme: str) -> dict[str, Any]:
+def _stored_as(model: Any, weight: LiteWeight, scheme: str) -> dict[str, Any]:
     """What changes in its tensor."""
     if scheme == FLOAT16:
         return {"type": schema.TensorType.FLOAT16, "buffer": add_buffer(model, weight.values.astype(np.float16))}
@@ -122,7 +122,7 @@ def _drop_unread(model: Any, replaced: Collection[tuple[int, int]]) -> None:
         model.buffers[buffer].data = None
 
 
-def narrow(model: Any, schemes: Mapping[Weight, str]) -> None:
+def narrow(model: Any, schemes: Mapping[LiteWeight, str]) -> None:
     """The weights were found in another copy of the same model."""
     widening, replaced = defaultdict(list), set()
     for weight, scheme in schemes.items():

@@ -9,7 +9,7 @@ import torch
 from portamento import extras
 from portamento.backends.export import Exportable, Route, Written
 from portamento.backends.litert import editing
-from portamento.backends.litert.converter.job import Job
+from portamento.backends.litert.converter.job import ConverterJob
 from portamento.backends.litert.converter.process import PURPOSE, convert
 from portamento.backends.litert.finishing import add_metadata, name_ends
 from portamento.backends.litert.unrolling import refuse_long_loops
@@ -30,7 +30,7 @@ def _by_litert_torch(exportable: Exportable, path: Path, optimise: bool) -> Writ
     inputs = {name: values.dtype == np.int64 for name, values in exportable.inputs.items()}
     outputs = dict(zip(exportable.outputs, _wide_outputs(program), strict=True))
     with Scratch() as folder:
-        job = Job(str(Path(folder, "program.pt2")), str(Path(folder, "converted.tflite")), optimise)
+        job = ConverterJob(str(Path(folder, "program.pt2")), str(Path(folder, "converted.tflite")), optimise)
         torch.export.save(program, job.program)
         convert(job)
         model = editing.load(Path(job.output))

@@ -16,12 +16,12 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from portamento.backends.litert.building import interpreter_of, invoke
-from portamento.backends.litert.graph import DRAWS, MOVES, Program, Signature, as_real, type_of
-from portamento.backends.litert.interface import Interface
+from portamento.backends.litert.graph import DRAWS, MOVES, LiteProgram, LiteSignature, as_real, type_of
+from portamento.backends.litert.interface import LiteInterface
 from portamento.backends.litert.layers import stretches_of
 from portamento.backends.litert.settings import as_written, epsilon_of, options_of
 from portamento.backends.litert.tape import record
-from portamento.backends.litert.walk import Kernels, Values, Walk, called_graphs, replacing
+from portamento.backends.litert.walk import Kernels, LiteWalk, Values, called_graphs, replacing
 from portamento.errors import PortamentoError, first_line, raise_if_out_of_memory
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Runner, Tap
 from portamento.model.declared import DeclaredInput
@@ -44,7 +44,7 @@ def open_interpreter(path: Path, threads: int = 0) -> Any:
     return interpreter
 
 
-def is_opaque(program: Program, signature: Signature) -> bool:
+def is_opaque(program: LiteProgram, signature: LiteSignature) -> bool:
     """Whether its nodes pass on what is no array, such as a variable's handle, and so can't be run one by one."""
     return any(type_of(one) in ("resource", "variant", "string") for one in program.graphs[signature.graph].tensors)
 
@@ -52,12 +52,12 @@ def is_opaque(program: Program, signature: Signature) -> bool:
 class LiteRtRunner(Runner):
     framework = "litert"
 
-    def __init__(self, path: Path, program: Program, signature: Signature, threads: int = 0) -> None:
+    def __init__(self, path: Path, program: LiteProgram, signature: LiteSignature, threads: int = 0) -> None:
         self.description = f"LiteRT {version('ai-edge-litert')} {path.name}"
         self._path, self._program, self._signature, self._threads = path, program, signature, threads
         self._graph = program.graphs[signature.graph]
         self._whole = open_interpreter(path, threads) if program.as_stored else None
-        self._interface = Interface(self._graph, signature)
+        self._interface = LiteInterface(self._graph, signature)
         self._opaque = is_opaque(program, signature)
         self._stretches = {one.name: one for one in (() if self._opaque else stretches_of(self._graph))}
         self.layers = {name: stretch.layer for name, stretch in self._stretches.items()}
@@ -121,10 +121,10 @@ class LiteRtRunner(Runner):
                         found[f"tensor {tensor}"] = as_real(graph.tensors[tensor], values[tensor])
         return {name: Held(values) for name, values in found.items()}
 
-    def _walk(self, tap: Tap | None, overrides: Overrides) -> Walk:
+    def _walk(self, tap: Tap | None, overrides: Overrides) -> LiteWalk:
         if overrides.dtype is not None and overrides.dtype != FLOAT32:
             raise CannotRun("a graph computes in its own types")
-        return Walk(self._kernels, list(self._stretches.values()), tap, overrides)
+        return LiteWalk(self._kernels, list(self._stretches.values()), tap, overrides)
 
     def run(self, inputs: Arrays, tap: Tap | None = None, overrides: Overrides = PLAIN) -> Arrays:
         walk, bound = self._walk(tap, overrides), self._interface.bind(inputs)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from portamento.backends.litert.graph import Graph, Node, listed, names_of, with_options
+from portamento.backends.litert.graph import LiteNode, Subgraph, listed, names_of, with_options
 from portamento.backends.litert.layers import Stretch
 
 _WORDS = {
@@ -29,7 +29,7 @@ def as_written(value: Any) -> Any:
     return float(str(np.float32(value))) if isinstance(value, (float, np.floating)) else value
 
 
-def options_of(node: Node) -> dict[str, Any]:
+def options_of(node: LiteNode) -> dict[str, Any]:
     found = {}
     for key, value in vars(node.options).items() if node.options else ():
         if key in _WORDS:
@@ -41,7 +41,7 @@ def options_of(node: Node) -> dict[str, Any]:
     return found
 
 
-def changed(node: Node, settings: Mapping[str, Any]) -> Node:
+def changed(node: LiteNode, settings: Mapping[str, Any]) -> LiteNode:
     changes = {}
     for key in vars(node.operator.builtinOptions) if node.operator.builtinOptions else ():
         if (value := settings.get(_in_snake_case(key))) is not None:
@@ -50,7 +50,7 @@ def changed(node: Node, settings: Mapping[str, Any]) -> Node:
     return with_options(node, **changes) if changes else node
 
 
-def epsilon_of(graph: Graph, stretch: Stretch) -> tuple[int, int] | None:
+def epsilon_of(graph: Subgraph, stretch: Stretch) -> tuple[int, int] | None:
     """The node that adds a number before a root is taken, and the tensor in which it reads that."""
     rooted = {graph.nodes[index].reads[0] for index in stretch.nodes if graph.nodes[index].kind in ("RSQRT", "SQRT")}
     for index in stretch.nodes:

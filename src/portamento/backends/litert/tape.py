@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from portamento.backends.litert.graph import Graph, Node, as_real, text
+from portamento.backends.litert.graph import LiteNode, Subgraph, as_real, text
 from portamento.backends.litert.layers import Stretch
 from portamento.backends.litert.settings import as_written, options_of
-from portamento.backends.litert.walk import Values, Walk
+from portamento.backends.litert.walk import LiteWalk, Values
 from portamento.model import CannotRun
 from portamento.model.findings import Operation
 from portamento.model.runner import model_errors
@@ -39,7 +39,7 @@ def _shown(values: Array) -> Any:
     return described(as_written(values.item()) if values.size == 1 else values)
 
 
-def _operation(graph: Graph, node: Node, given: Mapping[int, Array]) -> Operation:
+def _operation(graph: Subgraph, node: LiteNode, given: Mapping[int, Array]) -> Operation:
     names = _INPUTS_OF.get(node.kind, ["input", "other"] if len(node.reads) <= 2 else [])
     arguments = {
         names[position] if position < len(names) else str(position): _shown(given[tensor])
@@ -52,7 +52,7 @@ def _operation(graph: Graph, node: Node, given: Mapping[int, Array]) -> Operatio
 
 
 class _Taping:
-    def __init__(self, graph: Graph, weights: Tensors) -> None:
+    def __init__(self, graph: Subgraph, weights: Tensors) -> None:
         self.tape, self._graph, self._weights = Tape(), graph, weights
         self._keys: dict[int, tuple[Array | None, int]] = {}
         """For each tensor, the values that it was last seen with, and their key."""
@@ -69,7 +69,7 @@ class _Taping:
             self._keys[tensor] = values, key
         return key
 
-    def node(self, node: Node, layer: str, given: Values, values: Values) -> None:
+    def node(self, node: LiteNode, layer: str, given: Values, values: Values) -> None:
         known = [tensor for tensor in node.reads if tensor in given or tensor in self._graph.names]
         reads = {tensor: self.key(tensor, given.get(tensor)) for tensor in known}
         shown = {tensor: self.tape.values[key] for tensor, key in reads.items() if key in self.tape.values}
@@ -88,7 +88,9 @@ class _Taping:
         self.tape.steps.append(Step(operation, stretch.name, reads, writes, sealed=True))
 
 
-def record(walk: Walk, weights: Tensors, inputs: Mapping[str, int], values: Values, agreed: Collection[str]) -> Tape:
+def record(
+    walk: LiteWalk, weights: Tensors, inputs: Mapping[str, int], values: Values, agreed: Collection[str]
+) -> Tape:
     """`inputs` give the tensor that each of the caller's went to, and `values` hold them."""
     taping = _Taping(walk.graph, weights)
     taping.tape.inputs = {name: taping.key(tensor, values[tensor]) for name, tensor in inputs.items()}

@@ -9,7 +9,7 @@ import numpy as np
 
 from portamento.backends.litert import settings
 from portamento.backends.litert.building import interpreter_of, invoke
-from portamento.backends.litert.graph import DRAWS, MOVES, Graph, Node, Program, as_real, as_stored, type_of
+from portamento.backends.litert.graph import DRAWS, MOVES, LiteNode, LiteProgram, Subgraph, as_real, as_stored, type_of
 from portamento.backends.litert.layers import Stretch
 from portamento.model import CannotRun, Overrides, Tap
 from portamento.model.randomness import Distribution, Draws, nudged, one_ulp_away
@@ -22,7 +22,7 @@ _KEPT_BYTES = 2**26  # of interpreters, between runs; the rest are made again ea
 _BYTES_OF_AN_INTERPRETER = 2**14
 
 
-def replacing(graph: Graph, weights: Mapping[str, Array]) -> Values:
+def replacing(graph: Subgraph, weights: Mapping[str, Array]) -> Values:
     found = {index: weights[name] for index, name in graph.names.items() if name in weights}
     for index in found:
         if "int" in type_of(graph.tensors[index]) and found[index].dtype.kind == "f":
@@ -30,21 +30,21 @@ def replacing(graph: Graph, weights: Mapping[str, Array]) -> Values:
     return {index: as_stored(graph.tensors[index], values) for index, values in found.items()}
 
 
-def called_graphs(program: Program, weights: Mapping[str, Array]) -> list[Graph]:
+def called_graphs(program: LiteProgram, weights: Mapping[str, Array]) -> list[Subgraph]:
     return [replace(graph, data={**graph.data, **replacing(graph, weights)}) for graph in program.graphs[1:]]
 
 
 class Kernels:
     """The interpreters of a graph's nodes."""
 
-    def __init__(self, program: Program, graph: Graph, threads: int) -> None:
+    def __init__(self, program: LiteProgram, graph: Subgraph, threads: int) -> None:
         self.program, self.graph, self._threads = program, graph, threads
         self._kept: dict[int, Any] = {}
         self._kept_bytes = 0
         self._inner_names = {name for inner in program.graphs[1:] for name in inner.names.values()}
 
     def run(
-        self, index: int, node: Node, given: Values, constants: Values, weights: Mapping[str, Array]
+        self, index: int, node: LiteNode, given: Values, constants: Values, weights: Mapping[str, Array]
     ) -> list[Array]:
         """`constants` stand in place of the file's, and so do `weights` in the graphs that it calls."""
         graph = self.graph
@@ -70,7 +70,7 @@ class Kernels:
             self._kept_bytes += nbytes
 
 
-class Walk:
+class LiteWalk:
     """One run."""
 
     def __init__(self, kernels: Kernels, stretches: list[Stretch], tap: Tap | None, overrides: Overrides) -> None:
@@ -102,7 +102,7 @@ class Walk:
                 index, tensor = epsilon
                 self._constants[index][tensor] = as_stored(graph.tensors[tensor], np.array(changes["eps"]))
 
-    def steps(self, values: Values) -> Iterator[tuple[int, Node, Values]]:
+    def steps(self, values: Values) -> Iterator[tuple[int, LiteNode, Values]]:
         """After each node: its index, and what it was given. `values` holds whatever is still to be read."""
         graph = self.graph
         last_use = {tensor: index for index, node in enumerate(graph.nodes) for tensor in (*node.writes, *node.reads)}
@@ -122,7 +122,7 @@ class Walk:
                 if last_use[tensor] == index:
                     values.pop(tensor, None)
 
-    def _results(self, index: int, node: Node, given: Values) -> list[Array]:
+    def _results(self, index: int, node: LiteNode, given: Values) -> list[Array]:
         constants = {tensor: self._weights[tensor] for tensor in node.reads if tensor in self._weights}
         constants |= self._constants[index]
         given = {tensor: values for tensor, values in given.items() if tensor not in constants}

@@ -10,7 +10,7 @@ from itertools import dropwhile, pairwise
 
 import numpy as np
 
-from portamento.backends.onnx.patterns import Product, joined_product, product_giving
+from portamento.backends.onnx.patterns import ProductPattern, joined_product, product_giving
 from portamento.backends.onnx.wiring import Miswired, Operand, Wiring
 from portamento.errors import some
 from portamento.model import Divergence, Expected
@@ -133,7 +133,7 @@ class Audit:
         elif wanted:
             self.left_out += wanted.sources
 
-    def product(self, value: str, weight: Wanted, bias: Wanted | None) -> Product:
+    def product(self, value: str, weight: Wanted, bias: Wanted | None) -> ProductPattern:
         """The product that gives this value. `weight` is (outputs, inputs), with any further axes flattened."""
         found = product_giving(self.wiring, value)
         self._claimed.update(found.scales)

@@ -16,7 +16,7 @@ VERSION = 1
 
 
 @dataclass(frozen=True)
-class Export:
+class GraphFiles:
     files: dict[str, Checkpoint]
     """By the names that they were written under."""
     record: dict[str, Any]
@@ -56,7 +56,7 @@ def is_marked(checkpoint: Checkpoint) -> bool:
     return MARK in checkpoint.settings
 
 
-def open_export(checkpoint: Checkpoint, family: str) -> Export | None:
+def open_export(checkpoint: Checkpoint, family: str) -> GraphFiles | None:
     """The export that this file is part of. None unless it is ours, and of that family."""
     if not is_marked(checkpoint):
         return None
@@ -72,7 +72,7 @@ def open_export(checkpoint: Checkpoint, family: str) -> Export | None:
     if not names:
         raise damaged_record(checkpoint)
     if len(names) == 1:
-        return Export({names[0]: checkpoint}, record)
+        return GraphFiles({names[0]: checkpoint}, record)
     if missing := [name for name in names if not checkpoint.path.with_name(name).is_file()]:
         raise PortamentoError(f"{missing[0]} is missing from {checkpoint.path.parent}", "Copy the whole folder.")
-    return Export({name: read_file(checkpoint.path.with_name(name)) for name in names}, record)
+    return GraphFiles({name: read_file(checkpoint.path.with_name(name)) for name in names}, record)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from portamento.backends.onnx.artifact import OnnxArtifact
 from portamento.backends.onnx.audit import Audit
-from portamento.backends.onnx.export import Export
+from portamento.backends.onnx.export import GraphFiles
 from portamento.backends.onnx.runner import OnnxRunner
 from portamento.backends.onnx.wiring import Wiring
 from portamento.errors import PortamentoError
@@ -34,7 +34,7 @@ def own_share(prefix: str, named: Mapping[str, Item]) -> dict[str, Item]:
 class GraphSet(Artifact):
     has_family = True
 
-    def __init__(self, export: Export) -> None:
+    def __init__(self, export: GraphFiles) -> None:
         """The export's record is empty if the graph isn't ours."""
         self.export = export
         self.files = tuple(path for file in export.files.values() for path in (file.path, *file.files))

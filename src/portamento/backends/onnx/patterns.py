@@ -8,7 +8,7 @@ from portamento.backends.onnx.wiring import Miswired, Node, Operand, Wiring
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductPattern:
     """`rows @ matrix + bias`"""
 
     rows: str
@@ -20,7 +20,7 @@ class Product:
     """The initialisers that bring an int8 matrix back to real numbers."""
 
 
-def product_giving(wiring: Wiring, value: str) -> Product:
+def product_giving(wiring: Wiring, value: str) -> ProductPattern:
     bias = None
     if wiring.made_by(value, "Add"):
         added = wiring.maker(value)
@@ -31,10 +31,10 @@ def product_giving(wiring: Wiring, value: str) -> Product:
     node = wiring.maker(value, "MatMul", "Gemm")
     if len(node.inputs) > 2:
         bias = wiring.constant(node, 2)
-    return Product(node.inputs[0], wiring.constant(node, 1), bool(node.attributes.get("transB")), bias)
+    return ProductPattern(node.inputs[0], wiring.constant(node, 1), bool(node.attributes.get("transB")), bias)
 
 
-def _int8_product(wiring: Wiring, value: str, bias: Operand | None) -> Product:
+def _int8_product(wiring: Wiring, value: str, bias: Operand | None) -> ProductPattern:
     """Each column's step multiplies the result, and each channel's smoothing, if any, the rows."""
     scaling = wiring.maker(value)
     ranges = None
@@ -53,7 +53,7 @@ def _int8_product(wiring: Wiring, value: str, bias: Operand | None) -> Product:
         rows, divisor = wiring.maker(rows).inputs
         if divisor != ranges:
             raise Miswired("it divides its rows by their ranges, and doesn't multiply its result by them")
-    return Product(rows, wiring.constant(node, 1), False, bias, tuple(scales))
+    return ProductPattern(rows, wiring.constant(node, 1), False, bias, tuple(scales))
 
 
 def check_windows(wiring: Wiring, value: str) -> None:
@@ -85,13 +85,13 @@ class Projected:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionPattern:
     scores: list[tuple[Projected, Projected]]
     """The query and the key of each product that goes into the softmax."""
     value: Projected
 
 
-def attention_in(wiring: Wiring, layer: str) -> Attention:
+def attention_in(wiring: Wiring, layer: str) -> AttentionPattern:
     """Which projection plays which part, going by where its result is used."""
     softmax = wiring.only(layer, "Softmax")
     products = _products_summed(wiring, layer, softmax.inputs[0])
@@ -106,7 +106,7 @@ def attention_in(wiring: Wiring, layer: str) -> Attention:
         raise Miswired("its softmax doesn't weigh any values")
     values = readers[0].inputs[1 - readers[0].inputs.index(weights)]
     scores = [(_traced(wiring, layer, node.inputs[0]), _traced(wiring, layer, node.inputs[1])) for node in products]
-    return Attention(scores, _traced(wiring, layer, values))
+    return AttentionPattern(scores, _traced(wiring, layer, values))
 
 
 def _products_summed(wiring: Wiring, layer: str, value: str) -> list[Node]:

@@ -26,7 +26,7 @@ _HEAVY = re.compile(r"Conv|Gemm|MatMul|LSTM|GRU|RNN|Attention|Einsum|Loop|Scan")
 _FEW_THREADS = 4  # each session has a pool of its own, and short stretches are many
 
 
-class Plan:
+class RunPlan:
     def __init__(self, graph: OnnxGraph, device: str | None = None, threads: int = 0) -> None:
         self._graph, self._device, self._threads = unfused(graph), device, threads
         main = self._graph.model.graph
@@ -137,10 +137,10 @@ class Plan:
         return self._threads
 
 
-def plan_of(graph: OnnxGraph, device: str | None = None, threads: int = 0) -> Plan:
+def plan_of(graph: OnnxGraph, device: str | None = None, threads: int = 0) -> RunPlan:
     if (device, threads) not in graph.plans:
-        graph.plans[device, threads] = Plan(graph, device, threads)
-    plan: Plan = graph.plans[device, threads]
+        graph.plans[device, threads] = RunPlan(graph, device, threads)
+    plan: RunPlan = graph.plans[device, threads]
     return plan
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from portamento.backends.findings import Finding
+from portamento.backends.findings import LintFinding
 from portamento.tensors import Array, Checkpoint
 from portamento.tensors.dtypes import is_float
 
@@ -89,7 +89,7 @@ class _Reaches:
 
 def swamped(
     nodes: Sequence[Any], carried: Collection[str], constants: Checkpoint, in_int8: Collection[str]
-) -> Iterator[Finding]:
+) -> Iterator[LintFinding]:
     """`carried` are the values that depend on the inputs. `in_int8` are the operators that a device may round.
 
     So a Where that puts -inf straight into a float Softmax is no finding.
@@ -103,5 +103,5 @@ def swamped(
         data = [name for name in node.input if name in carried] + [node.output[0]]
         if peaks := [reaches.of(name).peak for name in data if reaches.of(name).mixed]:
             reason = f"ordinary values share one scale with a constant of about {max(peaks):.0e}, and all round to zero"
-            yield Finding(node.name or node.output[0], node.op_type, "int8", reason)
+            yield LintFinding(node.name or node.output[0], node.op_type, "int8", reason)
             reaches.forget(node)  # the nodes after it are only its victims

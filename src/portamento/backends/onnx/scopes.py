@@ -22,7 +22,7 @@ _FUSION = re.compile(r"(/\w*(Fusion|Transformer)\w*/*)+$")
 
 
 @dataclass(frozen=True)
-class Span:
+class LayerCall:
     """One call of a layer."""
 
     name: str
@@ -142,7 +142,7 @@ def _calls(nodes: Sequence[Any], scopes: dict[int, list[str]], guards: Sequence[
     return calls
 
 
-def spans(nodes: Sequence[Any], live: Collection[int], guards: Sequence[Guard]) -> list[Span]:
+def spans(nodes: Sequence[Any], live: Collection[int], guards: Sequence[Guard]) -> list[LayerCall]:
     """In the order that they finish. A node outside any innermost module is a layer by itself.
 
     Two branches of an If may each have a span of one name.
@@ -153,7 +153,7 @@ def spans(nodes: Sequence[Any], live: Collection[int], guards: Sequence[Guard]) 
     _place_skip_norms(nodes, scopes)
     parents = {path for inside in scopes.values() for path in inside[:-1]}
     found = [
-        Span(next(filter(None, nodes[index].output)), (index,), Layer(nodes[index].op_type), scoped=False)
+        LayerCall(next(filter(None, nodes[index].output)), (index,), Layer(nodes[index].op_type), scoped=False)
         for index, inside in scopes.items()
         if not inside or inside[-1] in parents
     ]
@@ -167,10 +167,10 @@ def spans(nodes: Sequence[Any], live: Collection[int], guards: Sequence[Guard]) 
             kind = next(filter(_TELLING.search, operators), operators[-1])
             leaf = path not in parents and len(operators) <= _SIMPLE
             name = path if number == 1 else f"{path}#{number}"
-            found.append(Span(name, tuple(members), Layer(kind if leaf else "block", leaf)))
+            found.append(LayerCall(name, tuple(members), Layer(kind if leaf else "block", leaf)))
     return sorted(found, key=lambda span: span.nodes[-1])
 
 
-def renamed(found: Sequence[Span], naming: Callable[[str], str | None]) -> list[Span]:
+def renamed(found: Sequence[LayerCall], naming: Callable[[str], str | None]) -> list[LayerCall]:
     """Only the modules that `naming` knows."""
     return [replace(span, name=name) for span in found if span.scoped and (name := naming(span.name))]

@@ -9,8 +9,8 @@ import numpy as np
 
 from portamento.backends.onnx.attributes import shared_out
 from portamento.backends.onnx.draws import drawn
-from portamento.backends.onnx.plan import Plan
-from portamento.backends.onnx.scopes import Span
+from portamento.backends.onnx.plan import RunPlan
+from portamento.backends.onnx.scopes import LayerCall
 from portamento.errors import PortamentoError
 from portamento.model import Arrays, Overrides, Tap
 from portamento.model.randomness import Draws, nudged, one_ulp_away
@@ -31,15 +31,20 @@ def _is_float_array(value: Any) -> bool:
 
 class Walk:
     def __init__(
-        self, plan: Plan, spans: Sequence[Span], constant: Callable[[str], Array], tap: Tap | None, overrides: Overrides
+        self,
+        plan: RunPlan,
+        spans: Sequence[LayerCall],
+        constant: Callable[[str], Array],
+        tap: Tap | None,
+        overrides: Overrides,
     ) -> None:
         self._plan, self._constant, self._tap, self._overrides = plan, constant, tap, overrides
         self._values: dict[str, Any] = {}
         self._draws = Draws()
         self._jitter = None if overrides.jitter is None else np.random.default_rng(overrides.jitter)
         self._jittered: set[str] = set()
-        self._entering: dict[int, list[Span]] = defaultdict(list)
-        self._ending: dict[int, list[Span]] = defaultdict(list)
+        self._entering: dict[int, list[LayerCall]] = defaultdict(list)
+        self._ending: dict[int, list[LayerCall]] = defaultdict(list)
         self._settings: dict[int, Any] = {}
         self._cuts = set(plan.cuts)
         self._careful = {
@@ -127,7 +132,7 @@ class Walk:
         results = plan.session(stretch, takes, gives, self._settings).run(None, takes)
         return dict(zip(gives, [values.astype(FLOAT32) for values in results] if widened else results, strict=True))
 
-    def _enter(self, span: Span) -> None:
+    def _enter(self, span: LayerCall) -> None:
         names = (name for name in self._plan.reads[span.nodes[0]] if name in self._plan.carried)
         name = next((name for name in names if _is_float_array(self._values.get(name))), None)
         if name is None:
@@ -137,10 +142,10 @@ class Walk:
         if self._tap and span.name in self._overrides.watch:
             self._tap(f"{span.name}<", self._values[name])
 
-    def _jitters(self, span: Span) -> bool:
+    def _jitters(self, span: LayerCall) -> bool:
         return self._jitter is not None and any(self._plan.nodes[index].op_type not in _EXACT for index in span.nodes)
 
-    def _leave(self, span: Span) -> None:
+    def _leave(self, span: LayerCall) -> None:
         outputs = self._plan.nodes[span.nodes[-1]].output
         name = next((name for name in outputs if _is_float_array(self._values.get(name))), None)
         if name is None:

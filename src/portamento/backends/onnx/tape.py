@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from portamento.backends.graph_recorder import GraphRecorder, Node, Seal, as_argument
+from portamento.backends.graph_recorder import GraphRecorder, RecordedNode, Seal, as_argument
 from portamento.backends.onnx.attributes import attributes_of, input_names
-from portamento.backends.onnx.plan import Plan
-from portamento.backends.onnx.scopes import Span, scopes_of
+from portamento.backends.onnx.plan import RunPlan
+from portamento.backends.onnx.scopes import LayerCall, scopes_of
 from portamento.backends.onnx.stretches import Walk
 from portamento.model import Arrays, CannotRun, Overrides
 from portamento.model.findings import Operation
@@ -19,7 +19,7 @@ from portamento.model.tape import Tape
 from portamento.tensors import Array
 
 
-def _layers(plan: Plan, spans: Sequence[Span]) -> list[str]:
+def _layers(plan: RunPlan, spans: Sequence[LayerCall]) -> list[str]:
     """The innermost around each node. One that doesn't depend on the inputs is in no span, and goes by its scope."""
     by_size = sorted(spans, key=lambda span: (-len(span.nodes), not span.scoped, len(span.name)))
     innermost = {index: span.name for span in by_size for index in span.nodes}
@@ -34,10 +34,10 @@ def _layers(plan: Plan, spans: Sequence[Span]) -> list[str]:
     return [innermost.get(index) or by_scope(index) for index in range(len(plan.nodes))]
 
 
-def _node(plan: Plan, index: int, layer: str) -> Node:
+def _node(plan: RunPlan, index: int, layer: str) -> RecordedNode:
     node = plan.nodes[index]
     captured = (name for name in plan.reads[index] if name not in node.input)
-    return Node((*filter(None, node.input), *captured), tuple(filter(None, node.output)), layer)
+    return RecordedNode((*filter(None, node.input), *captured), tuple(filter(None, node.output)), layer)
 
 
 def _name(node: Any) -> str:
@@ -53,8 +53,8 @@ def _as_typed(attribute: Any) -> Any:
 class TapedWalk(Walk):
     def __init__(
         self,
-        plan: Plan,
-        spans: Sequence[Span],
+        plan: RunPlan,
+        spans: Sequence[LayerCall],
         constant: Callable[[str], Array],
         overrides: Overrides,
         tape: Tape,

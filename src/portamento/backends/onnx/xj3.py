@@ -10,7 +10,7 @@ import onnx
 import yaml
 from onnx import helper
 
-from portamento.backends.findings import Finding, Linted
+from portamento.backends.findings import Linted, LintFinding
 from portamento.backends.onnx.ranges import swamped
 from portamento.backends.onnx.scopes import carrying
 from portamento.tensors import Checkpoint, Shape
@@ -46,19 +46,19 @@ _CHECKS: dict[str, Callable[[_Node, Any], str]] = {
     ),
     "kernel_elements": lambda node, most: _over("kernel elements:", math.prod(node.inputs[1][1:]), most),
     "dilation_power_of_two": lambda node, _: (
-        "a dilation that is no power of two" * any(d & (d - 1) for d in node.attributes.get("dilations", ()))
+        "a dilation that is no power of two" if any(d & (d - 1) for d in node.attributes.get("dilations", ())) else ""
     ),
     "channels": lambda node, most: _over("channels:", max(s[1] for s in (node.inputs[0], node.output)), most),
     "elements": lambda node, most: _over("elements:", math.prod(node.output[1:]), most),
     "area": lambda node, most: _over("height times width:", math.prod(node.inputs[0][2:]), most),
-    "even_parts": lambda node, _: "uneven parts" * (len(set(node.attributes.get("split", ()))) > 1),
+    "even_parts": lambda node, _: "uneven parts" if len(set(node.attributes.get("split", ()))) > 1 else "",
     "axes": lambda node, axes: (
-        f"axes other than {axes}" * (sorted(a % 4 for a in node.attributes.get("axes", ())) != axes)
+        f"axes other than {axes}" if sorted(a % 4 for a in node.attributes.get("axes", ())) != axes else ""
     ),
     "broadcast": _broadcast,
-    "no_constant_input": lambda node, _: "a constant input" * node.has_constant,
+    "no_constant_input": lambda node, _: "a constant input" if node.has_constant else "",
     "shared_second_input": lambda node, _: (
-        "its second input differs by batch or head" * (math.prod(node.inputs[1][:-2]) > 1)
+        "its second input differs by batch or head" if math.prod(node.inputs[1][:-2]) > 1 else ""
     ),
     "any_rank": lambda node, _: "",
 }
@@ -83,23 +83,23 @@ def _arithmetic(operator: str, node: _Node) -> int:
     return 0 if operator in moves else math.prod(node.output)
 
 
-def _whole_graph(model: Any, shapes: dict[str, Shape], inputs: list[Any]) -> Iterator[Finding]:
+def _whole_graph(model: Any, shapes: dict[str, Shape], inputs: list[Any]) -> Iterator[LintFinding]:
     for opset in model.opset_import:
         if opset.domain not in ("", "ai.onnx") or opset.version not in RULES["opsets"]:
-            yield Finding(
+            yield LintFinding(
                 "the graph",
                 "",
                 "refused",
                 f"opset {opset.domain} {opset.version}, not one of {RULES['opsets']}".replace("  ", " "),
             )
     if model.ir_version > RULES["ir_version"]:
-        yield Finding("the graph", "", "refused", _over("IR version", model.ir_version, RULES["ir_version"]))
+        yield LintFinding("the graph", "", "refused", _over("IR version", model.ir_version, RULES["ir_version"]))
     for value in inputs:
         shape = shapes.get(value.name)
         if shape is None or len(shape) != 4 or value.type.tensor_type.elem_type != onnx.TensorProto.FLOAT:
-            yield Finding(value.name, "input", "refused", "an input has to be float32, with four fixed axes")
+            yield LintFinding(value.name, "input", "refused", "an input has to be float32, with four fixed axes")
         elif reason := _over("a batch of", shape[0], RULES["batch"]):
-            yield Finding(value.name, "input", "limit", reason)
+            yield LintFinding(value.name, "input", "limit", reason)
 
 
 def _judge(operator: str, node: _Node | None) -> Iterator[tuple[Any, str]]:
@@ -138,7 +138,8 @@ def lint(checkpoint: Checkpoint) -> Linted:
                 [shapes[name] for name in names], shapes[proto.output[0]], attributes, not carried.issuperset(names)
             )
         found = [
-            Finding(proto.name or proto.output[0], proto.op_type, *verdict) for verdict in _judge(proto.op_type, node)
+            LintFinding(proto.name or proto.output[0], proto.op_type, *verdict)
+            for verdict in _judge(proto.op_type, node)
         ]
         work = _arithmetic(proto.op_type, node) if node else 0
         findings, total, on_bpu = findings + found, total + work, on_bpu + work * (not found)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from portamento.conversion.parts.kinds import Kind, is_file, is_folder, kind_of
+from portamento.conversion.parts.kinds import FileKind, is_file, is_folder, kind_of
 from portamento.formats import limits
 from portamento.model import LoadOptions, Model
 from portamento.recipes.ledger import Fate, Plan, SourcePart
@@ -19,14 +19,14 @@ _MOST_IN_A_FOLDER = 12
 _MOST_OF_A_KIND = 1000
 
 _CONFIGS = ("config.json", "train.yaml", "config.yaml", "torchaudio.json", "portamento.json")
-_OF_A_MODEL = (Kind.CARD, Kind.ADAPTER, Kind.LANGUAGE_MODEL, Kind.CMVN, Kind.SETTINGS)
+_OF_A_MODEL = (FileKind.CARD, FileKind.ADAPTER, FileKind.LANGUAGE_MODEL, FileKind.CMVN, FileKind.SETTINGS)
 _OF_A_PROGRAM = ("Manifest.json", "coremldata.bin", "metadata.json", "analytics")
 
 _WEIGHTS: Fate = ("changed", "the ledger has its tensors")
 _READ: Fate = ("changed", "written again in the target's own form")
 _MERGED: Fate = ("changed", "an adapter, which is merged")
 _COPIED: Fate = ("kept", "")
-_UNUSED: Fate = ("dropped", Kind.SETTINGS.value)
+_UNUSED: Fate = ("dropped", FileKind.SETTINGS.value)
 
 
 def account_for_files(
@@ -149,7 +149,7 @@ def _carry_cards(
     homes = (folder, source.path.resolve().parent)
     found: dict[Path, Fate] = {}
     for path in _children(folder):
-        if path in fates or kind_of(path) is not Kind.CARD:
+        if path in fates or kind_of(path) is not FileKind.CARD:
             continue
         if not is_file(path) or not os.access(path, os.R_OK):
             found[path] = ("dropped", "they can't be read")
@@ -189,11 +189,11 @@ def _fates_inside(folder: Path, fates: Mapping[Path, Fate]) -> dict[Path, Fate]:
     return {folder / path.relative_to(real): fate for path, fate in fates.items() if real in path.parents}
 
 
-def _spelled_out(path: Path, kind: Kind) -> list[str]:
+def _spelled_out(path: Path, kind: FileKind) -> list[str]:
     """A file's name; or for a folder, what it holds if that is little."""
     if not is_folder(path):
         return [path.name]
-    children = [] if kind is Kind.HOUSEKEEPING or path.is_symlink() else _children(path, _MOST_IN_A_FOLDER + 1)
+    children = [] if kind is FileKind.HOUSEKEEPING or path.is_symlink() else _children(path, _MOST_IN_A_FOLDER + 1)
     if not 0 < len(children) <= _MOST_IN_A_FOLDER:
         return [f"{path.name}/"]
     return [f"{path.name}/{_shown(child)}" for child in children]
@@ -209,7 +209,7 @@ def _beside_a_bare_file(folder: Path, weights: Path, fates: Mapping[Path, Fate])
         if path in used:
             continue
         kind = kind_of(path)
-        namesake = path.name.startswith(f"{weights.stem}.") and kind is not Kind.WEIGHTS
+        namesake = path.name.startswith(f"{weights.stem}.") and kind is not FileKind.WEIGHTS
         if namesake or kind in _OF_A_MODEL:
             yield _shown(path), ("dropped", "beside a bare file, and perhaps not its own")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from portamento.families.companions import ADAPTER_CONFIG
 
 
-class Kind(Enum):
+class FileKind(Enum):
     """Each value says why such a file is left out, when it is."""
 
     RECORD = "the record of an earlier port"
@@ -26,21 +26,21 @@ class Kind(Enum):
 
 # The first that fits counts. A folder's name ends in a slash.
 _NAMES = {
-    Kind.RECORD: r"portamento\.json",
-    Kind.HOUSEKEEPING: r"\..*|__pycache__/|__macosx/|thumbs\.db|desktop\.ini|.*\.(lock|pyc|tmp|incomplete)",
-    Kind.CARD: r"(readme|model_?card|licen[cs]e|copying|notice|citation|use_policy)([-_][\w-]+)?"
+    FileKind.RECORD: r"portamento\.json",
+    FileKind.HOUSEKEEPING: r"\..*|__pycache__/|__macosx/|thumbs\.db|desktop\.ini|.*\.(lock|pyc|tmp|incomplete)",
+    FileKind.CARD: r"(readme|model_?card|licen[cs]e|copying|notice|citation|use_policy)([-_][\w-]+)?"
     r"((\.[\w-]+)?\.(md|txt|rst|cff|bib))?",
-    Kind.ADAPTER: r"adapter[_.].*|.*lora.*\.(safetensors|bin|pt|json)",
-    Kind.LANGUAGE_MODEL: r"language_model/|lm/|alphabet\.json|lexicon\..*|.*\.(arpa|klm|kenlm|fst)(\.\w+)?"
+    FileKind.ADAPTER: r"adapter[_.].*|.*lora.*\.(safetensors|bin|pt|json)",
+    FileKind.LANGUAGE_MODEL: r"language_model/|lm/|alphabet\.json|lexicon\..*|.*\.(arpa|klm|kenlm|fst)(\.\w+)?"
     r"|(lm|.*[_.-]lm|.*\dgram.*)\.(bin|binary)",
-    Kind.TRAINING: r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state).*|.*\.log"
+    FileKind.TRAINING: r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state).*|.*\.log"
     r"|.*_results\.json|events\.out\..*|(runs|logs?|lightning_logs|wandb|tensorboard)/",
-    Kind.WEIGHTS: r".*\.(safetensors|bin|pt|pth|ckpt|msgpack|npz|pdparams|pdopt|onnx|onnx[._]data|h5|ot|gguf"
+    FileKind.WEIGHTS: r".*\.(safetensors|bin|pt|pth|ckpt|msgpack|npz|pdparams|pdopt|onnx|onnx[._]data|h5|ot|gguf"
     r"|tflite|nemo|jit|zip|index\.json)|checkpoint.*/|.*\.(mlpackage|mlmodelc)/",
-    Kind.CMVN: r".*cmvn.*|mean_std\..*",
-    Kind.SETTINGS: r".*(config|tokenizer|vocab|normalizer|tokens|units|hyperparams).*\.(json|ya?ml|txt)|train\.yaml"
+    FileKind.CMVN: r".*cmvn.*|mean_std\..*",
+    FileKind.SETTINGS: r".*(config|tokenizer|vocab|normalizer|tokens|units|hyperparams).*\.(json|ya?ml|txt)|train\.yaml"
     r"|dict\..*txt|merges\.txt|.*\.model",
-    Kind.CODE: r".*\.(py|sh|ipynb)",
+    FileKind.CODE: r".*\.(py|sh|ipynb)",
 }
 _PATTERNS = {kind: re.compile(pattern, re.IGNORECASE | re.DOTALL) for kind, pattern in _NAMES.items()}
 
@@ -50,10 +50,10 @@ is_file = os.path.isfile
 is_folder = os.path.isdir
 
 
-def kind_of(path: Path) -> Kind:
+def kind_of(path: Path) -> FileKind:
     name = path.name
     if is_folder(path):
         if is_file(path / ADAPTER_CONFIG):
-            return Kind.ADAPTER
+            return FileKind.ADAPTER
         name += "/"
-    return next((kind for kind, pattern in _PATTERNS.items() if pattern.fullmatch(name)), Kind.OTHER)
+    return next((kind for kind, pattern in _PATTERNS.items() if pattern.fullmatch(name)), FileKind.OTHER)

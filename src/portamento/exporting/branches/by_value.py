@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from portamento.backends.paths import Change, Path, Reading
+from portamento.backends.paths import Path, PathChange, ValueRead
 from portamento.exporting.branches.evidence import Evidence, conditions_in, shown
 from portamento.exporting.branches.found import Branch
 from portamento.exporting.branches.values import other_sides, questions_in, variants
@@ -25,16 +25,18 @@ class ValueBranches:
             if changes is None or changes or self._hides_a_condition(inputs, path, question):
                 self._reach(words, inputs, path, question, changes)
 
-    def _hides_a_condition(self, inputs: Arrays, path: Path, question: Reading) -> bool:
+    def _hides_a_condition(self, inputs: Arrays, path: Path, question: ValueRead) -> bool:
         """As in `if loud and length > 1000`."""
         if question.kind != "truth" or not self.evidence.axes:
             return False
         other = self.evidence.hearing.run(inputs, 4 * path.operations + 1000, {question.site: not question.outcome})
         return other.end == "returned" and bool(conditions_in(other) - conditions_in(path))
 
-    def _reach(self, words: str, inputs: Arrays, path: Path, question: Reading, changes: set[Change] | None) -> None:
+    def _reach(
+        self, words: str, inputs: Arrays, path: Path, question: ValueRead, changes: set[PathChange] | None
+    ) -> None:
         near = [one.value for one in path.readings if one.kind == "comparison" and one.inputs and one.value][:4]
-        seen: set[Change] = set()
+        seen: set[PathChange] = set()
         cases = []
         flipped = False
         for name, variant in variants(inputs, question.inputs & self.evidence.signals, [*near, *question.constants]):

@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 import numpy as np
 
-from portamento.backends.paths import Change, Path, Reading, Site
+from portamento.backends.paths import Path, PathChange, Site, ValueRead
 
 _DECIDES = re.compile(r"\s*(if|elif|while)\b|\s*for\b.*\brange\(")
 
 
-def culprit(example: Path, other: Path, changes: Collection[Change]) -> Site:
+def culprit(example: Path, other: Path, changes: Collection[PathChange]) -> Site:
     """The last reading that came out otherwise before the first of `changes`."""
     changed = {change.step for change in changes}
     suspects, firsts = [], []
@@ -28,7 +28,7 @@ def culprit(example: Path, other: Path, changes: Collection[Change]) -> Site:
     return _enclosing(min(firsts)[1].site) if firsts else Site()
 
 
-def _differ(one: Reading, other: Reading) -> bool:
+def _differ(one: ValueRead, other: ValueRead) -> bool:
     if isinstance(one.outcome, (np.ndarray, list)):
         return not np.array_equal(one.outcome, other.outcome)  # type: ignore[arg-type]
     return one.outcome != other.outcome

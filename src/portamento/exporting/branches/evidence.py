@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
 from portamento.backends.export import FreeAxis
-from portamento.backends.paths import Change, Path, Site
+from portamento.backends.paths import Path, PathChange, Site
 from portamento.backends.torch.export.hearing.runs import Hearing
 from portamento.exporting.axes import Shapes
 from portamento.exporting.branches.found import Branches
@@ -24,14 +24,14 @@ class Evidence:
     example: Arrays
     traced: Path
     result: Branches = field(default_factory=Branches)
-    covered: set[Change] = field(default_factory=set)
+    covered: set[PathChange] = field(default_factory=set)
     """What the witnesses so far do otherwise than the example."""
     asked: set[tuple[object, ...]] = field(default_factory=set)
     """Places in the code whose conditions have been looked into."""
     starts: list[tuple[str, Arrays, Path]] = field(default_factory=list)
     """Inputs that may bring out conditions which the example doesn't."""
 
-    def news(self, path: Path) -> set[Change]:
+    def news(self, path: Path) -> set[PathChange]:
         return path.changes_from(self.traced) - self.covered if path.end == "returned" else set()
 
     def may_serve_both(self, site: Site) -> bool:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from portamento.backends.export import BATCH
-from portamento.backends.paths import Kind, Path, Reading, Site
+from portamento.backends.paths import Kind, Path, Site, ValueRead
 from portamento.backends.torch.export.hearing.runs import Hearing
 from portamento.exporting.branches.dials import Dial
 
@@ -43,7 +43,7 @@ class Sweep:
     paths: dict[int, Path] = field(default_factory=dict)
     unheard: dict[Site, int] = field(default_factory=dict)
     """Conditions that flip at a size at which the model can't be heard."""
-    _readings: dict[int, dict[Key, Reading]] = field(default_factory=dict)
+    _readings: dict[int, dict[Key, ValueRead]] = field(default_factory=dict)
 
     @cached_property
     def first(self) -> Path:
@@ -198,7 +198,7 @@ class Sweep:
         return sizes.last_where(lambda size: not self.at(size).raised, last, bad)
 
 
-def _targets(reading: Reading, value: float, heard: list[float]) -> Iterator[float]:
+def _targets(reading: ValueRead, value: float, heard: list[float]) -> Iterator[float]:
     """The values that it should be heard with, besides those that it has been."""
     if reading.kind == "comparison":
         yield 0

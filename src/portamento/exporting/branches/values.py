@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from portamento.backends.paths import Change, Path, Reading, Site
+from portamento.backends.paths import Path, PathChange, Site, ValueRead
 from portamento.backends.torch.export.hearing.runs import Hearing
 from portamento.model import Arrays
 from portamento.tensors import Array
@@ -16,18 +16,18 @@ _FAR = 1e9
 _DEEPEST = 3  # conditions that are joined by `and`
 
 
-def questions_in(path: Path, signals: Collection[str]) -> list[Reading]:
+def questions_in(path: Path, signals: Collection[str]) -> list[ValueRead]:
     """The first time that each place in the code reads a value that depends on a signal."""
     asked = [one for one in path.readings if one.outcome is not None and not one.inputs.isdisjoint(signals)]
     return list({reading.site[1:]: reading for reading in asked[::-1]}.values())[::-1]
 
 
 def other_sides(
-    hearing: Hearing, inputs: Arrays, path: Path, question: Reading, signals: Collection[str]
-) -> set[Change] | None:
+    hearing: Hearing, inputs: Arrays, path: Path, question: ValueRead, signals: Collection[str]
+) -> set[PathChange] | None:
     """What changes when the code is given other answers. None if it then does what can't be followed."""
 
-    def changes(forced: Mapping[Site, Any]) -> set[Change] | None:
+    def changes(forced: Mapping[Site, Any]) -> set[PathChange] | None:
         other = hearing.run(inputs, 4 * path.operations + 1000, forced)
         if other.end == "refused" or (other.end == "failed" and question.kind == "number"):
             return set()
@@ -43,7 +43,7 @@ def other_sides(
     return _all_of([changes({question.site: lie}) for lie in _lies(question.outcome)])
 
 
-def _all_of(found: list[set[Change] | None]) -> set[Change] | None:
+def _all_of(found: list[set[PathChange] | None]) -> set[PathChange] | None:
     known = [changes for changes in found if changes is not None]
     return set().union(*known) if len(known) == len(found) else None
 

@@ -14,7 +14,7 @@ from portamento.errors import DamagedFile, PortamentoError, first_line
 from portamento.families import FAMILIES
 from portamento.families.companions import optional_settings
 from portamento.families.library.family import LANGUAGE, Config, LibraryFamily, class_in
-from portamento.families.library.surrounded import Kind, Surroundings
+from portamento.families.library.surrounded import LibrarySurroundings, ModelKind
 from portamento.formats.scratch import Scratch
 from portamento.formats.text import json_text, read_text
 from portamento.formats.tflite.reader import TfliteCheckpoint
@@ -30,8 +30,8 @@ IN_METADATA = re.compile(r"\w[\w.-]*\.(json|txt|jinja)")
 
 
 @dataclass(frozen=True)
-class Record:
-    kind: Kind
+class ExportRecord:
+    kind: ModelKind
     framing: Framing | None = None
     """Of a CTC model. A graph of one length can't be asked for it."""
     language: str | None = None
@@ -55,7 +55,7 @@ def unpacked(texts: Mapping[str, str]) -> Path:
 class Surrounded(Artifact):
     """Any artifact that computes what a transformers class does, with that model's processor and settings."""
 
-    def __init__(self, inner: Artifact, surroundings: Surroundings, framing: Framing | None = None) -> None:
+    def __init__(self, inner: Artifact, surroundings: LibrarySurroundings, framing: Framing | None = None) -> None:
         self.inner = inner
         self.surroundings = surroundings
         self.framing = framing
@@ -119,7 +119,7 @@ def surrounded(graph: Artifact, checkpoint: Checkpoint, load_options: LoadOption
     """`graph` is the file by itself."""
     folder = _folder_of(checkpoint)
     try:
-        record = TypeAdapter(Record).validate_json(read_text(folder / RECORD))
+        record = TypeAdapter(ExportRecord).validate_json(read_text(folder / RECORD))
         known = record.kind.task in TASKS and record.family in (None, *FAMILIES)
         if not known or not record.kind.takes or (record.framing and record.framing.hop_samples < 1):
             raise ValueError("it describes no model")
@@ -131,7 +131,7 @@ def surrounded(graph: Artifact, checkpoint: Checkpoint, load_options: LoadOption
         raise PortamentoError(
             f"{checkpoint.path.name} was exported {exported}", f"Export its source with --set {LANGUAGE}={asked}."
         )
-    around = Surroundings(record.kind, folder, optional_settings(folder / CONFIG), load_options)
+    around = LibrarySurroundings(record.kind, folder, optional_settings(folder / CONFIG), load_options)
     if record.family is None:
         return ClassExport(graph, around, record.framing)
     return FAMILIES[record.family].around_a_graph(Surrounded(graph, around, record.framing))

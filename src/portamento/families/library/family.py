@@ -11,7 +11,7 @@ from portamento.errors import MissingExtra, PortamentoError
 from portamento.families.checkpoint_artifact import CheckpointArtifact
 from portamento.families.companions import check_for_adapter, narrowing_notes
 from portamento.families.family import Family
-from portamento.families.library.surrounded import Surroundings, kind_of
+from portamento.families.library.surrounded import LibrarySurroundings, kind_of
 from portamento.families.weight_norms import with_norms_folded
 from portamento.formats.text import read_settings
 from portamento.model import Account, Artifact, Canonical, Decoder, LoadedModel, LoadOptions, Model, Setting, Stated
@@ -71,14 +71,16 @@ def _installed_class(model: Model) -> Any:
     return find_class(model)
 
 
-def _surroundings(model: Model, network: Any) -> Surroundings | None:
+def _surroundings(model: Model, network: Any) -> LibrarySurroundings | None:
     if model.layout != "transformers":
         return None
-    return Surroundings(kind_of(network), model.config.folder, network.config.to_dict(), model.config.load_options)
+    return LibrarySurroundings(
+        kind_of(network), model.config.folder, network.config.to_dict(), model.config.load_options
+    )
 
 
 class LibraryArtifact(CheckpointArtifact):
-    def surroundings(self) -> Surroundings | None:
+    def surroundings(self) -> LibrarySurroundings | None:
         runner: Any = self.load().runner
         return _surroundings(self.model, runner.model)
 

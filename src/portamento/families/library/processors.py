@@ -34,7 +34,7 @@ _SHARED_WITH_THE_CONFIG = (
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkFacts:
     """What a processor has to know of the model."""
 
     folder: Path | None
@@ -53,7 +53,7 @@ class Network:
         return next((values[key] for key in keys if values.get(key) is not None), None)
 
 
-def processor_of(network: Network, reads_text: bool) -> Processor | None:
+def processor_of(network: NetworkFacts, reads_text: bool) -> Processor | None:
     """None unless it takes speech, or with `reads_text` text. Raises CannotRun if its own can't be loaded."""
     if network.main == TOKENS:
         return _of_text(network) if reads_text and network.folder and has_tokenizer(network.folder) else None
@@ -112,7 +112,7 @@ def _quietly(work: Callable[[], Any]) -> Any:
             raise CannotRun(first_line(error)) from error
 
 
-def _usual_extractor(library: Any, network: Network) -> Any:
+def _usual_extractor(library: Any, network: NetworkFacts) -> Any:
     stacked = network.setting("feature_projection_input_dim")
     if network.main == SPECTROGRAM:
         kind = library.SpeechT5FeatureExtractor
@@ -133,7 +133,7 @@ def _usual_extractor(library: Any, network: Network) -> Any:
     return kind(**{key: value for key, value in values.items() if key in defaults and value is not None})
 
 
-def _extracted(extractor: Any, network: Network, clips: Sequence[Array]) -> Arrays:
+def _extracted(extractor: Any, network: NetworkFacts, clips: Sequence[Array]) -> Arrays:
     parameters = inspect.signature(extractor.__call__).parameters
     arguments: dict[str, Any] = {"sampling_rate": extractor.sampling_rate, "return_tensors": "np"}
     if "padding" in parameters and parameters["padding"].default is False:
@@ -146,7 +146,7 @@ def _extracted(extractor: Any, network: Network, clips: Sequence[Array]) -> Arra
     return dict(_quietly(lambda: extractor(batch, **arguments)))
 
 
-def _inputs(network: Network, make: Callable[[Sequence[Any]], Arrays], batch: Sequence[Any]) -> Arrays:
+def _inputs(network: NetworkFacts, make: Callable[[Sequence[Any]], Arrays], batch: Sequence[Any]) -> Arrays:
     """In the order of `forward`, and in the processor's own integer types."""
     made = make(batch)
     made |= _beside_the_signal(network, len(batch))
@@ -156,7 +156,7 @@ def _inputs(network: Network, make: Callable[[Sequence[Any]], Arrays], batch: Se
     return {name: one.astype(np.float32) if one.dtype == np.float64 else one for name, one in arrays.items()}
 
 
-def _beside_the_signal(network: Network, items: int) -> Arrays:
+def _beside_the_signal(network: NetworkFacts, items: int) -> Arrays:
     """What no processor makes. Without an input for it, an export would have one speaker, or no decoder."""
     made = {}
     if (network.setting("num_speakers") or 1) > 1:
@@ -173,7 +173,7 @@ def load_tokenizer(folder: Path) -> Any:
     return _quietly(partial(library.AutoTokenizer.from_pretrained, folder, **NO_CODE))
 
 
-def _of_text(network: Network) -> Processor:
+def _of_text(network: NetworkFacts) -> Processor:
     assert network.folder is not None
     tokenizer = load_tokenizer(network.folder)
 

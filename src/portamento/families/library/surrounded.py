@@ -12,7 +12,7 @@ import numpy as np
 
 from portamento.errors import PortamentoError
 from portamento.families.library.labels import vocabulary_of
-from portamento.families.library.processors import TOKENS, Network, processor_of
+from portamento.families.library.processors import TOKENS, NetworkFacts, processor_of
 from portamento.model import (
     Arrays,
     Assumption,
@@ -36,7 +36,7 @@ _MASK = "attention_mask"
 
 
 @dataclass(frozen=True)
-class Kind:
+class ModelKind:
     """What is known of a model from its class. An export records it, so that it can be used without the class."""
 
     name: str
@@ -48,7 +48,7 @@ class Kind:
     """It decodes for itself, and leaves out the frames that its mask hides."""
 
 
-def kind_of(network: Any) -> Kind:
+def kind_of(network: Any) -> ModelKind:
     name = type(network).__name__
     parameters = inspect.signature(network.forward).parameters.values()
     takes = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
@@ -61,12 +61,12 @@ def kind_of(network: Any) -> Kind:
     tables = importlib.import_module("transformers.models.auto.modeling_auto")
     voices = tables.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES | tables.MODEL_FOR_TEXT_TO_SPECTROGRAM_MAPPING_NAMES
     speaks = takes[0] == TOKENS and network.config.model_type in voices
-    return Kind(name, tuple(takes), task.name, speaks, task is CTC and network.can_generate())
+    return ModelKind(name, tuple(takes), task.name, speaks, task is CTC and network.can_generate())
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    kind: Kind
+class LibrarySurroundings:
+    kind: ModelKind
     folder: Path | None
     config: Mapping[str, Any]
     load_options: LoadOptions = field(default_factory=LoadOptions)
@@ -74,7 +74,7 @@ class Surroundings:
     @cached_property
     def _processor(self) -> Processor | CannotRun | None:
         try:
-            return processor_of(Network(self.folder, self.config, self.kind.takes), self.kind.speaks)
+            return processor_of(NetworkFacts(self.folder, self.config, self.kind.takes), self.kind.speaks)
         except CannotRun as error:
             return error
 

@@ -36,7 +36,7 @@ class SubsamplingConv:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class EncoderConfig:
     layers: int
     width: int
     heads: int
@@ -90,7 +90,7 @@ class TransducerHead:
 @dataclass(frozen=True)
 class Config:
     features: NemoMel
-    encoder: Encoder
+    encoder: EncoderConfig
     pieces: int
     """Without the blank, which comes after them."""
     ctc: bool

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt
 
 from portamento.errors import PortamentoError
-from portamento.families.parakeet.config import Config, Encoder, TransducerHead
+from portamento.families.parakeet.config import Config, EncoderConfig, TransducerHead
 from portamento.families.parakeet.sections import Section
 from portamento.families.parakeet.tokenizer import Tokenizer
 from portamento.model import Assumption
@@ -107,7 +107,7 @@ def _refuse_limited_context(section: Section, kernel: int) -> None:
     section.mark("inert", "att_context_probs", "global_tokens_spacing", "global_attn_separate")
 
 
-def _encoder(section: Section, mels: int) -> Encoder:
+def _encoder(section: Section, mels: int) -> EncoderConfig:
     _class_is(section, "_target_", "ConformerEncoder")
     width, heads = section.read("d_model", Size), section.read("n_heads", Size, 4)
     kernel = section.read("conv_kernel_size", Size, 31)
@@ -126,7 +126,7 @@ def _encoder(section: Section, mels: int) -> Encoder:
     section.mark("inert", "stochastic_depth_drop_prob", "stochastic_depth_mode", "stochastic_depth_start_layer")
     section.mark("inert", "use_pytorch_sdpa", "use_pytorch_sdpa_backends", "sync_max_audio_length")
     channels = section.read("subsampling_conv_channels", int, -1)
-    encoder = Encoder(
+    encoder = EncoderConfig(
         layers=section.read("n_layers", Depth),
         width=width,
         heads=heads,

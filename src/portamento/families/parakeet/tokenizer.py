@@ -8,7 +8,7 @@ from functools import cached_property
 
 from portamento.errors import PortamentoError
 from portamento.formats import sentencepiece
-from portamento.formats.sentencepiece import Kind, SentencePieces
+from portamento.formats.sentencepiece import PieceKind, SentencePieces
 from portamento.model import Vocabulary
 from portamento.model.vocabulary import WORD_START
 
@@ -54,7 +54,7 @@ class Tokenizer:
 
     def word_piece_listing(self) -> str:
         """NeMo's vocab.txt, which it asks for and doesn't use."""
-        texts = (piece.text for piece in self.model.pieces if piece.kind not in (Kind.UNKNOWN, Kind.CONTROL))
+        texts = (piece.text for piece in self.model.pieces if piece.kind not in (PieceKind.UNKNOWN, PieceKind.CONTROL))
         spelled = (text.removeprefix(WORD_START) if text.startswith(WORD_START) else f"##{text}" for text in texts)
         return "".join(f"{text or WORD_START}\n" for text in spelled)
 

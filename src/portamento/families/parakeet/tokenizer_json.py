@@ -7,7 +7,7 @@ from typing import Any
 
 from portamento.errors import PortamentoError, first_line
 from portamento.families.parakeet.tokenizer import BYTE
-from portamento.formats.sentencepiece import Kind, Piece, SentencePieces
+from portamento.formats.sentencepiece import Piece, PieceKind, SentencePieces
 from portamento.formats.text import read_settings
 from portamento.model.vocabulary import WORD_START
 
@@ -18,7 +18,7 @@ _BYTES = 256
 
 def _merges(model: SentencePieces) -> list[list[str]]:
     """sentencepiece joins the two neighbours that make the piece of the highest score."""
-    normal = [piece for piece in model.pieces if piece.kind is Kind.NORMAL]
+    normal = [piece for piece in model.pieces if piece.kind is PieceKind.NORMAL]
     known = {piece.text for piece in normal}
     ranked = (piece.text for piece in sorted(normal, key=lambda piece: -piece.score))
     halves = ([text[:cut], text[cut:]] for text in ranked for cut in range(1, len(text)))
@@ -26,7 +26,7 @@ def _merges(model: SentencePieces) -> list[list[str]]:
 
 
 def _cutter(model: SentencePieces) -> dict[str, Any]:
-    unknown = next((index for index, piece in enumerate(model.pieces) if piece.kind is Kind.UNKNOWN), 0)
+    unknown = next((index for index, piece in enumerate(model.pieces) if piece.kind is PieceKind.UNKNOWN), 0)
     if model.algorithm == "unigram":
         scored = [[piece.text, piece.score] for piece in model.pieces]
         return {"type": "Unigram", "unk_id": unknown, "vocab": scored, "byte_fallback": model.has_bytes}
@@ -52,11 +52,11 @@ def _normalisers(model: SentencePieces) -> Iterator[dict[str, Any]]:
 
 def describe(model: SentencePieces, blank: str) -> dict[str, Any]:
     """`blank` is the name for the label after the pieces."""
-    whole = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+    whole = (PieceKind.UNKNOWN, PieceKind.CONTROL, PieceKind.USER_DEFINED)
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
-        {"id": index, "content": piece.text, **flags, "special": piece.kind is not Kind.USER_DEFINED}
-        for index, piece in enumerate([*model.pieces, Piece(blank, kind=Kind.CONTROL)])
+        {"id": index, "content": piece.text, **flags, "special": piece.kind is not PieceKind.USER_DEFINED}
+        for index, piece in enumerate([*model.pieces, Piece(blank, kind=PieceKind.CONTROL)])
         if piece.kind in whole
     ]
     scheme = "always" if model.marks_first_word else "never"
@@ -98,12 +98,12 @@ def _read(stated: dict[str, Any], count: int) -> tuple[SentencePieces, dict[str,
     # sentencepiece takes pieces for bytes only if it has them all.
     has_bytes = sum(bool(BYTE.fullmatch(text)) for text, _ in scored.values()) == _BYTES
 
-    def kind(index: int, text: str) -> Kind:
+    def kind(index: int, text: str) -> PieceKind:
         if text == unknown:
-            return Kind.UNKNOWN
+            return PieceKind.UNKNOWN
         if index in added:
-            return Kind.CONTROL if added[index].get("special") else Kind.USER_DEFINED
-        return Kind.BYTE if has_bytes and BYTE.fullmatch(text) else Kind.NORMAL
+            return PieceKind.CONTROL if added[index].get("special") else PieceKind.USER_DEFINED
+        return PieceKind.BYTE if has_bytes and BYTE.fullmatch(text) else PieceKind.NORMAL
 
     ids = {str(text): index for index, (text, _) in scored.items()}
     pieces = tuple(Piece(*scored[index], kind(index, scored[index][0])) for index in range(count) if index in scored)

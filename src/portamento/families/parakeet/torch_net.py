@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from portamento.families.parakeet.config import NORM_EPS, Config, Encoder, TransducerHead
+from portamento.families.parakeet.config import NORM_EPS, Config, EncoderConfig, TransducerHead
 
 _HIDDEN_SCORE = -10_000.0
 
@@ -16,7 +16,7 @@ def real_frames(lengths: Tensor, frames: int) -> Tensor:
 
 
 class Subsampling(nn.Module):
-    def __init__(self, sizes: Encoder, mels: int) -> None:
+    def __init__(self, sizes: EncoderConfig, mels: int) -> None:
         super().__init__()
         self.conv = nn.ModuleList()
         for conv in sizes.convs:
@@ -50,7 +50,7 @@ def relative_positions(like: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, sizes: Encoder) -> None:
+    def __init__(self, sizes: EncoderConfig) -> None:
         super().__init__()
         width = sizes.width
         self.heads = sizes.heads
@@ -78,7 +78,7 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, sizes: Encoder) -> None:
+    def __init__(self, sizes: EncoderConfig) -> None:
         super().__init__()
         self.linear1 = nn.Linear(sizes.width, sizes.hidden, sizes.biases)
         self.linear2 = nn.Linear(sizes.hidden, sizes.width, sizes.biases)
@@ -88,7 +88,7 @@ class FeedForward(nn.Module):
 
 
 class Convolution(nn.Module):
-    def __init__(self, sizes: Encoder) -> None:
+    def __init__(self, sizes: EncoderConfig) -> None:
         super().__init__()
         width, kernel = sizes.width, sizes.kernel
         self.pointwise_conv1 = nn.Conv1d(width, 2 * width, 1, bias=sizes.biases)
@@ -104,7 +104,7 @@ class Convolution(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, sizes: Encoder) -> None:
+    def __init__(self, sizes: EncoderConfig) -> None:
         super().__init__()
         self.norm_feed_forward1 = nn.LayerNorm(sizes.width, NORM_EPS)
         self.feed_forward1 = FeedForward(sizes)
@@ -125,7 +125,7 @@ class Block(nn.Module):
 
 
 class Conformer(nn.Module):
-    def __init__(self, sizes: Encoder, mels: int) -> None:
+    def __init__(self, sizes: EncoderConfig, mels: int) -> None:
         super().__init__()
         self.scale = math.sqrt(sizes.width) if sizes.scales_input else 1.0
         self.pre_encode = Subsampling(sizes, mels)

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt
 from portamento.errors import PortamentoError
 from portamento.families.companions import find_preprocessor, optional_settings
 from portamento.families.parakeet import tokenizer_json
-from portamento.families.parakeet.config import Config, Encoder, TransducerHead
+from portamento.families.parakeet.config import Config, EncoderConfig, TransducerHead
 from portamento.families.parakeet.nemo_config import MOST_SYMBOLS, Depth, Durations, Size
 from portamento.families.parakeet.sections import NotImplementedHere, Section
 from portamento.families.parakeet.tokenizer import MODEL_FILE, Tokenizer
@@ -38,7 +38,7 @@ def kind_of(config: Config) -> str:
     return f"parakeet_{config.transducer.kind if config.transducer else 'ctc'}"
 
 
-def _encoder(section: Section) -> Encoder:
+def _encoder(section: Section) -> EncoderConfig:
     section.only("hidden_act", ["silu", "swish"], "that activation")
     section.only("subsampler_hidden_act", ["relu"], "that activation")
     section.only("subsampling_conv_kernel_size", [3], "that kernel")
@@ -53,7 +53,7 @@ def _encoder(section: Section) -> Encoder:
     if width % heads or width % 2 or not kernel % 2:
         raise section.unimplemented("hidden_size", f"that with {heads} heads and a kernel of {kernel}")
     section.mark("inert", "max_position_embeddings", "model_type", *_OF_TRAINING, *_OF_THE_FILE)
-    return Encoder(
+    return EncoderConfig(
         layers=section.read("num_hidden_layers", Depth, 24),
         width=width,
         heads=heads,

@@ -11,7 +11,7 @@ from portamento.errors import DamagedFile, first_line, some
 from portamento.families.wav2vec2 import transformers_files
 from portamento.families.wav2vec2.config import POSITIONS, Architecture, Head, bucket_table
 from portamento.families.wav2vec2.coreml_survey import EMBEDDING, Survey, survey
-from portamento.families.wav2vec2.stored import Stored
+from portamento.families.wav2vec2.stored import StoredSettings
 from portamento.formats.coreml.program import CoreMLCheckpoint
 from portamento.model import LoadOptions, Model, Stated, Vocabulary
 from portamento.model.vocabulary import TextStyle
@@ -56,8 +56,8 @@ def surveyed(checkpoint: Checkpoint) -> Survey:
     return found
 
 
-def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
-    found, stored = surveyed(checkpoint), Stored()
+def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> StoredSettings:
+    found, stored = surveyed(checkpoint), StoredSettings()
     try:
         said = _Metadata.model_validate(checkpoint.settings if MARK in checkpoint.settings else {})
     except ValidationError as error:
@@ -128,7 +128,7 @@ def losses(checkpoint: Checkpoint) -> list[str]:
     assert isinstance(checkpoint, CoreMLCheckpoint)
     found, notes = surveyed(checkpoint), []
     held = [checkpoint.constants[constant] for constant in {constant for constant, _ in found.holders.values()}]
-    schemes = Counter(t.scheme if isinstance(t, Rounded) else "float16" * (t.dtype == FLOAT16) for t in held)
+    schemes = Counter(t.scheme if isinstance(t, Rounded) else ("float16" if t.dtype == FLOAT16 else "") for t in held)
     if lossy := [f"{count} as {scheme}" for scheme, count in schemes.most_common() if scheme]:
         how_far = ", each up to 1/254 of its channel's peak off" if "int8" in schemes else ""
         notes.append(

@@ -145,7 +145,8 @@ class Wav2Vec2Program:
         return b.op("add", x=b.op("mul", x=b.cut(gates, 0, 1, (*each, 1)), y=b.op("sub", x=second, y=1.0)), y=2.0)
 
     def _reduced(self, kind: str, x: Variable, keep: bool = True) -> Variable:
-        return self._b.op(kind, x.shape[:-1] + (1,) * keep, x=x, axes=[-1], keep_dims=keep)
+        shape = (*x.shape[:-1], 1) if keep else x.shape[:-1]
+        return self._b.op(kind, shape, x=x, axes=[-1], keep_dims=keep)
 
     def _log_softmax(self, x: Variable) -> Variable:
         """Never the log of a softmax, which in float16 is minus infinity for most labels."""

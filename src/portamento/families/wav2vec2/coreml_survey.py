@@ -8,7 +8,7 @@ import numpy as np
 
 from portamento.families.wav2vec2.config import POSITIONS
 from portamento.formats.coreml.flow import MOVES, Flow
-from portamento.formats.coreml.program import ROUTE, CoreMLCheckpoint, Operation
+from portamento.formats.coreml.program import ROUTE, CoreMLCheckpoint, MilOperation
 from portamento.model import Arrays
 from portamento.tensors import Checkpoint, Shape
 from portamento.tensors.dtypes import is_float
@@ -66,10 +66,10 @@ class _Surveyor:
         self._activation("conv_activation", self._flow.between(positions, linears[0]), "encoder.pos_conv_embed")
         self._encoder(positions, linears)
 
-    def _all(self, *kinds: str, among: list[Operation] | None = None) -> list[Operation]:
+    def _all(self, *kinds: str, among: list[MilOperation] | None = None) -> list[MilOperation]:
         return [one for one in (self._flow.steps if among is None else among) if one.kind in kinds]
 
-    def _shape(self, operation: Operation) -> Shape:
+    def _shape(self, operation: MilOperation) -> Shape:
         return self._flow.constants[str(operation.arguments["weight"])].shape
 
     def _hold(self, name: str, constant: object, shape: Shape, neutral: float = 0.0) -> None:
@@ -80,7 +80,7 @@ class _Surveyor:
         else:
             raise ValueError(f"{constant} can't be {name}")
 
-    def _weighted(self, path: str, operation: Operation, tapped: bool = True, third: int | None = None) -> None:
+    def _weighted(self, path: str, operation: MilOperation, tapped: bool = True, third: int | None = None) -> None:
         outputs, *rest = self._shape(operation)
         if third is not None:
             outputs, tapped = outputs // 3, False
@@ -91,12 +91,12 @@ class _Surveyor:
         if tapped:
             self.found.taps[path] = operation.name
 
-    def _norm(self, path: str, operation: Operation, width: int) -> None:
+    def _norm(self, path: str, operation: MilOperation, width: int) -> None:
         self._hold(f"{path}.weight", operation.arguments.get("gamma"), (width,), 1.0)
         self._hold(f"{path}.bias", operation.arguments.get("beta"), (width,))
         self.found.taps[path] = operation.name
 
-    def _activation(self, key: str, among: list[Operation], tap: str = "") -> Operation | None:
+    def _activation(self, key: str, among: list[MilOperation], tap: str = "") -> MilOperation | None:
         found = next(iter(self._all("gelu", "relu", "silu", among=among)), None)
         if found and (name := _ACTIVATIONS.get((found.kind, self._flow.setting(found, "mode", "EXACT")))):
             self.found.values.setdefault(key, name)
@@ -104,14 +104,14 @@ class _Surveyor:
             self.found.taps[tap] = found.name
         return found
 
-    def _front(self, first: Operation) -> None:
+    def _front(self, first: MilOperation) -> None:
         flow, steps = self._flow, self._flow.between(None, first)
         if self._all(*_STATISTICS, among=steps):
             epsilons = [flow.setting(one, "epsilon", 1e-5) for one in self._all(*_STATISTICS[1:], among=steps)]
             epsilons += [flow.setting(one, key) for one in self._all("add", among=steps) for key in "xy"]
             self.found.normalises = next(filter(None, epsilons), 0.0)
 
-    def _extractor(self, convs: list[Operation], projection: Operation) -> None:
+    def _extractor(self, convs: list[MilOperation], projection: MilOperation) -> None:
         flow = self._flow
         self.found.values["strides"] = tuple(flow.setting(conv, "strides", 1) for conv in convs)
         each = bool(self._all("layer_norm", among=flow.between(convs[0], convs[1])))
@@ -127,7 +127,7 @@ class _Surveyor:
         if norms:
             self._norm("feature_projection.layer_norm", norms[0], width)
 
-    def _group_norm(self, path: str, steps: list[Operation], width: int) -> None:
+    def _group_norm(self, path: str, steps: list[MilOperation], width: int) -> None:
         """coremltools writes it out in arithmetic, and then fuses some of that back."""
         if not self._all(*_STATISTICS, among=steps):
             raise ValueError("no norm")
@@ -140,7 +140,7 @@ class _Surveyor:
         self._hold(f"{path}.weight", held.get("gamma"), (width,), 1.0)
         self._hold(f"{path}.bias", held.get("beta"), (width,))
 
-    def _encoder(self, positions: Operation, linears: list[Operation]) -> None:
+    def _encoder(self, positions: MilOperation, linears: list[MilOperation]) -> None:
         flow, found = self._flow, self.found
         cores = self._all("softmax", _FUSED, among=flow.between(positions, linears[-1]))
         inner = {one for n, core in enumerate(cores) for one in self._attention(f"encoder.layers.{n}.attention", core)}
@@ -172,7 +172,7 @@ class _Surveyor:
             tail = {one.kind for one in flow.between(rest[-1], None)}
             found.log_probabilities = not tail.isdisjoint(("log", "reduce_log_sum_exp"))
 
-    def _attention(self, path: str, core: Operation) -> list[Operation]:
+    def _attention(self, path: str, core: MilOperation) -> list[MilOperation]:
         """Returns the linear layers that it has placed."""
         flow = self._flow
         if core.kind == _FUSED:
@@ -193,7 +193,7 @@ class _Surveyor:
             self._gate(path, gates[0], core)
         return projections + gates
 
-    def _gate(self, path: str, gate: Operation, core: Operation) -> None:
+    def _gate(self, path: str, gate: MilOperation, core: MilOperation) -> None:
         flow, heads = self._flow, self.found.values["heads"]
         self._weighted(f"{path}.gru_rel_pos_linear", gate, tapped=False)
         operands = filter(None, map(flow.operand, self._all("mul", among=flow.between(gate, core))))
@@ -209,7 +209,7 @@ class _Surveyor:
                 return self._reach(lookup, table.shape[0] // 4)
         self.found.folded = next(name for name, tensor in shaped.items() if tensor.size > heads)
 
-    def _reach(self, lookup: Operation, exact: int) -> None:
+    def _reach(self, lookup: MilOperation, exact: int) -> None:
         """WavLM's max_distance: from the length of a table of buckets, or from the arithmetic that finds them."""
         flow, operations = self._flow, self._program.operations
         if table := flow.constant(lookup, "indices"):

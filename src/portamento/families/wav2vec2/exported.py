@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from portamento.families.library.exported import RECORD, Record, Surrounded
-from portamento.families.library.surrounded import Kind
+from portamento.families.library.exported import RECORD, ExportRecord, Surrounded
+from portamento.families.library.surrounded import ModelKind
 from portamento.families.wav2vec2 import transformers_files, write
 from portamento.families.wav2vec2.settings import settings_beside
 from portamento.model import Arrays, FrontEnd, Lengths, LoadedModel, Model, Setting
@@ -17,8 +17,8 @@ from portamento.tasks import CTC, SIGNAL
 def beside_a_graph(model: Model) -> Companions:
     config = model.config
     texts, copies = write.beside_the_weights(model, write.in_layout(model, "transformers"))
-    kind = Kind(transformers_files.class_name(config), ("input_values",), (CTC if config.head else SIGNAL).name)
-    record = Record(kind, Framing(config.hop_samples, config.least_samples), family=model.family)
+    kind = ModelKind(transformers_files.class_name(config), ("input_values",), (CTC if config.head else SIGNAL).name)
+    record = ExportRecord(kind, Framing(config.hop_samples, config.least_samples), family=model.family)
     return Companions(texts | {RECORD: record.text()}, copies)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from portamento.errors import PortamentoError
 from portamento.families.wav2vec2.keys import classify
-from portamento.families.wav2vec2.stored import Stored, unsupported
+from portamento.families.wav2vec2.stored import StoredSettings, unsupported
 from portamento.formats.text import read_settings
 from portamento.model import LoadOptions, Stated
 from portamento.model.model import Use
@@ -87,10 +87,10 @@ def _conv_layers(node: ast.expr) -> list[tuple[int, ...]]:
     return [(int(width), int(kernel), int(stride)) for width, kernel, stride in ast.literal_eval(node)]
 
 
-def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
+def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> StoredSettings:
     given = load_options.config and not (load_options.gaps_only and _merged(checkpoint.settings, _MODEL[:-1]))
     settings = read_settings(load_options.config) if load_options.config and given else checkpoint.settings
-    model, stored = _merged(settings, _MODEL), Stored()
+    model, stored = _merged(settings, _MODEL), StoredSettings()
     if str(model.get("layer_type", "transformer")) not in ("transformer", "trf_adp"):
         raise unsupported(f"{model['layer_type']} layers (layer_type)")
     # What no shape shows still holds where --config is silent about it.

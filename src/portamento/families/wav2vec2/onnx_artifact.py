@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from portamento.backends.onnx.export import Export, damaged_record, is_marked, open_export
+from portamento.backends.onnx.export import GraphFiles, damaged_record, is_marked, open_export
 from portamento.backends.onnx.graph_set import GraphSet
 from portamento.families.companions import preprocessor_in
 from portamento.families.wav2vec2 import onnx_account, transformers_files
@@ -62,7 +62,7 @@ class AudioRunner(Altered):
 
 
 class AudioGraph(GraphSet):
-    def __init__(self, export: Export, load_options: LoadOptions) -> None:
+    def __init__(self, export: GraphFiles, load_options: LoadOptions) -> None:
         super().__init__(export)
         (self._file,) = export.files
         self._load_options = load_options
@@ -127,5 +127,5 @@ def open_graph(checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact | 
     has_labels = load_options.vocab is not None or transformers_files.has_tokenizer(folder, load_options)
     if is_marked(checkpoint) or not (has_front_end or has_labels):
         return None
-    graph = AudioGraph(Export({checkpoint.path.name: checkpoint}, {}), load_options)
+    graph = AudioGraph(GraphFiles({checkpoint.path.name: checkpoint}, {}), load_options)
     return graph if graph.takes_audio and (has_front_end or graph.labels) else None

@@ -22,7 +22,7 @@ from portamento.families.wav2vec2.keys import unknown_notes
 from portamento.families.wav2vec2.labels import likely_labels
 from portamento.families.wav2vec2.layouts import Naming
 from portamento.families.wav2vec2.paths import module_paths
-from portamento.families.wav2vec2.stored import Stored, unsupported
+from portamento.families.wav2vec2.stored import StoredSettings, unsupported
 from portamento.model import Assumption, FrontEnd, LoadOptions, Model, Vocabulary
 from portamento.model.facts import Facts, typed
 from portamento.model.vocabulary import TextStyle
@@ -94,7 +94,7 @@ def read(checkpoint: Checkpoint, naming: Naming, load_options: LoadOptions) -> M
     plan = to_canonical(checkpoint, naming)
     sizes = derive(plan.tensors)
     files = coreml_files if naming.layout == "coreml" else _FILES.get(naming.layout, transformers_files)
-    stored: Stored = files.read(checkpoint, load_options, sizes["labels"])
+    stored: StoredSettings = files.read(checkpoint, load_options, sizes["labels"])
     facts = Facts(SETTINGS, stored.values, load_options, "wav2vec2")
     if naming.layout in _FILES or "hubert" not in (
         naming.base[:-1],
@@ -149,7 +149,7 @@ def read(checkpoint: Checkpoint, naming: Naming, load_options: LoadOptions) -> M
     return with_blank_weight(model, weight, bias, blank_weight, mode)
 
 
-def _is_own(vocabulary: Vocabulary | None, stored: Stored) -> bool:
+def _is_own(vocabulary: Vocabulary | None, stored: StoredSettings) -> bool:
     """Whether the source's tokenizer files, by themselves, give this vocabulary."""
     if vocabulary is None or stored.vocabulary is None or stored.tokenizer is None:
         return vocabulary is None
@@ -157,12 +157,12 @@ def _is_own(vocabulary: Vocabulary | None, stored: Stored) -> bool:
     return vocabulary.tokens == stored.vocabulary.tokens and vocabulary.tokens[vocabulary.blank] == pad
 
 
-def _like(stored: Stored, key: str, derived: Any) -> Any:
+def _like(stored: StoredSettings, key: str, derived: Any) -> Any:
     kinds = {int: PositiveInt, tuple: tuple[PositiveInt, ...]}
     return typed(stored.values[key], kinds.get(type(derived), type(derived)), f"the stored {stored.spelled[key]}")
 
 
-def _settle(sizes: dict[str, Any], naming: Naming, stored: Stored, facts: Facts, tensors: int) -> Config:
+def _settle(sizes: dict[str, Any], naming: Naming, stored: StoredSettings, facts: Facts, tensors: int) -> Config:
     width, wavlm, convs = sizes["width"], "buckets" in sizes, len(sizes["kernels"])
     architecture: Any = facts.known("architecture") or (
         "wavlm" if wavlm else "hubert" if naming.base == "hubert." else "wav2vec2"
@@ -245,7 +245,7 @@ def _blank_among_given(vocabulary: Vocabulary, loss_blank: int, facts: Facts) ->
 
 
 def _vocabulary(
-    config: Config, naming: Naming, stored: Stored, facts: Facts, load_options: LoadOptions
+    config: Config, naming: Naming, stored: StoredSettings, facts: Facts, load_options: LoadOptions
 ) -> Vocabulary | None:
     vocabulary, own = stored.vocabulary, stored.vocabulary is not None and load_options.gaps_only
     likely = likely_labels(config.labels, config.extractor_norm)

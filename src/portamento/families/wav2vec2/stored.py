@@ -16,7 +16,7 @@ ACTIVATIONS = {
 
 
 @dataclass
-class Stored:
+class StoredSettings:
     values: dict[str, Any] = field(default_factory=dict)
     """By the names of Config's fields and of --set."""
     spelled: dict[str, str] = field(default_factory=dict)

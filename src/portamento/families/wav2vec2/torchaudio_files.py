@@ -6,7 +6,7 @@ from typing import Any
 from portamento.errors import PortamentoError
 from portamento.families.wav2vec2.config import Config
 from portamento.families.wav2vec2.keys import classify
-from portamento.families.wav2vec2.stored import Stored
+from portamento.families.wav2vec2.stored import StoredSettings
 from portamento.formats.text import read_settings
 from portamento.model import LoadOptions, Model, Vocabulary
 from portamento.model.facts import typed
@@ -35,8 +35,8 @@ _READ = (
 )
 
 
-def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
-    stored = Stored({"layer_norm_eps": 1e-5})
+def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> StoredSettings:
+    stored = StoredSettings({"layer_norm_eps": 1e-5})
     own = checkpoint.path.with_name(FILE)
     path = own if own.is_file() and (load_options.gaps_only or not load_options.config) else load_options.config
     if path is None:

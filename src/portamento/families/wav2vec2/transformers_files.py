@@ -21,7 +21,7 @@ from portamento.families.companions import (
 from portamento.families.wav2vec2 import tokenizer_files
 from portamento.families.wav2vec2.config import Config
 from portamento.families.wav2vec2.keys import classify
-from portamento.families.wav2vec2.stored import ACTIVATIONS, Stored, unsupported
+from portamento.families.wav2vec2.stored import ACTIVATIONS, StoredSettings, unsupported
 from portamento.formats.text import read_settings
 from portamento.model import FrontEnd, LoadOptions, Stated, Vocabulary
 from portamento.tensors import Checkpoint
@@ -92,8 +92,8 @@ def is_beyond(settings: Mapping[str, Any]) -> bool:
     )
 
 
-def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> Stored:
-    stored = Stored()
+def read(checkpoint: Checkpoint, load_options: LoadOptions, labels: int) -> StoredSettings:
+    stored = StoredSettings()
     path = config_path(checkpoint, load_options)
     settings = as_saved = read_settings(path) if path else {}
     for key, what in _UNSUPPORTED.items():
@@ -138,9 +138,9 @@ def _portable(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not _NOT_CARRIED.fullmatch(str(key))}
 
 
-def read_beside(folders: list[Path], load_options: LoadOptions, labels: int, loss_blank: Any) -> Stored:
+def read_beside(folders: list[Path], load_options: LoadOptions, labels: int, loss_blank: Any) -> StoredSettings:
     """The preprocessor and the tokenizer, from the first folder that has each."""
-    stored = Stored()
+    stored = StoredSettings()
     if found := next(filter(None, map(find_preprocessor, folders)), None):
         _read_preprocessor(stored, *found)
     folder = next((folder for folder in folders if has_tokenizer(folder, load_options)), None)
@@ -151,7 +151,7 @@ def read_beside(folders: list[Path], load_options: LoadOptions, labels: int, los
     return stored
 
 
-def _read_preprocessor(stored: Stored, path: Path, audio: dict[str, Any]) -> None:
+def _read_preprocessor(stored: StoredSettings, path: Path, audio: dict[str, Any]) -> None:
     # The library only asks whether do_normalize is truthy, so null turns it off.
     stated = {"sampling_rate": 16_000} | audio | {"do_normalize": bool(audio.get("do_normalize", True))}
     stored.take(stated, {"normalize": "do_normalize", "sample_rate": "sampling_rate"})
@@ -166,7 +166,7 @@ def _read_preprocessor(stored: Stored, path: Path, audio: dict[str, Any]) -> Non
     stored.stated += classify(path.name, around | audio, read, ("transformers preprocessor",), _PADDING)
 
 
-def _read_tokenizer(stored: Stored, folder: Path, labels: int, loss_blank: Any) -> None:
+def _read_tokenizer(stored: StoredSettings, folder: Path, labels: int, loss_blank: Any) -> None:
     stored.tokenizer, stored.tokenizer_folder = tokenizer_arguments(folder), folder
     stored.vocabulary = tokenizer_files.read_vocabulary(folder, stored.tokenizer, labels, loss_blank)
     stored.files += [folder / name for name in tokenizer_files.FILES if (folder / name).is_file()]

@@ -14,7 +14,7 @@ from portamento.families.wenet.onnx_account import WenetAudit
 
 
 @dataclass(frozen=True)
-class Piece:
+class ConvPiece:
     """One Conv node, and the first output, input channel and tap that it stands for."""
 
     kernel: Operand
@@ -55,7 +55,7 @@ class BpuWiring(Wiring):
 
 
 class BpuAudit(WenetAudit):
-    def _piece(self, node: Node) -> Piece:
+    def _piece(self, node: Node) -> ConvPiece:
         wiring, value, starts = self.wiring, node.inputs[0], {}
         while wiring.made_by(value, "Slice") and wiring.maker(value).layer == node.layer:
             cut = wiring.maker(value)
@@ -65,20 +65,20 @@ class BpuAudit(WenetAudit):
         if len(kernel.shape) != 4:
             raise Miswired(f"{node.name} is not a 2-D conv")
         bias = wiring.constant(node, 2) if len(node.inputs) > 2 else None
-        return Piece(kernel, bias, value, channel=starts.get(1, 0), tap=starts.get(3, 0))
+        return ConvPiece(kernel, bias, value, channel=starts.get(1, 0), tap=starts.get(3, 0))
 
-    def _pieces(self, value: str) -> list[Piece]:
+    def _pieces(self, value: str) -> list[ConvPiece]:
         """The convs that are added up, or joined by channel, to give this value."""
         node = self.wiring.maker(value, "Conv", "Add", "Concat")
         if node.operator == "Conv":
             return [self._piece(node)]
-        pieces: list[Piece] = []
+        pieces: list[ConvPiece] = []
         for given in node.inputs:
             first = max((piece.place[0].stop for piece in pieces), default=0) if node.operator == "Concat" else 0
             pieces += [replace(piece, output=first + piece.output) for piece in self._pieces(given)]
         return pieces
 
-    def _hold(self, pieces: list[Piece], weight: Wanted, bias: Wanted | None) -> None:
+    def _hold(self, pieces: list[ConvPiece], weight: Wanted, bias: Wanted | None) -> None:
         """`weight` is (outputs, channels, height, taps). Each of its values, and of the bias's, must be used once."""
         uses = np.zeros(weight.shape, np.int8)
         bias_uses = np.zeros(weight.shape[0], np.int8)
@@ -92,18 +92,18 @@ class BpuAudit(WenetAudit):
         if bias and (bias_uses != 1).any():
             raise Miswired("its convs don't add each of the bias's values once")
 
-    def _hold_piece(self, piece: Piece, weight: Wanted, bias: Wanted | None) -> None:
+    def _hold_piece(self, piece: ConvPiece, weight: Wanted, bias: Wanted | None) -> None:
         self.audit.hold(piece.kernel, weight.arranged(lambda values: values[piece.place]))
         if piece.bias:
             self.audit.hold_bias(piece.bias, bias and bias.arranged(lambda values: values[piece.place[0]]))
 
-    def _pointwise(self, pieces: list[Piece], path: str) -> None:
+    def _pointwise(self, pieces: list[ConvPiece], path: str) -> None:
         weight = self.audit.source(f"{path}.weight")
         self._hold(
             pieces, weight.arranged(lambda values: values.reshape(*values.shape[:2], 1, 1)), self.audit.bias(path)
         )
 
-    def _conv_before(self, value: str) -> list[Piece]:
+    def _conv_before(self, value: str) -> list[ConvPiece]:
         return [self._piece(self.wiring.upstream(value, "Conv"))]
 
     def _identity(self, node: Node, channels: int) -> None:
@@ -125,8 +125,8 @@ class BpuAudit(WenetAudit):
     def feed_forward(self, path: str) -> None:
         """A wide one runs as several narrow ones, each with the next share of the hidden channels."""
         with self.audit.layer(path):
-            first: list[Piece] = []
-            second: list[Piece] = []
+            first: list[ConvPiece] = []
+            second: list[ConvPiece] = []
             hidden = 0
             for piece in self._pieces(self.wiring.result(path)):
                 first += [replace(one, output=hidden) for one in self._conv_before(piece.reads)]

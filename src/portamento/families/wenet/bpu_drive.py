@@ -12,7 +12,7 @@ from portamento.families.wenet.onnx_drive import Graphs
 from portamento.model import PLAIN, Arrays, CannotRun, Overrides, Streaming, Tap
 from portamento.speech.calibration import spread
 from portamento.speech.ctc import log_softmax
-from portamento.speech.stream import Stream, windows
+from portamento.speech.stream import ChunkFeeder, windows
 from portamento.tensors import Array
 
 CALIBRATION = "calibration"
@@ -71,7 +71,7 @@ def write_calibration(folder: Path, runner: BpuRunner, shape: Streaming, utteran
     streams = [list(windows([feats], shape, shape.fixed[0])) for feats in utterances]
     kept, seen, written = set(spread(range(sum(map(len, streams))), SAMPLES)), 0, 0
     for chunks in streams:
-        stream = Stream(runner, shape, *shape.fixed, primed=True)
+        stream = ChunkFeeder(runner, shape, *shape.fixed, primed=True)
         for chunk in chunks:
             arrays = runner.packed(stream.inputs(chunk))
             stream.step(chunk)

@@ -11,7 +11,7 @@ from portamento.families.wenet.bpu_drive import CALIBRATION, BpuRunner
 from portamento.families.wenet.onnx_interface import is_outdated
 from portamento.model import Arrays, Case, Cost, Divergence, Outcome, Overrides, Tap, Task
 from portamento.model.findings import NOT_RUN, failed
-from portamento.speech.stream import Stream, windows
+from portamento.speech.stream import ChunkFeeder, windows
 from portamento.tensors import Array
 from portamento.verification.streams import STREAM
 
@@ -45,7 +45,7 @@ def _feeds(samples: list[dict[str, Path]], inputs: Mapping[str, Declared]) -> It
 def _log_probs(runner: BpuRunner, feats: Array) -> Array:
     """(1, frames, units) of one stream, whose caches come from this runner too."""
     size, left = runner.shape.fixed or (0, 0)
-    stream = Stream(runner, runner.shape, size, left, primed=True)
+    stream = ChunkFeeder(runner, runner.shape, size, left, primed=True)
     return np.concatenate(
         [stream.step(chunk)["ctc_log_probs"] for chunk in windows([feats], runner.shape, size)], axis=1
     )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from portamento.backends.onnx.export import Export, damaged_record, open_export
+from portamento.backends.onnx.export import GraphFiles, damaged_record, open_export
 from portamento.backends.onnx.graph_set import GraphSet
 from portamento.backends.onnx.interface import another_interface, differences, interface_faults
 from portamento.backends.onnx.wiring import Wiring
@@ -44,7 +44,7 @@ _RECORDED = {"lossy", "least_samples", "hop_samples", "units", "blank", "sos", "
 
 
 class WenetExport(GraphSet):
-    def __init__(self, export: Export, load_options: LoadOptions) -> None:
+    def __init__(self, export: GraphFiles, load_options: LoadOptions) -> None:
         super().__init__(export)
         self._record = record = export.record
         self._load_options = load_options

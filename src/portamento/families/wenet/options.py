@@ -42,7 +42,7 @@ class _Stack(_Section):
     head_dim: None = None
 
 
-class Encoder(_Stack):
+class EncoderOptions(_Stack):
     output_size: Annotated[int, Field(gt=0, multiple_of=2)] = 256
     attention_dropout_rate: Share = 0.0
     input_layer: Literal["conv2d", "conv2d6", "conv2d8"] = "conv2d"
@@ -64,7 +64,7 @@ class Encoder(_Stack):
     final_norm: Literal[True] = True
 
 
-class Decoder(_Stack):
+class DecoderOptions(_Stack):
     r_num_blocks: Depth = 0
     self_attention_dropout_rate: Share = 0.0
     src_attention_dropout_rate: Share = 0.0
@@ -91,7 +91,7 @@ class Loss(_Section):
     ctc_grad_norm_type: None = None
 
 
-class Ctc(_Section):
+class CtcOptions(_Section):
     ctc_blank_id: NonNegativeInt = 0
 
 
@@ -143,7 +143,7 @@ def section(kind: type[Section], values: Any, name: str) -> Section:
         fault = error.errors()[0]
         key = ".".join(map(str, (name, *fault["loc"][:1])))
         if fault["type"] in ("extra_forbidden", "literal_error", "none_required"):
-            rotary = " (rotary positions)" * ("rope" in str(fault["input"]))
+            rotary = " (rotary positions)" if "rope" in str(fault["input"]) else ""
             refusal = unsupported(f"{key}: {fault['input']}{rotary}")
             hint = suggest(str(fault["loc"][0]), kind.model_fields) if fault["type"] == "extra_forbidden" else ""
             raise PortamentoError(refusal.problem, hint, *refusal.advice) from error

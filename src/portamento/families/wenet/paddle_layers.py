@@ -153,7 +153,7 @@ class Residual(nn.Layer):
 class EncoderLayer(Residual):
     def __init__(self, config: Config) -> None:
         norms = ["norm_mha", "norm_ff"] if config.conformer else ["norm1", "norm2"]
-        extra = ["norm_ff_macaron"] * config.macaron + ["norm_conv", "norm_final"] * bool(config.kernel)
+        extra = (["norm_ff_macaron"] if config.macaron else []) + (["norm_conv", "norm_final"] if config.kernel else [])
         super().__init__(config.width, config.encoder, norms + extra)
         self.attention_norm, self.last_norm = norms
         self.feed_forward_macaron = FeedForward(config.width, config.encoder) if config.macaron else None

@@ -65,7 +65,7 @@ def _refuse_other_models(settings: dict[str, Any], checkpoint: Checkpoint) -> No
     for key, known in allowed.items():
         if settings.get(key, known[0]) not in known:
             paraformer = any(word in str(settings[key]) for word in ("sanm", "paraformer"))
-            raise unsupported(f"{key}: {settings[key]}{' (Paraformer)' * paraformer}")
+            raise unsupported(f"{key}: {settings[key]}{(' (Paraformer)' if paraformer else '')}")
     if "predictor" in settings or "context_module" in settings:
         raise unsupported(
             "a predictor, as transducers and Paraformer have" if "predictor" in settings else "context biasing"
@@ -84,8 +84,8 @@ def config_of(
     load_options: LoadOptions,
     preprocess: Preprocess | None = None,
 ) -> tuple[Config, Facts]:
-    encoder = section(options.Encoder, settings["encoder_conf"], "encoder_conf")
-    decoder = section(options.Decoder, settings.get("decoder_conf"), "decoder_conf")
+    encoder = section(options.EncoderOptions, settings["encoder_conf"], "encoder_conf")
+    decoder = section(options.DecoderOptions, settings.get("decoder_conf"), "decoder_conf")
     loss = section(options.Loss, settings.get("model_conf"), "model_conf")
     era, specials = era_of(settings, checkpoint, layout), part(settings, "tokenizer_conf", "special_tokens")
     recorded = {"layer_norm_eps": encoder.norm_eps, "sos": specials.get("<sos>"), "eos": specials.get("<eos>")}
@@ -135,7 +135,7 @@ def config_of(
         conv_norm=encoder.cnn_module_norm,
         conv_eps=encoder.conv_norm_eps,
         mask_rule=facts.settle(
-            "mask_rule", era.mask_rule, f"as in {era.name}" + " since 2.2" * (era.name == "WeNet 2")
+            "mask_rule", era.mask_rule, f"as in {era.name}" + (" since 2.2" if era.name == "WeNet 2" else "")
         ),
         cmvn=f"{CMVN}.mean" in tensors or f"{CMVN}.istd" in tensors,
         static_chunk=encoder.static_chunk_size,
@@ -147,7 +147,7 @@ def config_of(
         reverse_layers=decoder.r_num_blocks if both_ways else None,
         sos=facts.settle("sos", units - 1, "the last unit, where the config names none"),
         eos=facts.settle("eos", units - 1, "the last unit, where the config names none"),
-        blank=section(options.Ctc, settings.get("ctc_conf"), "ctc_conf").ctc_blank_id,
+        blank=section(options.CtcOptions, settings.get("ctc_conf"), "ctc_conf").ctc_blank_id,
         ctc_weight=loss.ctc_weight,
         smoothing=loss.lsm_weight,
         reverse_weight=loss.reverse_weight if both_ways else 0.0,
@@ -173,13 +173,14 @@ def config_of(
 
 def _blame(config: Config, name: str) -> str:
     """The settings that a tensor's presence and shape come from."""
+    attention = "rel_selfattn" if config.relative else "selfattn"
     stack, where = (config.decoder, "decoder_conf") if name.startswith("decoder") else (config.encoder, "encoder_conf")
     marks = {
         ("ctc_lo", "output_layer", "embed.0"): f"output_dim: {config.units}",
         (
             "pos_bias",
             "linear_pos",
-        ): f"attention_heads: {config.encoder.heads}, selfattention_layer_type: {'rel_' * config.relative}selfattn",
+        ): f"attention_heads: {config.encoder.heads}, selfattention_layer_type: {attention}",
         ("depthwise",): f"cnn_module_kernel: {config.kernel}",
         ("conv_module.norm.",): f"cnn_module_norm: {config.conv_norm}",
         ("w_1", "w_2"): f"{where}.linear_units: {stack and stack.feed_forward}",
@@ -197,7 +198,7 @@ def read(checkpoint: Checkpoint, layout: str, load_options: LoadOptions) -> Mode
     if espnet.is_espnet_config(settings):
         raise espnet.refusal(checkpoint)
     _refuse_other_models(settings, checkpoint)
-    for key, kind in (("encoder_conf", options.Encoder), ("decoder_conf", options.Decoder)):
+    for key, kind in (("encoder_conf", options.EncoderOptions), ("decoder_conf", options.DecoderOptions)):
         section(kind, settings.get(key), key)  # an unsupported option explains odd tensors better than they do
     folders = [path.parent, checkpoint.path.parent]
     preprocess = read_preprocess(settings, folders)

@@ -155,8 +155,8 @@ class EncoderLayer(Residual):
             self.conv_module = Convolution(config)
         for name in (
             *self.norms,
-            *["norm_ff_macaron"] * config.macaron,
-            *["norm_conv", "norm_final"] * bool(config.kernel),
+            *(["norm_ff_macaron"] if config.macaron else []),
+            *(["norm_conv", "norm_final"] if config.kernel else []),
         ):
             self.add_module(name, nn.LayerNorm(width, stack.eps))
 

@@ -87,7 +87,7 @@ def _network(model: Model) -> dict[str, Any]:
         "activation_type": (config.encoder.activation, None if config.conformer else "relu"),
     }
     unusual["selfattention_layer_type"] = (
-        "rel_" * config.relative + "selfattn",
+        ("rel_" if config.relative else "") + "selfattn",
         None if config.conformer else "selfattn",
     )
     encoder |= {key: value for key, (value, usual) in unusual.items() if value != usual}

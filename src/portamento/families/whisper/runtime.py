@@ -26,7 +26,7 @@ Step = Callable[[Sequence[int]], Array]
 """Takes the next tokens of one text, and gives the float32 logits after the last of them."""
 
 
-class Runtime(Decoder):
+class WhisperRuntime(Decoder):
     def __init__(self, config: Config, ids: SpecialIds, tokenizer: Callable[[], Tokenizer]) -> None:
         """`ids` are those that the runtime itself reports, where it can be asked."""
         self.config = config

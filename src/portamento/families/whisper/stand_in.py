@@ -10,7 +10,7 @@ from portamento.families.whisper.config import Config
 from portamento.families.whisper.layout import Layout
 from portamento.families.whisper.loading import as_loaded
 from portamento.families.whisper.roles import roles_of
-from portamento.families.whisper.runtime import Runtime, Step
+from portamento.families.whisper.runtime import Step, WhisperRuntime
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.model import LoadedModel, Model
 from portamento.model.decoder import Encoded
@@ -41,7 +41,7 @@ def network_of(config: Config, tensors: Tensors) -> Whisper:
     return network.eval()
 
 
-class StandIn(Runtime):
+class StandIn(WhisperRuntime):
     stand_in = True
 
     def __init__(self, model: Model, runner: TorchRunner) -> None:

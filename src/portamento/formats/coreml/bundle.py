@@ -81,7 +81,7 @@ def read(path: Path, compiled: bool) -> CoreMLCheckpoint:
         "deployment_target": f"ios{program.ios}",
         "inputs": {
             name: f"{given.variable.dtype} {given.shapes()}"
-            + f", by default {given.default}" * (None in given.variable.shape)
+            + (f", by default {given.default}" if None in given.variable.shape else "")
             for name, given in program.inputs.items()
         },
         "outputs": {

@@ -12,7 +12,7 @@ import numpy as np
 from portamento.errors import PortamentoError, first_line
 from portamento.formats.coreml import cells
 from portamento.formats.coreml.blobs import Packed, unpack
-from portamento.formats.coreml.program import Operation, Program, numpy_type
+from portamento.formats.coreml.program import MilOperation, Program, numpy_type
 from portamento.formats.storage import valid_shape
 from portamento.tensors import Array, Computed, Rounded, Shape, Tensor, ops
 from portamento.tensors.dtypes import FLOAT32
@@ -136,7 +136,7 @@ EXPANDERS: dict[str, Callable[..., Expanded]] = {
 }
 
 
-def _values(operation: Operation, operands: dict[str, Tensor]) -> Array:
+def _values(operation: MilOperation, operands: dict[str, Tensor]) -> Array:
     if operation.kind not in EXPANDERS:
         raise PortamentoError(
             f"{operation.name} is stored by the operator {operation.kind}, which can't be read",
@@ -154,13 +154,13 @@ def _values(operation: Operation, operands: dict[str, Tensor]) -> Array:
     return values.astype(numpy_type(output.dtype), copy=False)
 
 
-def _bounds(operation: Operation, operands: dict[str, Tensor]) -> Bounds:
+def _bounds(operation: MilOperation, operands: dict[str, Tensor]) -> Bounds:
     values = _values(operation, operands)  # which also refuses what is damaged
     low, high = EXPANDERS[operation.kind](**operands).bounds()
     return np.minimum(low, values), np.maximum(high, values)
 
 
-def _scheme(operation: Operation, operands: dict[str, Tensor]) -> str:
+def _scheme(operation: MilOperation, operands: dict[str, Tensor]) -> str:
     stored = operands.get("data") or operands.get("quantized_data") or operands.get("source_val")
     if stored is None:
         return "sparse" if "sparse" in operation.kind else "palettised"
@@ -169,7 +169,7 @@ def _scheme(operation: Operation, operands: dict[str, Tensor]) -> str:
     return stored.kind if isinstance(stored, Packed) else stored.dtype.name
 
 
-def _compressed(operation: Operation, operands: dict[str, Tensor]) -> dict[str, Tensor]:
+def _compressed(operation: MilOperation, operands: dict[str, Tensor]) -> dict[str, Tensor]:
     *masks, output = operation.outputs
     values, bounds = partial(_values, operation, operands), partial(_bounds, operation, operands)
     dense = Rounded(valid_shape(output.shape), numpy_type(output.dtype), values, _scheme(operation, operands), bounds)

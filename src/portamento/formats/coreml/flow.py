@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from portamento.formats.coreml.program import CoreMLCheckpoint, Operation, meant
+from portamento.formats.coreml.program import CoreMLCheckpoint, MilOperation, meant
 from portamento.tensors import Tensor
 from portamento.tensors.dtypes import FLOAT16
 
@@ -23,18 +23,18 @@ class Flow:
             for name in self.signals(operation):
                 self._readers[name].append(operation)
 
-    def signals(self, operation: Operation) -> list[str]:
+    def signals(self, operation: MilOperation) -> list[str]:
         return [name for name in operation.reads() if name in self._carried]
 
-    def constant(self, operation: Operation, key: str) -> Tensor | None:
+    def constant(self, operation: MilOperation, key: str) -> Tensor | None:
         given = operation.arguments.get(key)
         return given if isinstance(given, Tensor) else self.constants.get(str(given))
 
-    def operand(self, operation: Operation) -> str | None:
+    def operand(self, operation: MilOperation) -> str | None:
         """The constant that an operation of two values has, on whichever side."""
         return next((name for name in operation.reads() if name in self.constants), None)
 
-    def setting(self, operation: Operation, key: str, default: Any = None) -> Any:
+    def setting(self, operation: MilOperation, key: str, default: Any = None) -> Any:
         """An argument's first value."""
         tensor = self.constant(operation, key)
         if tensor is None or not tensor.size:
@@ -42,10 +42,10 @@ class Flow:
         value = tensor.read().ravel()[0].item()
         return meant(value) if tensor.dtype == FLOAT16 else float(f"{value:.6g}") if type(value) is float else value
 
-    def between(self, first: Operation | None, last: Operation | None) -> list[Operation]:
+    def between(self, first: MilOperation | None, last: MilOperation | None) -> list[MilOperation]:
         return self.steps[self.steps.index(first) + 1 if first else 0 : self.steps.index(last) if last else None]
 
-    def after(self, operation: Operation, through: Collection[str] = MOVES) -> Iterator[Operation]:
+    def after(self, operation: MilOperation, through: Collection[str] = MOVES) -> Iterator[MilOperation]:
         """What reads its result, looking past the kinds in `through`."""
         pending, seen = [operation], set()
         while pending:
@@ -56,7 +56,7 @@ class Flow:
                     pending.append(reader)
                 seen.add(reader)
 
-    def before(self, variable: object, kinds: Collection[str]) -> list[Operation]:
+    def before(self, variable: object, kinds: Collection[str]) -> list[MilOperation]:
         """The nearest operations of these kinds that a variable's values come from."""
         pending, seen, found = [str(variable)], set(), []
         while pending:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from portamento.formats.coreml.program import Argument, Block, Operation, Program
+from portamento.formats.coreml.program import Argument, Block, MilOperation, Program
 
 
 def renamed(given: Argument, names: Mapping[str, str]) -> Argument:
@@ -18,9 +18,9 @@ class _Hoister:
         computed = [operation for block in blocks for operation in block.operations if not operation.is_constant]
         self._taken = {output.name for operation in (*program.operations, *computed) for output in operation.outputs}
         self._taken.update(program.inputs, *(block.inputs for block in blocks))
-        self.operations: list[Operation] = []
+        self.operations: list[MilOperation] = []
 
-    def emptied(self, operation: Operation, outer: Mapping[str, str], scope: str) -> Operation:
+    def emptied(self, operation: MilOperation, outer: Mapping[str, str], scope: str) -> MilOperation:
         """The operation without the constants in its blocks, which go to `operations`. `outer` has the new names."""
         blocks = enumerate(operation.blocks)
         return replace(

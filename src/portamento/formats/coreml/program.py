@@ -62,7 +62,7 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class MilOperation:
     kind: str
     arguments: dict[str, Argument]
     """Its attributes too, since iOS 16 keeps there what iOS 18 passes as arguments."""
@@ -87,10 +87,10 @@ class Operation:
 @dataclass(frozen=True, eq=False)
 class Block:
     inputs: tuple[str, ...]
-    operations: list[Operation]
+    operations: list[MilOperation]
     outputs: tuple[str, ...]
 
-    def walk(self) -> Iterator[Operation]:
+    def walk(self) -> Iterator[MilOperation]:
         """Its operations, each followed by those in its own blocks."""
         for operation in self.operations:
             yield operation
@@ -131,7 +131,7 @@ class Input:
 class Program:
     ios: int
     inputs: dict[str, Input]
-    operations: list[Operation]
+    operations: list[MilOperation]
     outputs: tuple[str, ...]
     metadata: dict[str, str] = field(default_factory=dict)
     about: dict[str, str] = field(default_factory=dict)
@@ -154,7 +154,7 @@ class Program:
     def drawn(self) -> set[str]:
         """The variables that depend on random numbers."""
 
-        def draws(operation: Operation) -> bool:
+        def draws(operation: MilOperation) -> bool:
             return any(one.kind.startswith("random_") for one in Block((), [operation], ()).walk())
 
         return self.carried(*(output.name for one in filter(draws, self.operations) for output in one.outputs))

@@ -20,7 +20,7 @@ from portamento.formats.coreml.program import (
     OPSETS,
     Block,
     Input,
-    Operation,
+    MilOperation,
     Program,
     Variable,
     numpy_type,
@@ -77,12 +77,12 @@ def _tensor(value: Any, blobs: Blobs) -> Tensor:
     return Held(np.array(stored, numpy_type(dtype) if field and dtype != "string" else str).reshape(shape))
 
 
-def _operation(proto: Any, blobs: Blobs) -> Operation:
+def _operation(proto: Any, blobs: Blobs) -> MilOperation:
     def is_tensor(value: Any) -> bool:
         return bool(value.type.HasField("tensorType"))
 
     outputs = tuple(_variable(output.name, output.type) for output in proto.outputs)
-    operation = Operation(proto.type, {}, outputs, tuple(_block(block, blobs) for block in proto.blocks))
+    operation = MilOperation(proto.type, {}, outputs, tuple(_block(block, blobs) for block in proto.blocks))
     for key in sorted(proto.inputs):
         bound = proto.inputs[key].arguments
         items = [one.name or _tensor(one.value, blobs) for one in bound if one.name or is_tensor(one.value)]
@@ -153,7 +153,7 @@ def _value_proto(tensor: Tensor, blobs: BlobWriter) -> dict[str, Any]:
     return value | {"immediateValue": {"tensor": {_FIELDS.get(dtype, "bytes"): {"values": stored}}}}
 
 
-def _operation_proto(operation: Operation, blobs: BlobWriter) -> dict[str, Any]:
+def _operation_proto(operation: MilOperation, blobs: BlobWriter) -> dict[str, Any]:
     inputs, attributes = {}, {"name": _value_proto(Held(np.array(operation.name)), blobs)}
     for key, given in operation.arguments.items():
         if isinstance(given, Tensor) and operation.kind in ("const", "constexpr_affine_dequantize"):
@@ -167,7 +167,7 @@ def _operation_proto(operation: Operation, blobs: BlobWriter) -> dict[str, Any]:
     return {"type": operation.kind, "inputs": inputs, "outputs": outputs, "attributes": attributes, "blocks": blocks}
 
 
-def _block_proto(block: Block, owner: Operation, blobs: BlobWriter) -> dict[str, Any]:
+def _block_proto(block: Block, owner: MilOperation, blobs: BlobWriter) -> dict[str, Any]:
     """A loop's blocks take what the loop gives. A branch's take nothing."""
     taken = zip(block.inputs, owner.outputs, strict=False)
     return {

@@ -11,7 +11,7 @@ from lark import Lark, Token, Transformer, UnexpectedInput, v_args
 
 from portamento.errors import PortamentoError, first_line
 from portamento.formats.coreml.blobs import Blobs, Packed
-from portamento.formats.coreml.program import NARROW_BITS, Block, Input, Operation, Program, Variable, numpy_type
+from portamento.formats.coreml.program import NARROW_BITS, Block, Input, MilOperation, Program, Variable, numpy_type
 from portamento.formats.storage import valid_shape
 from portamento.formats.text import read_text
 from portamento.tensors import Held, Tensor
@@ -111,15 +111,17 @@ class _Builder(Transformer[Token, Program]):
         arguments: dict[str, Any],
         attributes: dict[str, Any],
         *blocks: Block,
-    ) -> Operation:
+    ) -> MilOperation:
         if kind == "const" or kind.startswith("constexpr_"):
             arguments |= {key: value for key, value in attributes.items() if key != "name" and type(value) is not list}
-        return Operation(str(kind), arguments, outputs, blocks)
+        return MilOperation(str(kind), arguments, outputs, blocks)
 
-    def block(self, inputs: tuple[Variable, ...], operations: tuple[Operation, ...], outputs: tuple[str, ...]) -> Block:
+    def block(
+        self, inputs: tuple[Variable, ...], operations: tuple[MilOperation, ...], outputs: tuple[str, ...]
+    ) -> Block:
         return Block(tuple(variable.name for variable in inputs), list(operations), outputs)
 
-    def statement(self, *parts: Any) -> Operation:
+    def statement(self, *parts: Any) -> MilOperation:
         return self.operation((), *parts)
 
     def function(self, name: Token, opset: Token, inputs: tuple[Variable, ...], *rest: Any) -> tuple[str, Program]:

@@ -19,7 +19,7 @@ _FLOAT16_ERROR = 2.0**-11
 _FLOAT16_FLOOR = 2.0**-25
 
 
-class Scaled(Rounded):
+class ScaledRows(Rounded):
     """Unlike other rounded tensors it streams, since an embedding in float32 can be larger than all else in memory."""
 
     def __init__(self, codes: Tensor, scales: Tensor, truncated: bool, through_float16: bool) -> None:
@@ -76,7 +76,7 @@ def with_scales_applied(variables: Tensors, truncated: bool) -> Tensors:
             continue
         if not is_float(scales.dtype) or scales.shape not in ((), codes.shape[:1]):
             raise ValueError(f"{name}, of shape {codes.shape}, has {scales.dtype} scales of shape {scales.shape}")
-        applied[name] = Scaled(codes, scales, truncated, through_float16)
+        applied[name] = ScaledRows(codes, scales, truncated, through_float16)
         applied.pop(name + SCALE, None)
     return applied
 

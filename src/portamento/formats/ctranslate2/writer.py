@@ -21,7 +21,7 @@ _COMPARED_FIRST = 64  # values, by which tensors that may be equal are found
 
 
 @dataclass(frozen=True)
-class Precision:
+class WeightTypes:
     floats: DType
     int8: bool = False
     """For the weights of linears, convs and embeddings."""
@@ -74,7 +74,7 @@ def _first_equal(tensor: Tensor, names: Iterable[str], variables: Tensors) -> st
     return None
 
 
-def write(path: Path, spec: str, revision: int, variables: Tensors, precision: Precision) -> None:
+def write(path: Path, spec: str, revision: int, variables: Tensors, precision: WeightTypes) -> None:
     """Variables of rank 0 are settings, and keep their types. None is empty. Equal tensors are stored once."""
     aliases: dict[str, str] = {}
     alike: dict[object, list[str]] = {}

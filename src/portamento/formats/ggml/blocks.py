@@ -20,7 +20,7 @@ def _float16_error(values: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Grid:
+class BlockGrid:
     """Each value is code * step + offset. The codes are (groups, values), and the rest (groups, 1)."""
 
     codes: Array
@@ -43,7 +43,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class _Spanning(Grid):
+class _Spanning(BlockGrid):
     """It reaches its block's extremes. The codes were chosen before the step and the offset were rounded."""
 
     capped: int | None = None
@@ -63,7 +63,7 @@ class _Spanning(Grid):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Fitted(Grid):
+class _Fitted(BlockGrid):
     """A k-quant's, which is fitted to its group and may clip it. The codes were chosen last."""
 
     lowest: int
@@ -100,20 +100,22 @@ def _small_codes(blocks: Array, bits: int) -> Array:
     return codes
 
 
-def _q8_0(blocks: Array) -> Grid:
+def _q8_0(blocks: Array) -> BlockGrid:
     return _Spanning(blocks[:, 2:].view(np.int8), _half(blocks, 0))
 
 
-def _symmetric(blocks: Array, bits: int) -> Grid:
+def _symmetric(blocks: Array, bits: int) -> BlockGrid:
     middle = 2 ** (bits - 1)
     return _Spanning(_small_codes(blocks, bits) - middle, _half(blocks, 0), capped=middle - 1)
 
 
-def _with_minimum(blocks: Array, bits: int) -> Grid:
+def _with_minimum(blocks: Array, bits: int) -> BlockGrid:
     return _Spanning(_small_codes(blocks, bits), _half(blocks, 0), _half(blocks, 2))
 
 
-def _k_grid(codes: Array, span: range, scales: Array, unit: Array, minimums: tuple[Array, Array] | None = None) -> Grid:
+def _k_grid(
+    codes: Array, span: range, scales: Array, unit: Array, minimums: tuple[Array, Array] | None = None
+) -> BlockGrid:
     """A block's groups have small integers as `scales`, of the block's `unit`. `minimums` is another such pair."""
     unseen = len(span) * (np.abs(unit) + _LARGEST_SCALE * _float16_error(unit))
     offsets = None
@@ -131,18 +133,18 @@ def _k_grid(codes: Array, span: range, scales: Array, unit: Array, minimums: tup
     )
 
 
-def _q2_k(blocks: Array) -> Grid:
+def _q2_k(blocks: Array) -> BlockGrid:
     scales, minimums = np.split(_fields(blocks[:, :16], 4, 16), 2, axis=1)
     return _k_grid(_fields(blocks[:, 16:80], 2, 32), range(4), scales, _half(blocks, 80), (minimums, _half(blocks, 82)))
 
 
-def _q3_k(blocks: Array) -> Grid:
+def _q3_k(blocks: Array) -> BlockGrid:
     codes = _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2
     scales = _fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4
     return _k_grid(codes - 4, range(-4, 4), scales - 32, _half(blocks, 108))
 
 
-def _q4_or_q5_k(blocks: Array, bits: int) -> Grid:
+def _q4_or_q5_k(blocks: Array, bits: int) -> BlockGrid:
     codes = _fields(blocks[:, -128:], 4, 32)
     if bits == 5:
         codes |= _fields(blocks[:, 16:48], 1, 32) << 4
@@ -153,12 +155,12 @@ def _q4_or_q5_k(blocks: Array, bits: int) -> Grid:
     return _k_grid(codes, range(2**bits), scales, _half(blocks, 0), (minimums, _half(blocks, 2)))
 
 
-def _q6_k(blocks: Array) -> Grid:
+def _q6_k(blocks: Array) -> BlockGrid:
     codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4
     return _k_grid(codes - 32, range(-32, 32), blocks[:, 192:208].view(np.int8), _half(blocks, 208))
 
 
-GRIDS: dict[str, Callable[[Array], Grid]] = {
+GRIDS: dict[str, Callable[[Array], BlockGrid]] = {
     "q8_0": _q8_0,
     "q5_0": partial(_symmetric, bits=5),
     "q4_0": partial(_symmetric, bits=4),

@@ -10,7 +10,7 @@ import numpy as np
 
 from portamento.errors import DamagedFile, PortamentoError
 from portamento.formats import limits
-from portamento.formats.ggml.blocks import GRIDS, Grid
+from portamento.formats.ggml.blocks import GRIDS, BlockGrid
 from portamento.formats.ggml.header import BLOCKS_VERSION, HEADER, TYPES, Header, TensorType
 from portamento.formats.storage import Span, Stored
 from portamento.tensors import Array, Checkpoint, Rounded, Shape, Tensor, Tensors, ops
@@ -40,7 +40,7 @@ class Quantised(Rounded):
     def streams(self) -> bool:
         return True
 
-    def _grids(self) -> Iterator[Grid]:
+    def _grids(self) -> Iterator[BlockGrid]:
         return map(GRIDS[self._kind.name], ops.row_blocks(self._bytes, self._kind.nbytes((_VALUES_AT_A_TIME,))))
 
     def blocks(self) -> Iterator[Array]:

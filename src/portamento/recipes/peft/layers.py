@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from portamento.errors import PortamentoError, some
 from portamento.recipes.peft.adapter import TOKENS, Adapter
 from portamento.recipes.peft.config import MERGE_WITH_PEFT
-from portamento.recipes.peft.patterns import Choice
+from portamento.recipes.peft.patterns import LayerChoice
 from portamento.recipes.peft.update import LowRank
 from portamento.tensors import Shape, Tensor
 
@@ -21,7 +21,7 @@ def another_base(adapter: Adapter, cause: str) -> PortamentoError:
     return PortamentoError(f"the adapter {adapter.path.parent} is for another base: {cause}", advice)
 
 
-def low_rank(adapter: Adapter, module: str, choice: Choice, name: str, base: Mapping[str, Tensor]) -> LowRank:
+def low_rank(adapter: Adapter, module: str, choice: LayerChoice, name: str, base: Mapping[str, Tensor]) -> LowRank:
     """`name` is that of the module's weight in `base`."""
     config, factors = adapter.config, adapter.factors[module]
     is_embedding = "lora_embedding_A" in factors
@@ -70,7 +70,7 @@ def _check_roles(adapter: Adapter, module: str, pair: tuple[str, str]) -> None:
         )
 
 
-def _scale(adapter: Adapter, choice: Choice) -> float:
+def _scale(adapter: Adapter, choice: LayerChoice) -> float:
     if adapter.config.peft_type == "ADALORA":
         return (choice.alpha if choice.alpha > 0 else choice.rank) / (choice.rank + 1e-5)
     return choice.alpha / (math.sqrt(choice.rank) if adapter.config.use_rslora else choice.rank)

@@ -29,7 +29,7 @@ _Hit = tuple[int, dict[str, str]] | None
 
 
 @dataclass(frozen=True)
-class Choice:
+class LayerChoice:
     targeted: bool
     rank: int
     alpha: float
@@ -70,7 +70,7 @@ def _as_list(setting: T | list[T]) -> list[T]:
     return setting if isinstance(setting, list) else [setting]
 
 
-def choices(config: AdapterConfig, modules: Sequence[str], path: Path) -> dict[str, Choice]:
+def choices(config: AdapterConfig, modules: Sequence[str], path: Path) -> dict[str, LayerChoice]:
     holders = _as_list(config.layers_pattern or r"[^.]*")
     lists = [
         _whole(config.target_modules),
@@ -91,7 +91,7 @@ def choices(config: AdapterConfig, modules: Sequence[str], path: Path) -> dict[s
         if excluded or _is_listed(name, config.exclude_modules) or config.saves(name):
             targeted = False
         # A key that isn't a pattern for its own name, as with brackets in it, still counts as that name.
-        found[name] = Choice(
+        found[name] = LayerChoice(
             targeted,
             ranks[rank[0]] if rank else config.rank_pattern.get(name, config.r),
             alphas[alpha[0]] if alpha else config.alpha_pattern.get(name, config.lora_alpha),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from portamento.errors import PortamentoError, some
 from portamento.recipes.peft.adapter import TOKENS, Adapter
 from portamento.recipes.peft.layers import another_base, kin
-from portamento.recipes.peft.patterns import Choice, choices
+from portamento.recipes.peft.patterns import LayerChoice, choices
 from portamento.tensors import Tensor
 
 _WEIGHT_NORM = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
@@ -79,7 +79,7 @@ def weight_of(adapter: Adapter, module: str, base: Collection[str]) -> str:
 
 def check_targets(
     adapter: Adapter, placement: Placement, base: Mapping[str, Tensor]
-) -> tuple[dict[str, Choice], list[str]]:
+) -> tuple[dict[str, LayerChoice], list[str]]:
     """What the config gives each of the adapter's modules, and notes. The two must target the same modules."""
     config = adapter.config
     owners = {owner for module, owner in adapter.owners.items() if TOKENS not in adapter.factors[module]}

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from portamento.speech.media.parts import Part, between, cut_short, damaged_at, only_trailer, past_tags, peek
+from portamento.speech.media.parts import ByteRange, between, cut_short, damaged_at, only_trailer, past_tags, peek
 
 _NAME = re.compile(rb"[ -~\xa9]{4}")
 _IFF = re.compile(rb"(RIFF|RIFX|RF64|BW64)....WAVE|FORM....AIF[FC]", re.DOTALL)
@@ -31,7 +31,7 @@ def _counts_the_header(length: int, whole: int, header: int, held: int) -> bool:
     return 0 < length - held <= header and whole + 8 < header + length
 
 
-def iff_parts(file: BinaryIO, size: int) -> list[Part]:
+def iff_parts(file: BinaryIO, size: int) -> list[ByteRange]:
     """WAV and AIFF."""
     starts: list[int] = []
     offset, has_samples = past_tags(file, 0), False
@@ -72,7 +72,7 @@ def _ogg_checksum(page: bytes) -> int:
     return int(f"{mirrored:032b}"[::-1], 2)
 
 
-def ogg_parts(file: BinaryIO, size: int) -> list[Part]:
+def ogg_parts(file: BinaryIO, size: int) -> list[ByteRange]:
     """The links of a chain. A recording of a live stream has no last page, and may join it at any page."""
     starts: list[int] = []
     expected: dict[int, int] = {}
@@ -105,7 +105,7 @@ def ogg_parts(file: BinaryIO, size: int) -> list[Part]:
     return between(starts, offset)
 
 
-def mp4_parts(file: BinaryIO, size: int) -> list[Part]:
+def mp4_parts(file: BinaryIO, size: int) -> list[ByteRange]:
     starts, offset = [0], 0
     while offset < size:
         head = peek(file, offset, 16)
@@ -126,7 +126,7 @@ def mp4_parts(file: BinaryIO, size: int) -> list[Part]:
     return between(starts, size)
 
 
-def matroska_parts(file: BinaryIO, size: int) -> list[Part]:
+def matroska_parts(file: BinaryIO, size: int) -> list[ByteRange]:
     """WebM too. Browsers leave the sizes of the segment and its clusters open, so the walk goes into those."""
     starts: list[int] = []
     offset = 0
@@ -151,7 +151,7 @@ def matroska_parts(file: BinaryIO, size: int) -> list[Part]:
     return between(starts, size)
 
 
-def avi_parts(file: BinaryIO, size: int) -> list[Part]:
+def avi_parts(file: BinaryIO, size: int) -> list[ByteRange]:
     starts: list[int] = []
     offset = 0
     while offset < size:
@@ -170,7 +170,7 @@ def avi_parts(file: BinaryIO, size: int) -> list[Part]:
     return between(starts, size)
 
 
-def flv_parts(file: BinaryIO, size: int) -> list[Part]:
+def flv_parts(file: BinaryIO, size: int) -> list[ByteRange]:
     """Each tag has 11 bytes of header, and is followed by its size."""
     starts: list[int] = []
     offset = 0
@@ -189,7 +189,7 @@ def flv_parts(file: BinaryIO, size: int) -> list[Part]:
     return between(starts, size)
 
 
-def is_piped_caf(path: Path, part: Part) -> bool:
+def is_piped_caf(path: Path, part: ByteRange) -> bool:
     """Its data chunk then has the length -1."""
     offset = part.start + 8
     with path.open("rb") as file:
@@ -201,7 +201,7 @@ def is_piped_caf(path: Path, part: Part) -> bool:
     return False
 
 
-def parts_by_opening(opening: bytes, file: BinaryIO, size: int) -> list[Part]:
+def parts_by_opening(opening: bytes, file: BinaryIO, size: int) -> list[ByteRange]:
     """For a format with nothing to walk: a new part starts wherever the pattern of its first bytes comes again."""
     overlap = 32
     starts = {

@@ -12,10 +12,10 @@ import numpy as np
 from av.container import InputContainer
 
 from portamento.speech.media import containers, mpeg
-from portamento.speech.media.parts import Part, Unsound, cut_short, damaged_at, past_tags, peek
+from portamento.speech.media.parts import ByteRange, Unsound, cut_short, damaged_at, past_tags, peek
 from portamento.tensors import Array
 
-_WALKED: dict[str, Callable[[BinaryIO, int], list[Part]]] = {
+_WALKED: dict[str, Callable[[BinaryIO, int], list[ByteRange]]] = {
     "wav": containers.iff_parts,
     "aiff": containers.iff_parts,
     "ogg": containers.ogg_parts,
@@ -60,7 +60,7 @@ _Landmark = tuple[int | None, int | None, int]
 """A packet's timestamp, place and size, by which it is known again after a seek."""
 
 
-def _open(path: Path, part: Part, kind: str | None = None) -> InputContainer:
+def _open(path: Path, part: ByteRange, kind: str | None = None) -> InputContainer:
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "subfile,file"}
     if kind in (None, *_COUNTED):  # FFmpeg would search the samples for a codec hidden in them, at some length
         options |= {"max_probe_packets": "1", "analyzeduration": "1"}
@@ -107,7 +107,7 @@ class Track:
     """The audio of one part. It remembers what it has passed, so that many spans of a long file are read quickly."""
 
     path: Path
-    part: Part
+    part: ByteRange
     kind: str
     rate: int
     channels: int
@@ -280,7 +280,7 @@ def _tracks_of(path: Path, size: int, version: object) -> list[Track]:
         start = past_tags(file, 0)
         if start >= size:
             raise Unsound("is empty")
-        with _open(path, Part(start, size)) as container:
+        with _open(path, ByteRange(start, size)) as container:
             kind = container.format.name.partition(",")[0]
         if kind in _WALKED:
             parts = _WALKED[kind](file, size)
@@ -291,13 +291,13 @@ def _tracks_of(path: Path, size: int, version: object) -> list[Track]:
         elif kind in _OPENINGS:
             parts = containers.parts_by_opening(_OPENINGS[kind], file, size)
         else:
-            parts = [Part(start, size)]
+            parts = [ByteRange(start, size)]
         if not parts:
             raise damaged_at(start)
         return [_track(path, part, kind, peek(file, part.start, 4) == b"RIFX") for part in parts]
 
 
-def _track(path: Path, part: Part, kind: str, is_big_endian: bool) -> Track:
+def _track(path: Path, part: ByteRange, kind: str, is_big_endian: bool) -> Track:
     with _open(path, part, kind) as container:
         codec = _only_audio(container).codec_context
         is_counted = kind in _COUNTED and codec.name.startswith(("pcm_", "flac"))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import BinaryIO, NamedTuple
 
-from portamento.speech.media.parts import Part, Unsound, cut_short, damaged_at, only_trailer, past_tags, peek
+from portamento.speech.media.parts import ByteRange, Unsound, cut_short, damaged_at, only_trailer, past_tags, peek
 
 _RATES = (44_100, 48_000, 32_000)
 _LOW_RATE_KILOBITS = {  # of MPEG-2 and 2.5, by layer
@@ -87,7 +87,7 @@ def _first_frame(read: FrameReader, file: BinaryIO, offset: int) -> int | None:
     return None
 
 
-def _run(read: FrameReader, file: BinaryIO, start: int, size: int) -> Part:
+def _run(read: FrameReader, file: BinaryIO, start: int, size: int) -> ByteRange:
     """The frames of one recording."""
     head = peek(file, start, _HEAD_BYTES)
     first, stated = read(head), _stated_frames(head)
@@ -104,14 +104,14 @@ def _run(read: FrameReader, file: BinaryIO, start: int, size: int) -> Part:
     ends_inside = offset + frame.size > size if frame else head.startswith(b"\xff") and len(head) < _HEADER_BYTES
     if offset > size or (ends_inside and not is_all_there):
         raise cut_short()
-    return Part(start, offset)
+    return ByteRange(start, offset)
 
 
-def frame_parts(read: FrameReader, file: BinaryIO, size: int) -> list[Part]:
+def frame_parts(read: FrameReader, file: BinaryIO, size: int) -> list[ByteRange]:
     offset = _first_frame(read, file, past_tags(file, 0))
     if offset is None:
         raise damaged_at(past_tags(file, 0))
-    parts: list[Part] = []
+    parts: list[ByteRange] = []
     while offset is not None:
         parts.append(_run(read, file, offset, size))
         end = parts[-1].end

@@ -9,7 +9,7 @@ _MOST_STRAY_BYTES, _MOST_ZEROS = 1024, 2**20
 
 
 @dataclass(frozen=True)
-class Part:
+class ByteRange:
     """A stretch of bytes that can be decoded as a file of its own."""
 
     start: int
@@ -33,8 +33,8 @@ def peek(file: BinaryIO, offset: int, count: int) -> bytes:
     return file.read(count)
 
 
-def between(starts: list[int], end: int) -> list[Part]:
-    return [Part(*bounds) for bounds in zip(starts, [*starts[1:], end], strict=True)]
+def between(starts: list[int], end: int) -> list[ByteRange]:
+    return [ByteRange(*bounds) for bounds in zip(starts, [*starts[1:], end], strict=True)]
 
 
 def tag_bytes(file: BinaryIO, offset: int) -> int:

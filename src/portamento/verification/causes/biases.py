@@ -7,14 +7,14 @@ import numpy as np
 from portamento.errors import some
 from portamento.model import Overrides
 from portamento.tensors import Array
-from portamento.verification.causes.gates import SHARES, Changes, Twin, alike, biases_of, mends_with, twins_of
+from portamento.verification.causes.gates import SHARES, CellTwin, Changes, alike, biases_of, mends_with, twins_of
 from portamento.verification.causes.unpaired import blamed
-from portamento.verification.matching.blocks import Block, written
+from portamento.verification.matching.blocks import WeightBlock, written
 from portamento.verification.matching.cells import CANDIDATE, Cell, cells_of
 from portamento.verification.suspect import Finding, Suspect
 
 
-def _bias_blocks(twin: Twin, gate: int, known: Sequence[Cell]) -> list[Block]:
+def _bias_blocks(twin: CellTwin, gate: int, known: Sequence[Cell]) -> list[WeightBlock]:
     """Where the port keeps a gate's biases. One that is zero can't be found by value, but the port's cell shows it."""
     hidden = next(place.block for place in twin.hidden if place.gate == gate)
     for cell in (cell for cell in known if hidden in cell.hidden):

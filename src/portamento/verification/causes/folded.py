@@ -13,7 +13,7 @@ from portamento.tensors.dtypes import FLOAT64, is_float
 from portamento.tensors.size import numeric
 from portamento.verification.causes.gates import alike, distance
 from portamento.verification.causes.unpaired import blamed, mends_at, unproven
-from portamento.verification.layout import Layout, layouts
+from portamento.verification.layout import Rearrangement, layouts
 from portamento.verification.matching.norms import EPSILONS, FOLDABLE, Roles, batch_norms, by_layer, epsilon_of
 from portamento.verification.pairing import kind_of
 from portamento.verification.suspect import Finding, Suspect
@@ -42,12 +42,12 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Held:
+class FoldInPort:
     """Where the port has a fold."""
 
     weight: str
     bias: str | None
-    layout: Layout
+    layout: Rearrangement
     axis: int
 
 
@@ -84,7 +84,7 @@ def _folds(suspect: Suspect) -> Iterator[Fold]:
             yield Fold(layer, norm, parts, epsilon_of(reference, norm))
 
 
-def _places(suspect: Suspect, fold: Fold) -> Iterator[Held]:
+def _places(suspect: Suspect, fold: Fold) -> Iterator[FoldInPort]:
     """The port's weights that are the size of the fold's, the latest before the victim first."""
     port, weight, channels = suspect.port.weights(), fold.parts["weight"], fold.parts["mean"].size
     heard = list(suspect.failure.port.values)
@@ -94,7 +94,7 @@ def _places(suspect: Suspect, fold: Fold) -> Iterator[Held]:
         for name in (name for name in own if port[name].size == weight.size and len(port[name].shape) > 1):
             bias = next((other for other in own if other != name and port[other].size == channels), None)
             for layout, axis in product(layouts(port[name].shape, weight.shape), axes):
-                yield Held(name, bias, layout, axis)
+                yield FoldInPort(name, bias, layout, axis)
 
 
 def _is_multiple(found: Array, weight: Array, axis: int) -> bool:

@@ -13,11 +13,11 @@ from portamento.model import Overrides
 from portamento.tensors import Array, Shape, Tensors
 from portamento.tensors.dtypes import FLOAT64, is_float
 from portamento.verification.causes.unpaired import mends, unproven
-from portamento.verification.matching.blocks import Block, cut, forms, lines_shape, written
+from portamento.verification.matching.blocks import WeightBlock, cut, forms, lines_shape, written
 from portamento.verification.matching.cells import Cell, cells_of
 from portamento.verification.suspect import Suspect
 
-Changes = list[tuple[Block, Array]]
+Changes = list[tuple[WeightBlock, Array]]
 
 _ALIKE = 4e-3  # of the root mean square: bfloat16 keeps a value this well
 
@@ -26,26 +26,26 @@ SHARES = ((1, 0), (0, 1), (1, 1), (2, 0), (0, 2), (1, 2), (2, 1), (2, 2))
 
 
 @dataclass(frozen=True)
-class Place:
-    block: Block
+class GatePlace:
+    block: WeightBlock
     gate: int
     """The reference's gate whose values are there."""
     values: Array
 
 
 @dataclass(frozen=True)
-class Twin:
+class CellTwin:
     """A cell of the reference, and its values' places in the port. Each list is in the order that the port has them."""
 
     cell: Cell
-    inputs: list[Place]
-    hidden: list[Place]
-    first_biases: list[Place]
+    inputs: list[GatePlace]
+    hidden: list[GatePlace]
+    first_biases: list[GatePlace]
     """Those that hold the input's bias, by itself or in a sum."""
-    second_biases: list[Place]
+    second_biases: list[GatePlace]
 
     @property
-    def groups(self) -> tuple[list[Place], ...]:
+    def groups(self) -> tuple[list[GatePlace], ...]:
         return self.inputs, self.hidden, self.first_biases, self.second_biases
 
 
@@ -77,7 +77,7 @@ def suspected_cells(suspect: Suspect) -> list[Cell]:
     return [cell for cell in cells_of(suspect.reference) if unproven(suspect, cell.path)]
 
 
-def _blocks(tensors: Tensors, shape: Shape) -> Iterator[tuple[Block, Array]]:
+def _blocks(tensors: Tensors, shape: Shape) -> Iterator[tuple[WeightBlock, Array]]:
     for name, tensor in tensors.items():
         for form in forms(tensor.shape) if is_float(tensor.dtype) and tensor.size else ():
             if lines_shape(tensor.shape, form)[1:] == shape[1:] and (blocks := cut(name, tensor.shape, form, shape[0])):
@@ -85,20 +85,20 @@ def _blocks(tensors: Tensors, shape: Shape) -> Iterator[tuple[Block, Array]]:
                 yield from ((block, block.of(values)) for block in blocks)
 
 
-def twins_of(suspect: Suspect) -> list[Twin]:
+def twins_of(suspect: Suspect) -> list[CellTwin]:
     """For each suspected cell whose matrices the port has."""
     cells = suspected_cells(suspect)
     reference, port = suspect.reference.weights(), suspect.port.weights()
     blocks = cache(lambda shape: list(_blocks(port, shape)))
 
-    def places(wanted: Sequence[tuple[int, Array]]) -> Iterator[tuple[Place, int]]:
+    def places(wanted: Sequence[tuple[int, Array]]) -> Iterator[tuple[GatePlace, int]]:
         """Each block of the port's that has one of these gates' values, and which of them is nearest."""
         for block, values in blocks(wanted[0][1].shape):
             # One line tells a stranger, and a matrix may be large.
             near = [n for n, (_, one) in enumerate(wanted) if one.any() and (one.ndim == 1 or alike(values[0], one[0]))]
             nearest = min(near, key=lambda n: distance(values, wanted[n][1]), default=None)
             if nearest is not None and alike(values, wanted[nearest][1]):
-                yield Place(block, wanted[nearest][0], values), nearest
+                yield GatePlace(block, wanted[nearest][0], values), nearest
 
     twins = []
     for cell in cells:
@@ -111,5 +111,5 @@ def twins_of(suspect: Suspect) -> list[Twin]:
         first = [place for place, nearest in biases if SHARES[nearest // cell.gates][0]]
         second = [place for place, nearest in biases if not SHARES[nearest // cell.gates][0]]
         if len(inputs) == len(hidden) == cell.gates:
-            twins.append(Twin(cell, inputs, hidden, first, second))
+            twins.append(CellTwin(cell, inputs, hidden, first, second))
     return twins

@@ -12,7 +12,7 @@ from portamento.tensors.dtypes import FLOAT64, is_float
 from portamento.tensors.size import numeric
 from portamento.verification.causes.gates import biases_of, distance, suspected_cells
 from portamento.verification.causes.unpaired import blamed, mends
-from portamento.verification.layout import Layout, layouts
+from portamento.verification.layout import Rearrangement, layouts
 from portamento.verification.matching.cells import Cell
 from portamento.verification.suspect import Finding, Suspect
 
@@ -53,7 +53,7 @@ def _sweep(cell: Cell, tensors: Tensors, x: Array, state: Array, formula: Formul
 
 
 @dataclass(frozen=True)
-class Call:
+class CellsCall:
     """What a stack of cells was given."""
 
     cells: Sequence[Cell]
@@ -74,7 +74,7 @@ class Call:
         return x
 
 
-def _calls(suspect: Suspect, cells: Sequence[Cell], name: str) -> Iterator[Call]:
+def _calls(suspect: Suspect, cells: Sequence[Cell], name: str) -> Iterator[CellsCall]:
     """A layer's arguments are not recorded, so they are sought among the values that came before it."""
     values, tensors = suspect.failure.reference.values, suspect.reference.weights()
     names = list(values)
@@ -89,10 +89,10 @@ def _calls(suspect: Suspect, cells: Sequence[Cell], name: str) -> Iterator[Call]
             shape = (len(cells), layout.shape[1], units)
             starts = [np.zeros(shape), *(one.reshape(shape) for one in seen if one.size == np.prod(shape))]
             if layout.shape[2] == width:
-                yield from (Call(cells, tensors, layout.astype(FLOAT64), states) for states in starts)
+                yield from (CellsCall(cells, tensors, layout.astype(FLOAT64), states) for states in starts)
 
 
-def _understood(suspect: Suspect, cells: Sequence[Cell], name: str) -> tuple[Call, Formula, Layout] | None:
+def _understood(suspect: Suspect, cells: Sequence[Cell], name: str) -> tuple[CellsCall, Formula, Rearrangement] | None:
     """The arguments and the formula that give the reference's own output."""
     wanted = numeric(suspect.failure.reference.values[name].read())
     trials = product(_calls(suspect, cells, name), (Formula(), Formula(resets_first=True)))

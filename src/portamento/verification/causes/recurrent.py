@@ -7,7 +7,7 @@ from itertools import combinations, islice, permutations, product
 import numpy as np
 
 from portamento.errors import some
-from portamento.verification.causes.gates import Changes, Place, Twin, mends_with, suspected_cells, twins_of
+from portamento.verification.causes.gates import CellTwin, Changes, GatePlace, mends_with, suspected_cells, twins_of
 from portamento.verification.causes.unpaired import blamed
 from portamento.verification.matching.cells import GATES
 from portamento.verification.suspect import Finding, Suspect
@@ -16,17 +16,17 @@ _USUAL_ORDERS = ((0, 1, 2, 3), (0, 3, 1, 2), (0, 1, 3, 2), (0, 1, 2), (1, 0, 2))
 _MOST_SUBSETS = 15
 
 
-def _order(places: Sequence[Place]) -> tuple[int, ...]:
+def _order(places: Sequence[GatePlace]) -> tuple[int, ...]:
     return tuple(place.gate for place in places)
 
 
-def _misplaced(groups: Sequence[list[Place]], order: tuple[int, ...]) -> list[list[Place]]:
+def _misplaced(groups: Sequence[list[GatePlace]], order: tuple[int, ...]) -> list[list[GatePlace]]:
     """The groups that have each gate once, in another order."""
     whole = (group for group in groups if sorted(_order(group)) == sorted(order))
     return [group for group in whole if _order(group) != order]
 
 
-def _in_order(group: Sequence[Place], order: tuple[int, ...]) -> Changes:
+def _in_order(group: Sequence[GatePlace], order: tuple[int, ...]) -> Changes:
     values = {place.gate: place.values for place in group}
     return [(place.block, values[gate]) for place, gate in zip(group, order, strict=True)]
 
@@ -52,7 +52,7 @@ def gate_order(suspect: Suspect) -> Finding | None:
     return None
 
 
-def _two_way(twins: Sequence[Twin]) -> Iterator[tuple[Twin, Twin]]:
+def _two_way(twins: Sequence[CellTwin]) -> Iterator[tuple[CellTwin, CellTwin]]:
     """Each backward cell, with the nearest forward one of its size."""
     free = [place for place, twin in enumerate(twins) if not twin.cell.backward]
     for place, twin in enumerate(twins):
@@ -62,18 +62,18 @@ def _two_way(twins: Sequence[Twin]) -> Iterator[tuple[Twin, Twin]]:
             yield twins[like[0]], twins[place]
 
 
-def _sizes(twin: Twin) -> tuple[int, ...]:
+def _sizes(twin: CellTwin) -> tuple[int, ...]:
     return twin.cell.width, twin.cell.units, *map(len, twin.groups)
 
 
-def _exchanged(forward: Twin, backward: Twin) -> Iterator[list[Place]]:
+def _exchanged(forward: CellTwin, backward: CellTwin) -> Iterator[list[GatePlace]]:
     """Each group of places, with the other direction's values in it."""
     for one, other in zip(forward.groups, backward.groups, strict=True):
         for places, values in ((one, other), (other, one)):
             yield [replace(value, block=place.block) for place, value in zip(places, values, strict=True)]
 
 
-def _choices(twins: Sequence[Twin]) -> Iterator[tuple[tuple[Twin, Twin], ...]]:
+def _choices(twins: Sequence[CellTwin]) -> Iterator[tuple[tuple[CellTwin, CellTwin], ...]]:
     """The two-way layers that may have been swapped: all of them, and then the fewest first."""
     layers = list(_two_way(twins))
     counts = dict.fromkeys((len(layers), *range(1, len(layers)))) if layers else ()

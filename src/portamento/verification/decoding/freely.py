@@ -5,14 +5,14 @@ from portamento.model.findings import PASSED, failed
 from portamento.speech import error_rates
 from portamento.speech.audio import Clip
 from portamento.verification.decoding.logits import DECODING
-from portamento.verification.decoding.texts import Hearing, Text, spelled
+from portamento.verification.decoding.texts import Text, WindowDecoding, spelled
 
 # Shares of the words. A runtime's own padding changes a word here and there, and not most of them.
 _HEARS_IT = 0.25
 _LOSES_IT = 0.75
 
 
-def check_opening(wanted: Text, runtime: Hearing) -> Divergence | None:
+def check_opening(wanted: Text, runtime: WindowDecoding) -> Divergence | None:
     found = runtime.decoder.opening(wanted.prompt)
     if found == wanted.opening:
         return None
@@ -21,7 +21,7 @@ def check_opening(wanted: Text, runtime: Hearing) -> Divergence | None:
     return Divergence("vocabulary", "shifted special tokens", fix, (evidence,), case=wanted.name)
 
 
-def check_text(reference: Hearing, wanted: Text, runtime: Hearing, found: Text, tie: float) -> Outcome:
+def check_text(reference: WindowDecoding, wanted: Text, runtime: WindowDecoding, found: Text, tie: float) -> Outcome:
     """For a runtime whose forced logits are the reference's, to within `tie`."""
     pairs = enumerate(zip(wanted.written, found.written, strict=False))
     place = next((place for place, (one, other) in pairs if one != other), None)
@@ -45,7 +45,7 @@ def check_text(reference: Hearing, wanted: Text, runtime: Hearing, found: Text, 
     return failed(_decodes_otherwise(runtime, wanted, evidence))
 
 
-def _decodes_otherwise(runtime: Hearing, wanted: Text, evidence: str) -> Divergence:
+def _decodes_otherwise(runtime: WindowDecoding, wanted: Text, evidence: str) -> Divergence:
     fix = f"Its forced logits are right, so check the settings that {runtime.decoder.description} decodes with."
     return Divergence(DECODING, "another text", fix, (evidence,), case=wanted.name)
 
@@ -55,7 +55,7 @@ def _share_wrong(wanted: str, found: str) -> float:
     return error_rates.errors(words, error_rates.words(found)) / max(len(words), 1)
 
 
-def check_pipeline(runtime: Hearing, clip: Clip, decoded: Text) -> Outcome:
+def check_pipeline(runtime: WindowDecoding, clip: Clip, decoded: Text) -> Outcome:
     """From samples to text, as the runtime's users call it. `decoded` is what it wrote on the reference's features."""
     decoder = runtime.decoder
     heard = decoder.transcribe(clip.samples, decoded.prompt.language).strip()

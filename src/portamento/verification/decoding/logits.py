@@ -9,7 +9,7 @@ from portamento.tasks.labels import centred
 from portamento.tasks.signal import error_ratio
 from portamento.tensors import Array
 from portamento.tensors.size import Size, gap
-from portamento.verification.decoding.texts import Hearing, Text
+from portamento.verification.decoding.texts import Text, WindowDecoding
 from portamento.verification.recording import NO_LAYERS, main_output
 from portamento.verification.runs import Replay, measure_further, measure_noise, run_case
 from portamento.verification.spool import Spool
@@ -27,7 +27,7 @@ class LogitNoise:
     """On the cases whose layers were compared."""
     spool: Spool
 
-    def on(self, hearing: Hearing, text: Text, error: Size) -> Size:
+    def on(self, hearing: WindowDecoding, text: Text, error: Size) -> Size:
         """Measured on this very text, and again with other last bits if the port is still a near miss."""
         tokens = [*text.opening, *text.written[:-1]]
         case = Case(text.name, hearing.decoder.network_inputs([hearing.features], [tokens]))
@@ -41,7 +41,7 @@ class LogitNoise:
         return self.known | run.noise.get(output, Size())
 
 
-def logit_difference(wanted: Hearing, found: Hearing, text: Text, noise: LogitNoise) -> str:
+def logit_difference(wanted: WindowDecoding, found: WindowDecoding, text: Text, noise: LogitNoise) -> str:
     """Empty if they are within float tolerance, or within the leeway of a runtime that approximates."""
     reference, port = wanted.logits(text), found.logits(text)
     runtime = found.decoder

@@ -17,7 +17,7 @@ from portamento.verification.decoding.logits import (
 )
 from portamento.verification.decoding.windows import Checks, Decoders
 from portamento.verification.in_use import InUse
-from portamento.verification.networks import PORT, REFERENCE, Attempt, Models, loaded_bytes
+from portamento.verification.networks import PORT, REFERENCE, Models, UnroundedRun, loaded_bytes
 from portamento.verification.probe import Probe
 from portamento.verification.probe.tokens import pieces_for
 from portamento.verification.task import main_row
@@ -26,7 +26,7 @@ _FEW_TOKENS = 100
 
 
 def check_decoding(
-    models: Models, attempt: Attempt, probe: Probe, budget: float | None, settings: Outcome
+    models: Models, attempt: UnroundedRun, probe: Probe, budget: float | None, settings: Outcome
 ) -> InUse | None:
     """After the layers have agreed, and the `settings` were compared. None unless the port writes token by token."""
     stored = models.port.decoder
@@ -62,7 +62,7 @@ def _without_a_text_to_match(found: InUse, settings: Outcome) -> InUse:
     return replace(found, words=Outcome(status, notes=(*found.words.notes, note)), transcripts=())
 
 
-def _noise(attempt: Attempt, output: str) -> LogitNoise:
+def _noise(attempt: UnroundedRun, output: str) -> LogitNoise:
     main = attempt.main
     known = Size()
     for run in main.reference_runs.values():
@@ -71,7 +71,7 @@ def _noise(attempt: Attempt, output: str) -> LogitNoise:
     return LogitNoise(main.reference, known, main.spool)
 
 
-def _runtime(attempt: Attempt, stored: Decoder) -> tuple[Decoder, tuple[str, ...]]:
+def _runtime(attempt: UnroundedRun, stored: Decoder) -> tuple[Decoder, tuple[str, ...]]:
     """With a note if it isn't installed."""
     if not stored.stand_in:
         return stored, ()

@@ -20,7 +20,7 @@ class Text:
     written: list[int]
 
 
-class Hearing:
+class WindowDecoding:
     """One decoder on one window. Its encoder runs once, and only if it is needed."""
 
     def __init__(self, decoder: Decoder, features: Array) -> None:

@@ -15,7 +15,7 @@ from portamento.verification.decoding.logits import (
     logit_difference,
     share_of_spread,
 )
-from portamento.verification.decoding.texts import Hearing, Text, spelled
+from portamento.verification.decoding.texts import Text, WindowDecoding, spelled
 from portamento.verification.probe.tokens import longest_text, most_tokens_for
 from portamento.verification.tolerance import MULTIPLE
 
@@ -63,7 +63,7 @@ class Checks:
         """The first one is also asked for in every other way, and with `long` given the longest text."""
         decoders = self.decoders
         features = decoders.reference.features(clip.samples)
-        hearings = {id(one): Hearing(one, features) for one in vars(decoders).values()}
+        hearings = {id(one): WindowDecoding(one, features) for one in vars(decoders).values()}
         reference, runtime = hearings[id(decoders.reference)], hearings[id(decoders.runtime)]
         held = [(hearings[id(wanted)], hearings[id(found)]) for wanted, found in self._held()]
         own, *others = decoders.reference.prompts(reference.encoded)
@@ -94,7 +94,7 @@ class Checks:
         if decoders.runtime is not decoders.stored:
             yield decoders.stored if self.rounded else decoders.reference, decoders.runtime
 
-    def _hold(self, held: Sequence[tuple[Hearing, Hearing]], text: Text) -> None:
+    def _hold(self, held: Sequence[tuple[WindowDecoding, WindowDecoding]], text: Text) -> None:
         for wanted, found in held:
             if self.logit_faults:
                 return
@@ -105,7 +105,7 @@ class Checks:
                 share = share_of_spread(wanted.logits(text), found.logits(text))
                 self.approximated = max(self.approximated, share)
 
-    def _let_it_write(self, reference: Hearing, wanted: Text, runtime: Hearing, most: int) -> Text:
+    def _let_it_write(self, reference: WindowDecoding, wanted: Text, runtime: WindowDecoding, most: int) -> Text:
         found = runtime.writes(wanted.name, wanted.prompt, most)
         texts = spelled(reference.decoder, wanted.written), spelled(runtime.decoder, found.written)
         self.transcripts.append(Transcript(wanted.name, *texts, equal=texts[0] == texts[1]))

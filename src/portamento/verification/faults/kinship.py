@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from portamento.verification.operations.branch import Branch, Site
+from portamento.verification.operations.branch import CallSite, TapeBranch
 from portamento.verification.operations.parting import Parting
 from portamento.verification.suspect import Suspect
 
@@ -11,7 +11,7 @@ from portamento.verification.suspect import Suspect
 class Mark:
     """What is kept of a parting once its tapes are let go."""
 
-    sites: tuple[Site | None, Site | None]
+    sites: tuple[CallSite | None, CallSite | None]
     """Of the first unequal step of the reference and of the port."""
     code: tuple[object, ...] | None
     """Those steps' lines and arguments. None if a weight differs there, which no other layer shares."""
@@ -21,7 +21,7 @@ class Mark:
         parting = suspect.parting
         # The steps of a layer that is right once it has the right input mark nothing.
         innocent = (suspect.victim.reference, suspect.victim.port) if suspect.right_when_fed else (None, None)
-        sites: list[Site | None] = []
+        sites: list[CallSite | None] = []
         for branch, right in zip((parting.reference, parting.port), innocent, strict=True):
             site = None if branch is None or branch.first is None else branch.sites[branch.first]
             sites.append(None if site is None or site.layer == right else site)
@@ -37,7 +37,7 @@ class Mark:
         )
 
 
-def _reads_another_weight(branch: Branch) -> bool:
+def _reads_another_weight(branch: TapeBranch) -> bool:
     assert branch.first is not None
     reads = branch.steps[branch.first].reads
     weights = [key for key in reads if key not in branch.makers and key not in branch.varying]
@@ -46,7 +46,7 @@ def _reads_another_weight(branch: Branch) -> bool:
     )
 
 
-def _code_of(branch: Branch) -> tuple[object, ...]:
+def _code_of(branch: TapeBranch) -> tuple[object, ...]:
     assert branch.first is not None
     operation = branch.steps[branch.first].operation
     place = None if operation.line is None else (operation.file, operation.line)

@@ -31,7 +31,7 @@ class Fault:
         return replace(self.divergence, evidence=(*self.divergence.evidence, *again))
 
 
-class Listing:
+class FaultList:
     def __init__(self) -> None:
         self.faults: list[Fault] = []
         self.in_doubt = False

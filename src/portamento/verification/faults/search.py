@@ -8,7 +8,7 @@ from portamento.errors import PortamentoError
 from portamento.model import Case
 from portamento.verification.causes.norm_order import PRE_OR_POST
 from portamento.verification.diagnose import Diagnosis, Inquiry
-from portamento.verification.faults.listing import Fault, Listing, in_any_block
+from portamento.verification.faults.listing import Fault, FaultList, in_any_block
 from portamento.verification.faults.patched import Patched, Patches
 from portamento.verification.layers import Comparison, Failure
 from portamento.verification.pairing import Pair
@@ -47,7 +47,7 @@ class _Search:
         self._first, self._cases = first, first.cases
         self._pairs = dict(first.given_pairs)
         self._patches = Patches()
-        self._listing = Listing()
+        self._listing = FaultList()
         self._rounds_in: Counter[str] = Counter()
         self._mended: set[tuple[str, str]] = set()
         """Each layer and its cause."""

@@ -26,7 +26,7 @@ def lines_shape(shape: Shape, form: Form) -> Shape:
 
 
 @dataclass(frozen=True)
-class Block:
+class WeightBlock:
     name: str
     form: Form
     index: int
@@ -40,10 +40,10 @@ class Block:
         return self.of(tensors[self.name].read())
 
 
-def cut(name: str, shape: Shape, form: Form, units: int) -> list[Block]:
+def cut(name: str, shape: Shape, form: Form, units: int) -> list[WeightBlock]:
     """All of a tensor's blocks, or none if it doesn't divide into them."""
     count, rest = divmod(lines_shape(shape, form)[0], units)
-    return [] if rest or count > _MOST_BLOCKS else [Block(name, form, index, units) for index in range(count)]
+    return [] if rest or count > _MOST_BLOCKS else [WeightBlock(name, form, index, units) for index in range(count)]
 
 
 def forms(shape: Shape) -> Iterator[Form]:
@@ -56,7 +56,7 @@ def forms(shape: Shape) -> Iterator[Form]:
         yield "columns"
 
 
-def written(tensors: Tensors, changes: Iterable[tuple[Block, Array]]) -> Arrays:
+def written(tensors: Tensors, changes: Iterable[tuple[WeightBlock, Array]]) -> Arrays:
     """Copies of the tensors that these new values of their blocks change."""
     copies: Arrays = {}
     for block, values in changes:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from portamento.model import Runner
 from portamento.tensors import Tensors
-from portamento.verification.matching.blocks import Block
+from portamento.verification.matching.blocks import WeightBlock
 from portamento.verification.matching.cells import CANDIDATE, Cell, cells_of
 from portamento.verification.matching.links import Mapped
 from portamento.verification.matching.repacking import links_for
@@ -36,10 +36,12 @@ def _in_order(runner: Runner, ran: Mapping[str, int]) -> list[Cell]:
     return cells
 
 
-def _biases(source: Cell, target: Cell, gate: int, a: Tensors, found: Mapped) -> dict[Block, tuple[Block, ...]]:
+def _biases(
+    source: Cell, target: Cell, gate: int, a: Tensors, found: Mapped
+) -> dict[WeightBlock, tuple[WeightBlock, ...]]:
     have = source.input_bias[gate], source.hidden_bias[gate]
     first, second = target.input_bias[gate], target.hidden_bias[gate]
-    own: Sequence[tuple[Block, ...]] = [(block,) if block else () for block in have]
+    own: Sequence[tuple[WeightBlock, ...]] = [(block,) if block else () for block in have]
     only = first or second
     if first and second:
         return {first: own[0], second: own[1]}
@@ -57,7 +59,7 @@ def match_cells(a: Runner, b: Runner, ran_in_a: Mapping[str, int], ran_in_b: Map
     """`ran_in_a` and `ran_in_b` give the turn of each layer that ran."""
     found, in_a, in_b = Mapped(), a.weights(), b.weights()
     sources, targets = _in_order(a, ran_in_a), _in_order(b, ran_in_b)
-    origins: dict[Block, tuple[Block, ...]] = {}
+    origins: dict[WeightBlock, tuple[WeightBlock, ...]] = {}
     for one, other in aligned(list(map(_size, sources)), list(map(_size, targets))):
         source, target = sources[one], targets[other]
         matrices = zip((*target.inputs, *target.hidden), (*source.inputs, *source.hidden), strict=True)

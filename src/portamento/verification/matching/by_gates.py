@@ -8,7 +8,7 @@ import numpy as np
 
 from portamento.tensors import Array, Tensors
 from portamento.tensors.dtypes import FLOAT32, DType, is_float
-from portamento.verification.matching.blocks import Block, cut, forms
+from portamento.verification.matching.blocks import WeightBlock, cut, forms
 from portamento.verification.matching.cells import named_cells, widths_in
 from portamento.verification.matching.links import Link
 from portamento.verification.matching.repacking import SECOND_BIAS, links_for, zeros
@@ -30,8 +30,8 @@ class _Sources:
 
     def __init__(self, a: Tensors, units: int, dtype: DType) -> None:
         self._dtype = dtype
-        self._by_value: dict[bytes, list[Block]] = defaultdict(list)
-        self._vectors: list[tuple[Block, Array]] = []
+        self._by_value: dict[bytes, list[WeightBlock]] = defaultdict(list)
+        self._vectors: list[tuple[WeightBlock, Array]] = []
         for name, tensor in a.items():
             blocks = [block for form in forms(tensor.shape) for block in cut(name, tensor.shape, form, units)]
             values = tensor.read() if blocks else np.empty(0)
@@ -42,7 +42,7 @@ class _Sources:
         starts = np.array([values[0] for _, values in self._vectors[:_MOST_SUMMED]])
         self._first_sums = _rounded(starts[:, None] + starts, dtype)
 
-    def of(self, wanted: Array, used: set[Block]) -> tuple[Block, ...] | None:
+    def of(self, wanted: Array, used: set[WeightBlock]) -> tuple[WeightBlock, ...] | None:
         """No blocks for zeros, and None if these values aren't to be had."""
         if not wanted.any():
             return ()
@@ -58,14 +58,14 @@ class _Sources:
         return None
 
 
-def _origins(a: Tensors, b: Tensors, units: int) -> dict[Block, tuple[Block, ...]]:
+def _origins(a: Tensors, b: Tensors, units: int) -> dict[WeightBlock, tuple[WeightBlock, ...]]:
     sources = {dtype: _Sources(a, units, dtype) for dtype in {tensor.dtype for tensor in b.values()}}
-    origins: dict[Block, tuple[Block, ...]] = {}
-    used: set[Block] = set()
+    origins: dict[WeightBlock, tuple[WeightBlock, ...]] = {}
+    used: set[WeightBlock] = set()
     for name, tensor in b.items():
         for blocks in filter(None, (cut(name, tensor.shape, form, units) for form in forms(tensor.shape))):
             values = tensor.read()
-            found: dict[Block, tuple[Block, ...]] = {}
+            found: dict[WeightBlock, tuple[WeightBlock, ...]] = {}
             for block in blocks:
                 if (origin := sources[tensor.dtype].of(block.of(values), used)) is None:
                     break
@@ -77,7 +77,7 @@ def _origins(a: Tensors, b: Tensors, units: int) -> dict[Block, tuple[Block, ...
     return origins
 
 
-def _loses_nothing(link: Link, a: Tensors, origins: dict[Block, tuple[Block, ...]]) -> bool:
+def _loses_nothing(link: Link, a: Tensors, origins: dict[WeightBlock, tuple[WeightBlock, ...]]) -> bool:
     taken = {source for block, sources in origins.items() if block.name in link.targets for source in sources}
     every = {block for one in taken for block in cut(one.name, a[one.name].shape, one.form, one.units)}
     return not any(block.read(a).any() for block in every - taken)

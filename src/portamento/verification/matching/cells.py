@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from portamento.model import Runner
 from portamento.tensors import Shape, Tensors
-from portamento.verification.matching.blocks import Block, Form, cut, lines_shape
+from portamento.verification.matching.blocks import Form, WeightBlock, cut, lines_shape
 
 GATES = {4: ("input", "forget", "cell", "output"), 3: ("reset", "update", "candidate"), 1: ("state",)}
 CANDIDATE = 2
@@ -42,10 +42,10 @@ class Cell:
     """The layer that holds its tensors."""
     tail: str
     """Which of that layer's cells it is, as torch would spell it: `_l1_reverse`."""
-    inputs: tuple[Block, ...]
-    hidden: tuple[Block, ...]
-    input_bias: tuple[Block | None, ...]
-    hidden_bias: tuple[Block | None, ...]
+    inputs: tuple[WeightBlock, ...]
+    hidden: tuple[WeightBlock, ...]
+    input_bias: tuple[WeightBlock | None, ...]
+    hidden_bias: tuple[WeightBlock | None, ...]
     width: int
     """Of its input."""
 
@@ -109,8 +109,8 @@ def _cell(path: str, tail: str, names: Mapping[Key, str], tensors: Tensors) -> C
         return None
     gates, units, form = packing
 
-    def blocks(side: str, bias: bool) -> tuple[Block | None, ...]:
-        def pieces(letter: str) -> list[Block]:
+    def blocks(side: str, bias: bool) -> tuple[WeightBlock | None, ...]:
+        def pieces(letter: str) -> list[WeightBlock]:
             key = side, bias, letter
             return cut(names[key], shapes[key], "flat" if bias else form, units) if key in names else []
 
@@ -145,11 +145,11 @@ def _stacked_cells(path: str, names: Sequence[str], tensors: Tensors) -> Iterato
         for direction in range(directions):
             at = _ONNX_PLACES[gates]
             inputs, hidden = (
-                tuple(Block(name, "rows", direction * gates + index, units) for index in at)
+                tuple(WeightBlock(name, "rows", direction * gates + index, units) for index in at)
                 for name in names[place - 1 : place + 1]
             )
             first, second = (
-                tuple(Block(bias, "flat", start * gates + index, units) if bias else None for index in at)
+                tuple(WeightBlock(bias, "flat", start * gates + index, units) if bias else None for index in at)
                 for start in (2 * direction, 2 * direction + 1)
             )
             tail = f"_l{layer}_reverse" if direction else f"_l{layer}"

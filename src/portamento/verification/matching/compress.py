@@ -10,7 +10,7 @@ from typing import Any
 from portamento.recipes.index import PatternIndex
 from portamento.recipes.pattern import Pattern, escape
 from portamento.recipes.recipe import VERSION, Recipe
-from portamento.verification.matching.cover import Candidate, cover
+from portamento.verification.matching.cover import CandidateRule, cover
 from portamento.verification.matching.links import Link, Operations
 
 _INDEX = re.compile(r"(?<![^._])\d+(?![^.])")
@@ -92,13 +92,13 @@ def _simple_rules(links: list[Link]) -> list[dict[str, Any]]:
             right[pair, how(link)].add(link.sources[0])
     reached = _reached((takes for takes, _ in renamed), [link.sources[0] for link in links])
     # Of the rules that take the same names, only the one that gets most of them right can be worth having.
-    best: dict[str, Candidate] = {}
+    best: dict[str, CandidateRule] = {}
     for link, pairs in zip(links, suggested, strict=True):
         for takes, gives in pairs:
             names = right[(takes, gives), how(link)]
             if names and (takes not in best or len(names) > len(best[takes].right)):
                 best.pop(takes, None)  # the earlier of two equal rules wins, so order counts
-                best[takes] = Candidate({"from": takes, "to": gives} | link.operations, reached[takes], names)
+                best[takes] = CandidateRule({"from": takes, "to": gives} | link.operations, reached[takes], names)
     return cover(list(best.values()))
 
 

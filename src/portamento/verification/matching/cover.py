@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CandidateRule:
     rule: dict[str, Any]
     takes: set[str]
     """The names that it would take."""
@@ -15,7 +15,7 @@ class Candidate:
     """Those of them that it would get right."""
 
 
-def cover(candidates: list[Candidate]) -> list[dict[str, Any]]:
+def cover(candidates: list[CandidateRule]) -> list[dict[str, Any]]:
     """The rules in order, without any that earlier ones leave nothing to get right."""
     taken: set[str] = set()
     rules = []
@@ -26,7 +26,7 @@ def cover(candidates: list[Candidate]) -> list[dict[str, Any]]:
     return rules
 
 
-def _last_to_first(candidates: list[Candidate]) -> list[Candidate]:
+def _last_to_first(candidates: list[CandidateRule]) -> list[CandidateRule]:
     """Each takes precedence over those chosen before it, and must mend more than it breaks."""
     takers = defaultdict(list)
     for place, candidate in enumerate(candidates):
@@ -42,7 +42,7 @@ def _last_to_first(candidates: list[Candidate]) -> list[Candidate]:
 
     queue = list(map(rank, range(len(candidates))))
     heapify(queue)
-    chosen: list[Candidate] = []
+    chosen: list[CandidateRule] = []
     done: set[str] = set()
     while len(done) < len(takers):
         ranked = heappop(queue)

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from portamento.tensors import Tensors
-from portamento.verification.matching.blocks import Block, Form, lines_shape
+from portamento.verification.matching.blocks import Form, WeightBlock, lines_shape
 from portamento.verification.matching.links import Link, Operations
 
 SECOND_BIAS = "a recurrent layer's bias that the source has in its other one, or lacks"
 
-Origins = Mapping[Block, tuple[Block, ...]]
+Origins = Mapping[WeightBlock, tuple[WeightBlock, ...]]
 """For each block of some of B's tensors, the blocks of A's that it is the sum of."""
 
 
-def _groups(origins: Origins) -> list[list[Block]]:
+def _groups(origins: Origins) -> list[list[WeightBlock]]:
     """B's blocks, in sets that share no tensor of either side: a tensor can be in only one rule."""
-    groups: list[tuple[set[tuple[str, str]], list[Block]]] = []
+    groups: list[tuple[set[tuple[str, str]], list[WeightBlock]]] = []
     for target, sources in origins.items():
         names = {("b", target.name), *(("a", source.name) for source in sources)}
         joined = [group for group in groups if not names.isdisjoint(group[0])]
@@ -33,7 +33,7 @@ def _joinable(names: Sequence[str], tensors: Tensors, axis: int) -> bool:
     return len({(tensors[n].dtype, tensors[n].shape[:axis], tensors[n].shape[axis + 1 :]) for n in names}) == 1
 
 
-def _link(blocks: Sequence[Block], origins: Origins, a: Tensors, b: Tensors) -> Link | None:
+def _link(blocks: Sequence[WeightBlock], origins: Origins, a: Tensors, b: Tensors) -> Link | None:
     targets = tuple(dict.fromkeys(block.name for block in blocks))
     blocks = sorted(blocks, key=lambda block: (targets.index(block.name), block.index))
     taken = [source for block in blocks for source in origins[block]]

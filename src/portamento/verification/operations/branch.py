@@ -17,7 +17,7 @@ MOVES = frozenset(
 """Operations that compute nothing."""
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """A place in a model's code. It is the same on every input, and in every pass of a loop."""
 
     layer: str
@@ -29,7 +29,7 @@ class Site(NamedTuple):
 
 
 @dataclass
-class Branch:
+class TapeBranch:
     tape: Tape
     end: int
     """The key of the wrong value."""
@@ -52,8 +52,8 @@ class Branch:
         return {key: index for index, step in enumerate(self.steps) for key in step.writes}
 
     @cached_property
-    def sites(self) -> list[Site]:
-        found: list[Site] = []
+    def sites(self) -> list[CallSite]:
+        found: list[CallSite] = []
         lines: dict[str, tuple[str, int | None]] = {}
         on_its_line: dict[str, Counter[str]] = {}
         for step in self.steps:
@@ -63,11 +63,11 @@ class Branch:
                 lines[step.layer] = operation.file, operation.line
                 on_its_line[step.layer] = Counter()
             count = on_its_line[step.layer]
-            found.append(Site(layer, operation.file, operation.line, operation.name, count[operation.name]))
+            found.append(CallSite(layer, operation.file, operation.line, operation.name, count[operation.name]))
             count[operation.name] += 1
         return found
 
-    def at(self, site: Site) -> list[int]:
+    def at(self, site: CallSite) -> list[int]:
         return [index for index, other in enumerate(self.sites) if other == site]
 
     def name(self, index: int) -> str:

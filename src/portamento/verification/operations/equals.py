@@ -53,7 +53,7 @@ def _logarithm(values: Array) -> Array:
     return np.asarray(np.log(np.abs(numeric(values)) + _TINY))
 
 
-class Pool:
+class ValuePool:
     def __init__(self, values: Mapping[int, Array], share: float) -> None:
         self._values, self._share = values, share
         self._by_size: dict[int, list[int]] = defaultdict(list)

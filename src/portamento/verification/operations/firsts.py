@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from portamento.verification.operations.branch import Branch
+from portamento.verification.operations.branch import TapeBranch
 from portamento.verification.operations.equals import close
 
 
-def choose_firsts(reference: Branch, port: Branch, one_framework: bool, share: float) -> None:
+def choose_firsts(reference: TapeBranch, port: TapeBranch, one_framework: bool, share: float) -> None:
     telling = [[index for index in branch.unequal if not _is_blank(branch, index)] for branch in (reference, port)]
     tables = [
         [index for index in steps if not branch.varies(index)]
@@ -21,14 +21,14 @@ def choose_firsts(reference: Branch, port: Branch, one_framework: bool, share: f
         _back_through_layouts(reference, port, share)
 
 
-def _is_blank(branch: Branch, index: int) -> bool:
+def _is_blank(branch: TapeBranch, index: int) -> bool:
     """Zeros or ones, made to be filled in."""
     values = branch.result(index)
     from_nothing = not branch.varies(index)
     return from_nothing and values is not None and values.size > 1 and bool(np.all(values == values.flat[0]))
 
 
-def _back_through_layouts(reference: Branch, port: Branch, share: float) -> None:
+def _back_through_layouts(reference: TapeBranch, port: TapeBranch, share: float) -> None:
     """The same call gives two results only if its arguments were laid out in two ways, so go to where they were."""
     while reference.first is not None and port.first is not None:
         a, b = reference.steps[reference.first], port.steps[port.first]
@@ -47,7 +47,7 @@ def _back_through_layouts(reference: Branch, port: Branch, share: float) -> None
         port.first = port.first if earlier[1] is None else earlier[1]
 
 
-def _only_rearranges(branch: Branch, key: int, other: Branch, share: float) -> int | None:
+def _only_rearranges(branch: TapeBranch, key: int, other: TapeBranch, share: float) -> int | None:
     """The step that made this value, if the other model has it only in another layout."""
     values = branch.value(key)
     if values is None or branch.is_given(key):

@@ -8,8 +8,8 @@ from portamento.model import CannotRun, Case, Overrides, Runner
 from portamento.model.tape import MOST_TAPE_BYTES, Edits, Step, Tape
 from portamento.tensors import Array
 from portamento.tensors.dtypes import as_real, is_float
-from portamento.verification.operations.branch import Branch
-from portamento.verification.operations.equals import Pool, close
+from portamento.verification.operations.branch import TapeBranch
+from portamento.verification.operations.equals import ValuePool, close
 from portamento.verification.operations.firsts import choose_firsts
 from portamento.verification.recording import is_output
 
@@ -35,8 +35,8 @@ class Wrong:
 
 @dataclass(frozen=True)
 class Parting:
-    reference: Branch | None
-    port: Branch | None
+    reference: TapeBranch | None
+    port: TapeBranch | None
     """None where the model's operations can't be recorded."""
     share: float
     """Of their size, by which equal values may differ."""
@@ -57,7 +57,7 @@ class Parting:
         """Where the two part once one of them has these edits."""
         assert self.reference and self.port
         reference, port = (
-            Branch(branch.tape.edited(edits) if changes else branch.tape, branch.end, branch.excused)
+            TapeBranch(branch.tape.edited(edits) if changes else branch.tape, branch.end, branch.excused)
             for branch, changes in ((self.reference, not on_port), (self.port, on_port))
         )
         return _matched(replace(self, reference=reference, port=port))
@@ -80,13 +80,13 @@ def _matched(parting: Parting) -> Parting:
     reference, port = parting.reference, parting.port
     if not (reference and port):
         return _one_sided(parting)
-    _follow_back(reference, Pool(port.tape.values, parting.share))
-    _follow_back(port, Pool(reference.tape.values, parting.share))
+    _follow_back(reference, ValuePool(port.tape.values, parting.share))
+    _follow_back(port, ValuePool(reference.tape.values, parting.share))
     choose_firsts(reference, port, parting.one_framework, parting.share)
     return parting
 
 
-def _branch(wrong: Wrong, case: Case) -> Branch | None:
+def _branch(wrong: Wrong, case: Case) -> TapeBranch | None:
     if wrong.values.nbytes > _LARGEST_VALUE:
         return None
     overrides = Overrides(earlier=case.earlier, until=None if is_output(wrong.layer) else wrong.layer)
@@ -96,7 +96,7 @@ def _branch(wrong: Wrong, case: Case) -> Branch | None:
         return None
     end = _key_of(wrong.values, tape)
     healed = (step for step in tape.steps if step.sealed and step.layer in wrong.healed)
-    return None if end is None else Branch(tape, end, {key for step in healed for key in step.writes})
+    return None if end is None else TapeBranch(tape, end, {key for step in healed for key in step.writes})
 
 
 def _key_of(values: Array, tape: Tape) -> int | None:
@@ -114,7 +114,7 @@ def _one_sided(parting: Parting) -> Parting:
     return parting
 
 
-def _follow_back(branch: Branch, other: Pool) -> None:
+def _follow_back(branch: TapeBranch, other: ValuePool) -> None:
     magnified = {step.reads[0] for step in branch.steps if step.reads and step.operation.name.lower() in _MAGNIFYING}
 
     @cache
@@ -130,7 +130,7 @@ def _follow_back(branch: Branch, other: Pool) -> None:
     branch.unequal = branch.upstream([branch.end], unequal)
 
 
-def _is_bookkeeping(branch: Branch, key: int) -> bool:
+def _is_bookkeeping(branch: TapeBranch, key: int) -> bool:
     """A graph has nodes for the numbers and shapes that code works out in Python."""
     values = branch.value(key)
     if values is None or key not in branch.makers or branch.steps[branch.makers[key]].operation.line is not None:
@@ -138,5 +138,5 @@ def _is_bookkeeping(branch: Branch, key: int) -> bool:
     return values.size <= (1 if is_float(values.dtype) else _MOST_AXES)
 
 
-def _sealed_among_the_unequal(branch: Branch) -> set[str]:
+def _sealed_among_the_unequal(branch: TapeBranch) -> set[str]:
     return {branch.steps[index].layer for index in branch.unequal if branch.steps[index].sealed}

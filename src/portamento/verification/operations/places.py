@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from portamento.model.findings import Operation, Operations
 from portamento.model.tape import Step
-from portamento.verification.operations.branch import MOVES, Branch
+from portamento.verification.operations.branch import MOVES, TapeBranch
 from portamento.verification.operations.parting import Parting
 from portamento.verification.recording import is_within
 
@@ -19,7 +19,7 @@ def operations_of(parting: Parting, culprit: tuple[str, str]) -> Operations | No
     return Operations(_as_called(parting.reference, culprit[0]), _as_called(parting.port, culprit[1]))
 
 
-def _as_called(branch: Branch | None, culprit: str) -> Operation | None:
+def _as_called(branch: TapeBranch | None, culprit: str) -> Operation | None:
     """The first step of a layer that shouldn't have been called there is shown at the line that calls that layer."""
     if branch is None or branch.first is None:
         return None

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from portamento.tensors import Array, Shape
-from portamento.verification.originals.bounds import Stored
-from portamento.verification.originals.lines import COINCIDENCE, Index, Run, View, in_blocks, views
-from portamento.verification.originals.match import Match, Source, best, joined
+from portamento.verification.originals.bounds import RoundedValues
+from portamento.verification.originals.lines import COINCIDENCE, Index, LineRun, View, in_blocks, views
+from portamento.verification.originals.match import Match, WeightSource, best, joined
 
 _MOST_BLOCKS = 64
 
@@ -19,7 +19,7 @@ def is_bias(shape: Shape) -> bool:
     return len(shape) == 1 or (len(shape) == 2 and shape[0] == 2)
 
 
-def _assemble(shape: Shape, view: View, runs: Sequence[Run], rest: Array | None) -> Array:
+def _assemble(shape: Shape, view: View, runs: Sequence[LineRun], rest: Array | None) -> Array:
     values = np.zeros(shape, np.float32) if rest is None else rest.astype(np.float32)
     lines = view(values)
     for run in runs:
@@ -30,22 +30,22 @@ def _assemble(shape: Shape, view: View, runs: Sequence[Run], rest: Array | None)
 
 
 class Assembler:
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[WeightSource]) -> None:
         self._biases = [source for source in sources if is_bias(source.shape)]
-        self._by_width: dict[int, list[tuple[Source, View]]] = defaultdict(list)
+        self._by_width: dict[int, list[tuple[WeightSource, View]]] = defaultdict(list)
         for source in sources:
             for width, view in views(source.shape):
                 self._by_width[width].append((source, view))
         self._lines: dict[int, Index] = {}
         self._blocks: dict[int, Index] = {}
-        self._orders: dict[int, dict[bytes, list[Run]]] = defaultdict(dict)
+        self._orders: dict[int, dict[bytes, list[LineRun]]] = defaultdict(dict)
         """By count of lines: how matrices were put together, since their biases were put together alike."""
 
-    def find(self, stored: Stored, reread: Callable[[], Array]) -> Match | None:
+    def find(self, stored: RoundedValues, reread: Callable[[], Array]) -> Match | None:
         """`reread` gives the stored values again, for the lines that have no source."""
         return best(self._attempts(stored, reread))
 
-    def _attempts(self, stored: Stored, reread: Callable[[], Array]) -> Iterator[Match | None]:
+    def _attempts(self, stored: RoundedValues, reread: Callable[[], Array]) -> Iterator[Match | None]:
         if len(stored.shape) > 1:
             for width, view in views(stored.shape):
                 if width not in self._lines:
@@ -67,8 +67,8 @@ class Assembler:
             self._blocks[width] = Index(width, [(one, view) for one in self._biases if one.size % width == 0])
         return self._blocks[width]
 
-    def _covered(self, stored: Stored, reread: Callable[[], Array], view: View, index: Index) -> Match | None:
-        lines = Stored(view(stored.values), view(stored.low), view(stored.high))
+    def _covered(self, stored: RoundedValues, reread: Callable[[], Array], view: View, index: Index) -> Match | None:
+        lines = RoundedValues(view(stored.values), view(stored.low), view(stored.high))
         runs, unknown = index.cover(lines)
         if not runs:
             return None
@@ -79,7 +79,7 @@ class Assembler:
         names = joined(*(run.source.names for run in runs))
         return Match(lambda: _assemble(shape, view, runs, reread().reshape(shape) if unknown else None), names, unknown)
 
-    def _in_order(self, stored: Stored, runs: Sequence[Run]) -> Match | None:
+    def _in_order(self, stored: RoundedValues, runs: Sequence[LineRun]) -> Match | None:
         values = np.zeros_like(stored.values)
         names: tuple[str, ...] = ()
         for run in runs:
@@ -97,7 +97,7 @@ class Assembler:
     def _margin(self) -> float:
         return max((source.margin for source in self._biases), default=0.0)
 
-    def _slice(self, stored: Stored) -> Match | None:
+    def _slice(self, stored: RoundedValues) -> Match | None:
         """A stretch of a longer vector, from anywhere in it."""
         longer = [source for source in self._biases if source.size > stored.size]
         if stored.chance(stored.spread()) * sum(source.size for source in longer) > COINCIDENCE:

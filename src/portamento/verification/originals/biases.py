@@ -8,10 +8,10 @@ import numpy as np
 
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT64
-from portamento.verification.originals.bounds import ARITHMETIC, Stored
+from portamento.verification.originals.bounds import ARITHMETIC, RoundedValues
 from portamento.verification.originals.gains import Scaled
 from portamento.verification.originals.lines import COINCIDENCE
-from portamento.verification.originals.match import Match, Source, joined
+from portamento.verification.originals.match import Match, WeightSource, joined
 from portamento.verification.originals.names import layer_and_role
 
 _SAMPLED = 12
@@ -19,7 +19,7 @@ _TRIED = 16
 
 
 @dataclass(frozen=True)
-class Fold:
+class BiasFold:
     scale: Array | float
     shift: Array | float
     names: tuple[str, ...]
@@ -27,30 +27,32 @@ class Fold:
     rank: int = 0
 
 
-def _of_norm(scale: Source) -> Fold:
+def _of_norm(scale: WeightSource) -> BiasFold:
     assert scale.shift is not None
-    return Fold(scale.read(), scale.shift.read(), scale.names, scale.shift.margin, scale.rank)
+    return BiasFold(scale.read(), scale.shift.read(), scale.names, scale.shift.margin, scale.rank)
 
 
 class Biases:
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._vectors: dict[int, list[tuple[Source, Array]]] = defaultdict(list)
+    def __init__(self, sources: Sequence[WeightSource]) -> None:
+        self._vectors: dict[int, list[tuple[WeightSource, Array]]] = defaultdict(list)
         for source in sources:
             if source.is_vector:
                 self._vectors[source.size].append((source, source.read()))
-        self._learnt: dict[int, list[Fold]] = defaultdict(list)
+        self._learnt: dict[int, list[BiasFold]] = defaultdict(list)
         self._tables: dict[int, list[_Table]] = {}
 
-    def learn(self, scaled: Scaled, gain: Array, source: Source | None, names: tuple[str, ...]) -> None:
+    def learn(self, scaled: Scaled, gain: Array, source: WeightSource | None, names: tuple[str, ...]) -> None:
         """From a weight that took in a gain: what that would do to a bias. `source` is the gain's, if it has one."""
         if scaled.axis is None:
             for length in {1, *scaled.shape}:
-                self._learnt[length].append(Fold(float(gain[0]), 0.0, names))
+                self._learnt[length].append(BiasFold(float(gain[0]), 0.0, names))
             if source and source.shift:  # a batch norm of one channel
                 extra = float(gain[0] / source.read()[0])
-                self._learnt[1].append(Fold(float(gain[0]), source.shift.read() * extra, names, source.shift.margin))
+                self._learnt[1].append(
+                    BiasFold(float(gain[0]), source.shift.read() * extra, names, source.shift.margin)
+                )
             return
-        self._learnt[gain.size].append(Fold(gain, 0.0, names))
+        self._learnt[gain.size].append(BiasFold(gain, 0.0, names))
         if source is None:
             return
         shifts = [source.shift] if source.shift else self._siblings(source)
@@ -60,7 +62,7 @@ class Biases:
         axes = list(range(weight.ndim))
         for shift in shifts:
             both = joined(names, shift.names)
-            self._learnt[gain.size].append(Fold(gain, shift.read() * extra, both, shift.margin))
+            self._learnt[gain.size].append(BiasFold(gain, shift.read() * extra, both, shift.margin))
             # If the gain came before the weight, the shift went through it: `x * gain + shift`, or `(x - mean) * gain`.
             for through in (shift.read() * extra, -shift.read() * gain):
                 for axis in set(axes) - {scaled.axis}:
@@ -68,22 +70,24 @@ class Biases:
                     matrix = weight.sum(others, FLOAT64)
                     added = matrix @ through if axis < scaled.axis else through @ matrix
                     margin = 4 * ARITHMETIC * float(np.abs(added).max())
-                    self._learnt[added.size].append(Fold(extra, added, joined(both, scaled.base.source.names), margin))
+                    self._learnt[added.size].append(
+                        BiasFold(extra, added, joined(both, scaled.base.source.names), margin)
+                    )
 
-    def _siblings(self, gain: Source) -> list[Source]:
+    def _siblings(self, gain: WeightSource) -> list[WeightSource]:
         layer = layer_and_role(gain.names[0])[0]
         others = (one for one, _ in self._vectors[gain.size] if one.names != gain.names and len(one.names) == 1)
         return [one for one in others if layer_and_role(one.names[0])[0] == layer][:4]
 
-    def find(self, stored: Stored, norms: Sequence[Source]) -> Match | None:
+    def find(self, stored: RoundedValues, norms: Sequence[WeightSource]) -> Match | None:
         """`norms` are the batch norms' vectors of this length."""
         size = stored.size
         if size not in self._tables:
             vectors = self._vectors[size]
             # No bias at all is a candidate too, so a port that lost its bias is restored without it.
-            sums = [Fold(1.0, values, source.names) for source, values in vectors]
-            products = [Fold(values, 0.0, source.names) for source, values in vectors]
-            groups = [Fold(1.0, 0.0, ()), *sums], [_of_norm(one) for one in norms if one.shift], sums + products
+            sums = [BiasFold(1.0, values, source.names) for source, values in vectors]
+            products = [BiasFold(values, 0.0, source.names) for source, values in vectors]
+            groups = [BiasFold(1.0, 0.0, ()), *sums], [_of_norm(one) for one in norms if one.shift], sums + products
             self._tables[size] = [_Table(folds, size) for folds in groups]
         biases, of_norms, of_any = self._tables[size]
         found = _fitting(stored, _Table(self._learnt[size], size), biases) or _fitting(stored, of_norms, biases)
@@ -97,7 +101,7 @@ class Biases:
 class _Table:
     """A few elements of each of many folds, as (fold, column)."""
 
-    def __init__(self, folds: Sequence[Fold], size: int) -> None:
+    def __init__(self, folds: Sequence[BiasFold], size: int) -> None:
         self.folds = folds
         self.columns = np.unique(np.linspace(0, size - 1, _SAMPLED).astype(int))
         self.scales, self.shifts = np.empty((2, len(folds), self.columns.size))
@@ -107,7 +111,7 @@ class _Table:
             self.shifts[row] = fold.shift[self.columns] if isinstance(fold.shift, np.ndarray) else fold.shift
 
 
-def _pairs(stored: Stored, table: _Table, biases: _Table) -> tuple[Array, Array]:
+def _pairs(stored: RoundedValues, table: _Table, biases: _Table) -> tuple[Array, Array]:
     """The folds and biases that fit at the first column. Each fold is solved for its bias, as pairs are too many."""
     order = np.argsort(biases.shifts[:, 0])
     offered, scales, shifts = biases.shifts[order, 0], table.scales[:, 0], table.shifts[:, 0]
@@ -119,7 +123,7 @@ def _pairs(stored: Stored, table: _Table, biases: _Table) -> tuple[Array, Array]
     return np.repeat(np.arange(counts.size), counts), order[places]
 
 
-def _fitting(stored: Stored, table: _Table, biases: _Table) -> Match | None:
+def _fitting(stored: RoundedValues, table: _Table, biases: _Table) -> Match | None:
     """Each of `biases` is the shift of a fold."""
     found = []
     with np.errstate(all="ignore"):

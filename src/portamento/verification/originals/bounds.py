@@ -25,7 +25,7 @@ def is_narrow(dtype: DType) -> bool:
 
 
 @dataclass(frozen=True)
-class Stored:
+class RoundedValues:
     """Rounded values, each with the least and the most that it can stand for. All three have one shape."""
 
     values: Array
@@ -40,11 +40,11 @@ class Stored:
     def size(self) -> int:
         return self.values.size
 
-    def __getitem__(self, index: Any) -> "Stored":
-        return Stored(self.values[index], self.low[index], self.high[index])
+    def __getitem__(self, index: Any) -> "RoundedValues":
+        return RoundedValues(self.values[index], self.low[index], self.high[index])
 
-    def reshape(self, *shape: int) -> "Stored":
-        return Stored(self.values.reshape(shape), self.low.reshape(shape), self.high.reshape(shape))
+    def reshape(self, *shape: int) -> "RoundedValues":
+        return RoundedValues(self.values.reshape(shape), self.low.reshape(shape), self.high.reshape(shape))
 
     def holds(self, exact: Array, leeway: Array | float = 0.0, margin: Array | float = 0.0) -> Array:
         """Which elements are within their bounds, give or take the share `leeway` and the amount `margin`."""
@@ -73,14 +73,14 @@ class Stored:
             gaps = np.abs(exact.reshape(self.shape) - self.values)
         return float(np.nansum(np.minimum(gaps, SATURATED[0]), dtype=FLOAT64))
 
-    def closed(self) -> "Stored":
+    def closed(self) -> "RoundedValues":
         """With each open end as far from the value as the other end is."""
         with np.errstate(invalid="ignore", over="ignore"):
             below, above = self.values - self.low, self.high - self.values
             half_step = np.nan_to_num(np.fmin(below, above), posinf=0.0)
             low = np.where(np.isfinite(below), self.low, self.values - half_step)
             high = np.where(np.isfinite(above), self.high, self.values + half_step)
-        return Stored(self.values, low, high)
+        return RoundedValues(self.values, low, high)
 
     def chance(self, spread: float) -> float:
         """Roughly how likely unrelated values of this standard deviation are to fit."""
@@ -97,7 +97,7 @@ class Stored:
 
 
 @cache
-def _grid(dtype: DType) -> Stored:
+def _grid(dtype: DType) -> RoundedValues:
     """Every value of a narrow float, by its bits."""
     with np.errstate(invalid="ignore", over="ignore"):
         values = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype).astype(FLOAT32)
@@ -115,20 +115,20 @@ def _grid(dtype: DType) -> Stored:
         low[np.isin(-values, SATURATED)] = -np.inf
         low[np.isin(values, _RAISED)] = np.finfo(FLOAT32).tiny
         high[np.isin(-values, _RAISED)] = -np.finfo(FLOAT32).tiny
-    return Stored(values, low.astype(FLOAT32), high.astype(FLOAT32))
+    return RoundedValues(values, low.astype(FLOAT32), high.astype(FLOAT32))
 
 
-def _looked_up(values: Array) -> Stored:
+def _looked_up(values: Array) -> RoundedValues:
     grid, bits = _grid(values.dtype), values.reshape(-1).view(f"u{values.dtype.itemsize}")
     found = [np.empty(values.size, FLOAT32) for _ in range(3)]
     for start in range(0, values.size, _STEP):
         places = bits[start : start + _STEP].astype(np.intp)
         for table, into in zip((grid.values, grid.low, grid.high), found, strict=True):
             table.take(places, out=into[start : start + _STEP], mode="wrap")  # the mode that checks nothing
-    return Stored(*found).reshape(*values.shape)
+    return RoundedValues(*found).reshape(*values.shape)
 
 
-def _without_idle_steps(stored: Stored) -> Stored:
+def _without_idle_steps(stored: RoundedValues) -> RoundedValues:
     """A quantiser gives a block of zeros any step, often 1. Taken at its word, that would let any lost weight fit."""
     zeros = stored.values == 0
     if not zeros.any():
@@ -142,10 +142,10 @@ def _without_idle_steps(stored: Stored) -> Stored:
     if not idle.any():
         return stored
     zeros[zeros.copy()] = idle
-    return Stored(stored.values, np.where(zeros, 0, stored.low), np.where(zeros, 0, stored.high))
+    return RoundedValues(stored.values, np.where(zeros, 0, stored.low), np.where(zeros, 0, stored.high))
 
 
-def _has_only_ends(stored: Stored) -> bool:
+def _has_only_ends(stored: RoundedValues) -> bool:
     """A quantised scalar is the end of its own grid. Nothing inside the grid then speaks for a candidate beyond it."""
     for some in (stored.reshape(-1)[:256], stored):
         if (np.isfinite(some.low) & np.isfinite(some.high) & (some.values != 0)).any():
@@ -154,17 +154,17 @@ def _has_only_ends(stored: Stored) -> bool:
     return not 2 <= distinct <= stored.size // 8  # a palette of one bit is all ends too, but they are shared
 
 
-def read_stored(tensor: Tensor) -> Stored:
+def read_stored(tensor: Tensor) -> RoundedValues:
     """With at least one axis."""
     values = np.atleast_1d(tensor.read())
     if isinstance(tensor, Rounded):
         low, high = (np.ascontiguousarray(np.broadcast_to(end, values.shape), FLOAT32) for end in tensor.bounds())
-        stored = Stored(values.astype(FLOAT32, copy=False), low, high)
+        stored = RoundedValues(values.astype(FLOAT32, copy=False), low, high)
         stored = stored if tensor.knows_its_groups else _without_idle_steps(stored)
         return stored.closed() if _has_only_ends(stored) else stored
     if is_narrow(values.dtype):
         return _looked_up(values)
-    return Stored(values, values, values)
+    return RoundedValues(values, values, values)
 
 
 def rounds_to(exact: Array, stored: Tensor, leeway: float = 0.0, margin: Array | float = 0.0) -> bool:

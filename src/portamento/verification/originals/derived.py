@@ -11,19 +11,19 @@ from portamento.tensors.dtypes import FLOAT32, FLOAT64
 from portamento.tensors.tensor import leeway
 from portamento.verification.matching.norms import EPSILONS
 from portamento.verification.originals.bounds import ARITHMETIC
-from portamento.verification.originals.match import Source, joined
-from portamento.verification.originals.names import Namesakes, layer_and_role, words
+from portamento.verification.originals.match import WeightSource, joined
+from portamento.verification.originals.names import LooseNames, layer_and_role, words
 
 _WEIGHT_NORM = {"g": "v", "original0": "original1"}
 _ROLES = {"mean": "mean", "var": "variance", "variance": "variance"}
 _ROLES |= {"weight": "gain", "scale": "gain", "gamma": "gain", "bias": "bias", "beta": "bias", "offset": "bias"}
 
 
-def _by_words(sources: Sequence[Source]) -> dict[tuple[str, ...], Source]:
+def _by_words(sources: Sequence[WeightSource]) -> dict[tuple[str, ...], WeightSource]:
     return {words(source.names[0]): source for source in sources}
 
 
-def folded_weight_norms(weights: Sequence[Source]) -> Iterator[Source]:
+def folded_weight_norms(weights: Sequence[WeightSource]) -> Iterator[WeightSource]:
     named = _by_words(weights)
     for parts, gain in named.items():
         if not parts or parts[-1] not in _WEIGHT_NORM:
@@ -43,10 +43,10 @@ def folded_weight_norms(weights: Sequence[Source]) -> Iterator[Source]:
             except ValueError:  # the names were a coincidence
                 continue
             spare = leeway(folded) + gain.leeway + direction.leeway
-            yield Source(joined(gain.names, direction.names), folded, spare)
+            yield WeightSource(joined(gain.names, direction.names), folded, spare)
 
 
-def unfolded_gains(weights: Sequence[Source]) -> Iterator[Source]:
+def unfolded_gains(weights: Sequence[WeightSource]) -> Iterator[WeightSource]:
     """The gain that a weight norm would start with, for each axis that it could keep."""
     for source in weights:
         if not source.is_vector:
@@ -54,10 +54,10 @@ def unfolded_gains(weights: Sequence[Source]) -> Iterator[Source]:
             axes = list(range(values.ndim))
             for axis in axes:
                 norms = np.sqrt(np.einsum(values, axes, values, axes, [axis], dtype=FLOAT64))
-                yield Source(source.names, Held(norms), source.leeway + values.size / norms.size * 2.0**-30)
+                yield WeightSource(source.names, Held(norms), source.leeway + values.size / norms.size * 2.0**-30)
 
 
-def summed_biases(weights: Sequence[Source]) -> Iterator[Source]:
+def summed_biases(weights: Sequence[WeightSource]) -> Iterator[WeightSource]:
     """A recurrent layer's two biases, which most runtimes keep as one."""
     named = _by_words(weights)
     for parts, source in named.items():
@@ -70,45 +70,45 @@ def summed_biases(weights: Sequence[Source]) -> Iterator[Source]:
             yield _sum(source.names, first, second)
 
 
-def _sum(names: tuple[str, ...], first: Array, second: Array, rank: int = 0) -> Source:
+def _sum(names: tuple[str, ...], first: Array, second: Array, rank: int = 0) -> WeightSource:
     with np.errstate(all="ignore"):
         largest = np.abs(first[np.isfinite(first)]).max(initial=0)
-        return Source(names, Held(first + second), margin=ARITHMETIC * float(largest), rank=rank)
+        return WeightSource(names, Held(first + second), margin=ARITHMETIC * float(largest), rank=rank)
 
 
-def thirds(weights: Sequence[Source]) -> Iterator[Source]:
+def thirds(weights: Sequence[WeightSource]) -> Iterator[WeightSource]:
     """Of what may be a fused query, key and value, whose parts a port can scale apart."""
     for source in weights:
         shape = source.shape
         if max(shape) % 3 == 0 and (source.is_vector or (len(shape) == 2 and max(shape) == 3 * min(shape))):
             for part in ops.split(ops.reshape(source.tensor, shape), shape.index(max(shape)), 3):
-                yield Source(source.names, part, source.leeway, rank=1)
+                yield WeightSource(source.names, part, source.leeway, rank=1)
 
 
-def functions(sources: Sequence[Source]) -> Iterator[Source]:
+def functions(sources: Sequence[WeightSource]) -> Iterator[WeightSource]:
     """Of vectors: a division made a product, a gain stored less one or as its logarithm."""
     rules: tuple[Callable[[Array], Array], ...] = (np.reciprocal, np.negative, np.exp, partial(np.add, 1))
     for source in sources:
         if source.is_vector and source.size > 1:
             for rule in rules:
-                yield Source(source.names, Computed(source.shape, FLOAT32, partial(_apply, rule, source)), rank=1)
+                yield WeightSource(source.names, Computed(source.shape, FLOAT32, partial(_apply, rule, source)), rank=1)
 
 
-def _apply(rule: Callable[[Array], Array], source: Source) -> Array:
+def _apply(rule: Callable[[Array], Array], source: WeightSource) -> Array:
     with np.errstate(all="ignore"):
         return rule(source.read())
 
 
-def batch_norms(weights: Sequence[Source], epsilons: Callable[[], Mapping[str, float]]) -> Iterator[Source]:
+def batch_norms(weights: Sequence[WeightSource], epsilons: Callable[[], Mapping[str, float]]) -> Iterator[WeightSource]:
     """Each one as a scale and a shift, with its gain and bias and without."""
-    layers: dict[tuple[str, ...], dict[str, Source]] = defaultdict(dict)
+    layers: dict[tuple[str, ...], dict[str, WeightSource]] = defaultdict(dict)
     for source in weights:
         layer, role = layer_and_role(source.names[0])
         if source.is_vector and role in _ROLES:
             layers[layer][_ROLES[role]] = source
     norms = {layer: roles for layer, roles in layers.items() if {"mean", "variance"} <= roles.keys()}
     known = epsilons() if norms else {}
-    paths = Namesakes(known)
+    paths = LooseNames(known)
     for layer, roles in norms.items():
         if len({source.size for source in roles.values()}) == 1:
             own = [known[path] for path in paths.of(".".join(layer))[:1] or [""] if path in known]
@@ -117,7 +117,7 @@ def batch_norms(weights: Sequence[Source], epsilons: Callable[[], Mapping[str, f
                 yield from _scales_and_shifts(roles, epsilon, rank)
 
 
-def _scales_and_shifts(roles: Mapping[str, Source], epsilon: float, rank: int) -> Iterator[Source]:
+def _scales_and_shifts(roles: Mapping[str, WeightSource], epsilon: float, rank: int) -> Iterator[WeightSource]:
     values = {role: source.read().astype(FLOAT64) for role, source in roles.items()}
     mean, variance = values["mean"], values["variance"] + epsilon
     if not (variance > 0).all():
@@ -128,7 +128,7 @@ def _scales_and_shifts(roles: Mapping[str, Source], epsilon: float, rank: int) -
     whole = (everything, values.get("gain", 1) / deviation, values.get("bias", np.zeros_like(mean)))
     for names, scale, bias in (whole, (statistics, 1 / deviation, np.zeros_like(mean))):
         shift = _sum(names, -mean * scale, bias, rank)
-        yield Source(names, Held(scale), rank=rank, shift=shift)
+        yield WeightSource(names, Held(scale), rank=rank, shift=shift)
         yield shift
     for other in (variance, deviation, mean / deviation):
-        yield Source(statistics, Held(other), rank=rank)
+        yield WeightSource(statistics, Held(other), rank=rank)

@@ -6,13 +6,13 @@ import numpy as np
 
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32
-from portamento.verification.originals.bounds import Stored
-from portamento.verification.originals.match import Match, Source
+from portamento.verification.originals.bounds import RoundedValues
+from portamento.verification.originals.match import Match, WeightSource
 
 _SHORTEST = 8  # samples
 
 
-def _windows(length: int, sources: Sequence[Source]) -> Iterator[tuple[tuple[str, ...], Array]]:
+def _windows(length: int, sources: Sequence[WeightSource]) -> Iterator[tuple[tuple[str, ...], Array]]:
     yield (), np.ones(length, FLOAT32)
     for source in sources:
         if source.is_vector and length // 4 <= source.size <= length:
@@ -20,7 +20,7 @@ def _windows(length: int, sources: Sequence[Source]) -> Iterator[tuple[tuple[str
             yield source.names, np.pad(source.read(), (before, length - source.size - before))
 
 
-def fourier_table(stored: Stored, sources: Sequence[Source]) -> Match | None:
+def fourier_table(stored: RoundedValues, sources: Sequence[WeightSource]) -> Match | None:
     """The cosines or the sines, as (bin, sample) or (sample, bin), times any window."""
     if len(stored.shape) != 2:
         return None
@@ -28,7 +28,7 @@ def fourier_table(stored: Stored, sources: Sequence[Source]) -> Match | None:
     if length < _SHORTEST or bins not in (length, length // 2 + 1):
         return None
     turned = stored.shape[0] > stored.shape[1]
-    table = Stored(stored.values.T, stored.low.T, stored.high.T) if turned else stored
+    table = RoundedValues(stored.values.T, stored.low.T, stored.high.T) if turned else stored
     first = 2 * np.pi * np.arange(length) / length
     # Bin 0 of the sines is zeros, and of the cosines it is the window: a cheap way to rule most matrices out.
     sines = not table.values[0].any()

@@ -7,7 +7,7 @@ import numpy as np
 
 from portamento.tensors import Array, Shape
 from portamento.tensors.dtypes import FLOAT32, FLOAT64
-from portamento.verification.originals.bounds import ARITHMETIC, Stored
+from portamento.verification.originals.bounds import ARITHMETIC, RoundedValues
 from portamento.verification.originals.layouts import Arranged, Layouts, sampled
 from portamento.verification.originals.lines import COINCIDENCE
 
@@ -23,7 +23,7 @@ class Scaled:
     shape: Shape
     axis: int | None
     """Along which the gain varies."""
-    gain: Stored
+    gain: RoundedValues
 
     def times(self, gain: Array) -> Callable[[], Array]:
         base, shape = self.base, self.shape
@@ -31,7 +31,7 @@ class Scaled:
         return lambda: base.read().reshape(shape) * spread
 
 
-def _gains(stored: Stored, base: Array, over: tuple[int, ...], leeway: Array | float) -> Stored:
+def _gains(stored: RoundedValues, base: Array, over: tuple[int, ...], leeway: Array | float) -> RoundedValues:
     """The gains that would make `base` fit, each shared over the axes `over`. None does where `low` passes `high`."""
     with np.errstate(all="ignore"):
         low, high = stored.low / base, stored.high / base
@@ -45,10 +45,10 @@ def _gains(stored: Stored, base: Array, over: tuple[int, ...], leeway: Array | f
         low, high = low * (1 - np.sign(low) * spare), high * (1 + np.sign(high) * spare)
         fitted = (stored.values * base).sum(over, FLOAT64) / np.square(base).sum(over, FLOAT64)
         middle = np.where(np.isfinite(low + high), (low + high) / 2, np.clip(np.nan_to_num(fitted), low, high))
-    return Stored(*(np.atleast_1d(part).astype(FLOAT32) for part in (middle, low, high)))
+    return RoundedValues(*(np.atleast_1d(part).astype(FLOAT32) for part in (middle, low, high)))
 
 
-def _likely(stored: Stored, layouts: Layouts, axis: int | None) -> Iterator[Arranged]:
+def _likely(stored: RoundedValues, layouts: Layouts, axis: int | None) -> Iterator[Arranged]:
     """By their samples, the best first."""
     samples = layouts.samples(stored.shape)
     probe = stored.reshape(-1)[sampled(stored.shape)]
@@ -65,7 +65,7 @@ def _likely(stored: Stored, layouts: Layouts, axis: int | None) -> Iterator[Arra
     return (samples.candidates[n] for n in passed[order][:_TRIED])
 
 
-def scalings(stored: Stored, layouts: Layouts) -> Iterator[Scaled]:
+def scalings(stored: RoundedValues, layouts: Layouts) -> Iterator[Scaled]:
     """One gain for all is tried first."""
     count = len(layouts.samples(stored.shape).candidates)
     axes = range(len(stored.shape))

@@ -10,8 +10,8 @@ import numpy as np
 
 from portamento.tensors import Array, Shape
 from portamento.tensors.dtypes import FLOAT32
-from portamento.verification.originals.bounds import Stored
-from portamento.verification.originals.match import Match, Source
+from portamento.verification.originals.bounds import RoundedValues
+from portamento.verification.originals.match import Match, WeightSource
 
 _SLICES = 8  # sampled along each axis,
 _PER_SLICE = 8  # with so many elements of each
@@ -25,7 +25,7 @@ _FAR_STEPS = 3
 
 @dataclass(frozen=True)
 class Arranged:
-    source: Source
+    source: WeightSource
     axes: tuple[int, ...]
     flipped: tuple[int, ...] = ()
 
@@ -36,7 +36,7 @@ class Arranged:
         return self.view(self.source.read())
 
 
-def _arrangements(source: Source) -> Iterator[Arranged]:
+def _arrangements(source: WeightSource) -> Iterator[Arranged]:
     axes = tuple(range(len(source.shape)))
     # A transposed conv's kernel may be mirrored. Its own axes are the first or the last, by framework.
     kernel = max(len(axes) - 2, 1)
@@ -68,14 +68,14 @@ class Samples:
 
 
 class Layouts:
-    def __init__(self, sources: Iterable[Source], used: Collection[str] = ()) -> None:
-        self._by_size: dict[int, list[Source]] = defaultdict(list)
+    def __init__(self, sources: Iterable[WeightSource], used: Collection[str] = ()) -> None:
+        self._by_size: dict[int, list[WeightSource]] = defaultdict(list)
         for source in sources:
             self._by_size[source.size].append(source)
         self._used = used
         self._samples: dict[Shape, Samples] = {}
 
-    def of_size(self, size: int) -> list[Source]:
+    def of_size(self, size: int) -> list[WeightSource]:
         return self._by_size.get(size, [])
 
     def samples(self, shape: Shape) -> Samples:
@@ -96,7 +96,7 @@ class Layouts:
             )
         return self._samples[shape]
 
-    def nearest(self, stored: Stored) -> Arranged | None:
+    def nearest(self, stored: RoundedValues) -> Arranged | None:
         samples = self.samples(stored.shape)
         probe = stored.reshape(-1)[sampled(stored.shape)]
         passed = np.flatnonzero(probe.holds(samples.values, samples.leeways, samples.margins).all((1, 2, 3)))
@@ -117,11 +117,11 @@ class Layouts:
                     break
         return samples.candidates[order[min(fitting)[2]][3]] if fitting else None
 
-    def find(self, stored: Stored) -> Match | None:
+    def find(self, stored: RoundedValues) -> Match | None:
         found = self.nearest(stored)
         return Match(found.read, found.source.names) if found else None
 
-    def all_but_a_few(self, stored: Stored) -> Match | None:
+    def all_but_a_few(self, stored: RoundedValues) -> Match | None:
         """An original of all but a few values, which are too far off for any quantiser. They stay as they are."""
         samples = self.samples(stored.shape)
         if not samples.candidates or stored.size < _LEAST_VALUES:
@@ -141,5 +141,5 @@ class Layouts:
         # It has no sources, since it isn't that weight.
         return None if pruned or far.mean() < 0.5 else Match.of(np.where(inside, values, stored.values), ())
 
-    def _is_used(self, source: Source) -> bool:
+    def _is_used(self, source: WeightSource) -> bool:
         return all(name in self._used for name in source.names)

@@ -12,8 +12,8 @@ import numpy as np
 
 from portamento.tensors import Array, Shape
 from portamento.tensors.dtypes import FLOAT32, FLOAT64
-from portamento.verification.originals.bounds import ARITHMETIC, MASK, Stored
-from portamento.verification.originals.match import Source
+from portamento.verification.originals.bounds import ARITHMETIC, MASK, RoundedValues
+from portamento.verification.originals.match import WeightSource
 
 View = Callable[[Array], Array]
 """Gives a tensor as (line, width)."""
@@ -46,10 +46,10 @@ def views(shape: Shape) -> Iterator[tuple[int, View]]:
 
 
 @dataclass(frozen=True)
-class Run:
+class LineRun:
     """The stored lines `into` are the lines `taken`, of the `count` that a source has."""
 
-    source: Source
+    source: WeightSource
     view: View
     count: int
     into: Array
@@ -59,7 +59,7 @@ class Run:
 class Index:
     """A sample of every line of one width."""
 
-    def __init__(self, width: int, viewed: Sequence[tuple[Source, View]]) -> None:
+    def __init__(self, width: int, viewed: Sequence[tuple[WeightSource, View]]) -> None:
         self._viewed = viewed
         self._columns = np.unique(np.linspace(0, width - 1, _SAMPLED).astype(int))
         samples = [view(source.read())[:, self._columns].T for source, view in viewed]
@@ -71,7 +71,7 @@ class Index:
         self._leeway = max((source.leeway for source, _ in viewed), default=0.0)
         self._margin = max((source.margin for source, _ in viewed), default=0.0)
 
-    def cover(self, lines: Stored) -> tuple[list[Run], float]:
+    def cover(self, lines: RoundedValues) -> tuple[list[LineRun], float]:
         """Where the lines come from, and the share that come from nowhere. Lines of zeros need no source."""
         if not self._viewed:
             return [], 1.0
@@ -79,7 +79,7 @@ class Index:
         worth_probing = np.asarray(lines.values.any(axis=1))
         blank = ~worth_probing
         spread = lines.spread()
-        runs: list[Run] = []
+        runs: list[LineRun] = []
         misses = 0
         while misses < _MISSES and len(runs) < _MOST_RUNS and (left := np.flatnonzero(pending & worth_probing)).size:
             # The first, the last, and then wherever is furthest from those that were tried.
@@ -95,7 +95,7 @@ class Index:
                 pending[run.into] = False
         return runs, float((pending & ~blank).mean())
 
-    def _candidates(self, line: Stored) -> Array:
+    def _candidates(self, line: RoundedValues) -> Array:
         """The lines whose samples fit, the nearest first."""
         sample = line[self._columns]
         key = sample[self._key]
@@ -112,7 +112,7 @@ class Index:
         gaps = np.abs(_tame(self._samples[:, found].T) - _tame(sample.values)).sum(axis=1)
         return np.asarray(found[np.argsort(gaps, kind="stable")])
 
-    def _run_through(self, probe: int, candidates: Array, lines: Stored, pending: Array) -> Run | None:
+    def _run_through(self, probe: int, candidates: Array, lines: RoundedValues, pending: Array) -> LineRun | None:
         owners = np.searchsorted(self._starts, candidates, side="right") - 1
         for owner in list(dict.fromkeys(owners.tolist()))[:_MISSES]:
             source, view = self._viewed[owner]
@@ -131,10 +131,10 @@ class Index:
                 found[some] = self._fitting(lines, pending[some], source, own, taken[some])
                 if not found[some].any():
                     break
-            return Run(source, view, len(own), pending[found], taken[found])
+            return LineRun(source, view, len(own), pending[found], taken[found])
         return None
 
-    def _fitting(self, lines: Stored, into: Array, source: Source, own: Array, taken: Array) -> Array:
+    def _fitting(self, lines: RoundedValues, into: Array, source: WeightSource, own: Array, taken: Array) -> Array:
         """Which of these pairs of lines fit."""
         sampled = lines[np.ix_(into, self._columns)]
         offered = own[np.ix_(taken, self._columns)]
@@ -144,7 +144,7 @@ class Index:
             fitting[some] = lines[into[some]].holds(own[taken[some]], source.leeway, source.margin).all(axis=1)
         return fitting
 
-    def _nearest(self, lines: Stored, into: Array, own: Array) -> Array:
+    def _nearest(self, lines: RoundedValues, into: Array, own: Array) -> Array:
         # More columns than the index has, since on a coarse grid a few leave many lines about as near.
         columns = np.arange(0, own.shape[1], own.shape[1] // (4 * _SAMPLED) | 1)
         wanted, offered = _tame(lines.values[np.ix_(into, columns)]), _tame(own[:, columns])

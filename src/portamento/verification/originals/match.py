@@ -14,7 +14,7 @@ def squeezed(shape: Shape) -> Shape:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class WeightSource:
     """One of the reference's tensors, or something that converters work out from a few of them."""
 
     names: tuple[str, ...]
@@ -25,7 +25,7 @@ class Source:
     """The same as an amount, for a sum whose terms may cancel."""
     rank: int = 0
     """Of two that fit, the lower rank is taken even if it isn't the nearer: the reference's own epsilon is 0."""
-    shift: "Source | None" = None
+    shift: "WeightSource | None" = None
     """What is added after this is multiplied by, if it is a batch norm's scale."""
 
     @property

@@ -3,14 +3,14 @@
 import numpy as np
 
 from portamento.tensors import Array, Tensor
-from portamento.verification.originals.bounds import Stored, read_stored
-from portamento.verification.originals.match import ESTIMATE, Match, Source
+from portamento.verification.originals.bounds import RoundedValues, read_stored
+from portamento.verification.originals.match import ESTIMATE, Match, WeightSource
 
 _NEAR = 0.5  # of a weight's size. An unrelated one is 1.4 away.
 _ALONG = 0.5  # the cosine between a weight and its change
 
 
-def is_moved(stored: Stored, source: Source) -> bool:
+def is_moved(stored: RoundedValues, source: WeightSource) -> bool:
     """Not if it is a multiple of the source, which a search can find."""
     wanted = source.read().reshape(stored.shape)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -19,7 +19,7 @@ def is_moved(stored: Stored, source: Source) -> bool:
         return bool(distance < _NEAR * size and abs(np.vdot(change, wanted)) <= _ALONG * distance * size)
 
 
-def nearest_to(source: Source, rounded: Tensor) -> Match:
+def nearest_to(source: WeightSource, rounded: Tensor) -> Match:
     """If the source is itself rounded, and the two can have one original, this is such an original."""
 
     def compute() -> Array:

@@ -17,7 +17,7 @@ def words(name: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\W_]+", plain_name(name)))
 
 
-class Namesakes:
+class LooseNames:
     """Names that are the same but for their separators and a wrapper's prefix."""
 
     def __init__(self, names: Iterable[str]) -> None:

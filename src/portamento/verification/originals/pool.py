@@ -12,11 +12,11 @@ from portamento.tensors.dtypes import FLOAT32
 from portamento.verification.originals import derived
 from portamento.verification.originals.assembled import Assembler
 from portamento.verification.originals.biases import Biases
-from portamento.verification.originals.bounds import Stored
+from portamento.verification.originals.bounds import RoundedValues
 from portamento.verification.originals.fourier import fourier_table
 from portamento.verification.originals.gains import Scaled, scalings
 from portamento.verification.originals.layouts import Layouts
-from portamento.verification.originals.match import ESTIMATE, Match, Source, best, joined, squeezed
+from portamento.verification.originals.match import ESTIMATE, Match, WeightSource, best, joined, squeezed
 from portamento.verification.originals.scalars import Scalars
 
 _MOST_GROUPS = 32
@@ -32,7 +32,7 @@ def _by_input(groups: int, shape: Shape, compute: Callable[[], Array]) -> Array:
     return compute().reshape(groups, shape[1], shape[0] // groups, -1).swapaxes(1, 2).reshape(shape)
 
 
-def _viewed(source: Source, view: Callable[[Array], Array], shape: Shape) -> Source:
+def _viewed(source: WeightSource, view: Callable[[Array], Array], shape: Shape) -> WeightSource:
     return replace(source, tensor=Computed(shape, FLOAT32, lambda: view(source.read())))
 
 
@@ -41,7 +41,7 @@ class Pool:
 
     def __init__(
         self,
-        tensors: Sequence[Source],
+        tensors: Sequence[WeightSource],
         scalars: Scalars,
         epsilons: Callable[[], Mapping[str, float]],
         used: Collection[str],
@@ -76,12 +76,12 @@ class Pool:
     def _unfolded(self) -> Layouts:
         return Layouts(derived.unfolded_gains(self._tensors))
 
-    def rearranged(self, stored: Stored, reread: Callable[[], Array]) -> Iterator[Match | None]:
+    def rearranged(self, stored: RoundedValues, reread: Callable[[], Array]) -> Iterator[Match | None]:
         """With no arithmetic but a weight norm's."""
         yield self.whole.find(stored)
         yield self._assembler.find(stored, reread)
 
-    def computed(self, stored: Stored) -> Iterator[Match | None]:
+    def computed(self, stored: RoundedValues) -> Iterator[Match | None]:
         yield from self._folded(stored)
         for axis, lengths in self._splits(stored.shape):
             yield self._in_parts(stored, axis, lengths)
@@ -92,21 +92,21 @@ class Pool:
             yield from self._in_groups(stored)
             yield fourier_table(stored, self._tensors)
 
-    def of_one_channel(self, stored: Stored) -> Match | None:
+    def of_one_channel(self, stored: RoundedValues) -> Match | None:
         """A single number would fit too much else. Only what a batch norm of one channel makes is tried."""
         return best(self._from_norms(stored)) if self._norms.of_size(1) else None
 
-    def _from_norms(self, stored: Stored) -> Iterator[Match | None]:
+    def _from_norms(self, stored: RoundedValues) -> Iterator[Match | None]:
         yield self._biases.find(stored, self._norms.of_size(stored.size))
         yield self._norms.find(stored)
 
-    def _folded(self, stored: Stored) -> Iterator[Match | None]:
+    def _folded(self, stored: RoundedValues) -> Iterator[Match | None]:
         if len(stored.shape) == 1:
             yield from self._from_norms(stored)
         for layouts in (self.whole, self._thirds):
             yield from (self._with_gain(stored, scaled) for scaled in scalings(stored, layouts))
 
-    def _with_gain(self, stored: Stored, scaled: Scaled) -> Match | None:
+    def _with_gain(self, stored: RoundedValues, scaled: Scaled) -> Match | None:
         gain, source, sure = self._gain(scaled)
         names = source.names if source else ()
         compute = scaled.times(gain)
@@ -117,7 +117,7 @@ class Pool:
             self._biases.learn(scaled, gain, source, names)
         return Match(compute, joined(scaled.base.source.names, names), 0.0 if sure else ESTIMATE)
 
-    def _gain(self, scaled: Scaled) -> tuple[Array, Source | None, bool]:
+    def _gain(self, scaled: Scaled) -> tuple[Array, WeightSource | None, bool]:
         """Its values, what it is made from, and whether it is more than a fit."""
         for layouts in (self.whole, self._norms, self._functions):
             if found := layouts.nearest(scaled.gain):
@@ -131,25 +131,25 @@ class Pool:
                     return twice.times(np.array([number]))(), twice.base.source, True
         return scaled.gain.values, None, False
 
-    def _number(self, gain: Stored) -> tuple[Array, Source | None, bool]:
+    def _number(self, gain: RoundedValues) -> tuple[Array, WeightSource | None, bool]:
         """Or one that came after a batch norm of one channel."""
         number, sure = self._scalars.meant(gain)
         for scale in () if sure else self._norms.of_size(1):
             if scale.shift and not scale.rank and (factor := scale.read()).all():
                 ends = np.sort([gain.low / factor, gain.high / factor], axis=0)
-                rest, known = self._scalars.meant(Stored(gain.values / factor, *ends))
+                rest, known = self._scalars.meant(RoundedValues(gain.values / factor, *ends))
                 if known:
                     return factor * rest, scale, True
         return np.array([number]), None, sure
 
-    def _in_groups(self, stored: Stored) -> Iterator[Match | None]:
+    def _in_groups(self, stored: RoundedValues) -> Iterator[Match | None]:
         """A batch norm in a grouped transposed conv, whose output channels are spread over two axes."""
         shape = stored.shape
         alike = [source for source in self.whole.of_size(stored.size) if source.shape == shape]
         for groups in range(2, min(shape[0], _MOST_GROUPS + 1)):
             if alike and shape[0] % groups == 0 and self._norms.of_size(groups * shape[1]):
                 rows = partial(_by_output, groups)
-                turned = Stored(rows(stored.values), rows(stored.low), rows(stored.high))
+                turned = RoundedValues(rows(stored.values), rows(stored.low), rows(stored.high))
                 layouts = Layouts(_viewed(one, rows, turned.shape) for one in alike)
                 for scaled in scalings(turned, layouts):
                     if match := self._with_gain(turned, scaled):
@@ -171,12 +171,12 @@ class Pool:
                 if all(tuple(sorted(part)) in self._shapes for part in parts):
                     yield axis, lengths
 
-    def _in_parts(self, stored: Stored, axis: int, lengths: list[int]) -> Match | None:
+    def _in_parts(self, stored: RoundedValues, axis: int, lengths: list[int]) -> Match | None:
         """Each part may have a gain of its own, as a query has."""
         parts: list[tuple[Shape, Match]] = []
         for stop, length in zip(accumulate(lengths), lengths, strict=True):
             part = stored[(slice(None),) * axis + (slice(stop - length, stop),)]
-            part = Stored(*map(np.ascontiguousarray, (part.values, part.low, part.high)))
+            part = RoundedValues(*map(np.ascontiguousarray, (part.values, part.low, part.high)))
             if part.values.any():
                 found = self.whole.find(part) or self._thirds.find(part) or best(self._folded(part))
             else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from portamento.tensors import Array
 from portamento.tensors.dtypes import FLOAT32, FLOAT64, DType, ulp
-from portamento.verification.originals.bounds import ARITHMETIC, MASK, SATURATED, Stored, is_narrow
+from portamento.verification.originals.bounds import ARITHMETIC, MASK, SATURATED, RoundedValues, is_narrow
 from portamento.verification.originals.match import ESTIMATE, Match
 
 FEW = 4
@@ -79,7 +79,7 @@ class Scalars:
         yield np.concatenate([seen**2, np.abs(1 - seen), (np.arange(17.0, 257) ** _ROOTS).ravel()])
         yield _decimals(size, 3)
 
-    def meant(self, stored: Stored, plain: bool = False) -> tuple[float, bool]:
+    def meant(self, stored: RoundedValues, plain: bool = False) -> tuple[float, bool]:
         """The number, and whether it is beyond doubt. `stored` has one element."""
         value = float(stored.values[0])
         if plain and (value % 1 == 0 or math.frexp(abs(value))[0] == 0.5) and abs(value) < min(SATURATED):
@@ -109,7 +109,7 @@ class Scalars:
                 return number, alone and tried * width / abs(value) < _LIKELY
         return value, width < 2 * ARITHMETIC * abs(value)
 
-    def find(self, stored: Stored, dtype: DType) -> Match | None:
+    def find(self, stored: RoundedValues, dtype: DType) -> Match | None:
         flat = stored.reshape(-1)
         places = few_values(flat.values)
         if places is None:

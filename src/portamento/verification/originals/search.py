@@ -9,11 +9,11 @@ import numpy as np
 from portamento.tensors import Array, Computed, Rounded, Tensor, Tensors
 from portamento.tensors.dtypes import FLOAT32, is_float, ulp
 from portamento.tensors.tensor import leeway, margin
-from portamento.verification.originals.bounds import MASK, Stored, is_narrow, read_stored
+from portamento.verification.originals.bounds import MASK, RoundedValues, is_narrow, read_stored
 from portamento.verification.originals.layouts import Layouts
-from portamento.verification.originals.match import Match, Source, best, squeezed
+from portamento.verification.originals.match import Match, WeightSource, best, squeezed
 from portamento.verification.originals.moved import is_moved, nearest_to
-from portamento.verification.originals.names import Namesakes
+from portamento.verification.originals.names import LooseNames
 from portamento.verification.originals.pool import Pool
 from portamento.verification.originals.scalars import Scalars, few_values, is_plain
 
@@ -86,7 +86,7 @@ def _widened(tensor: Tensor) -> Array:
     return tensor.read().astype(FLOAT32, copy=False)
 
 
-def _is_clipped(stored: Stored, match: Match) -> bool:
+def _is_clipped(stored: RoundedValues, match: Match) -> bool:
     """Whether an original is more than twice as far out as the grid goes. A palette's tails seldom are."""
     ends = np.isinf(stored.low) != np.isinf(stored.high)
     if not ends.any():
@@ -110,17 +110,17 @@ class _Search:
         self._weights = {name: self._source((name,), one) for name, one in reference.items() if _has_floats(one)}
         self._constants = constants
         self._epsilons = epsilons
-        self._namesakes = Namesakes(self._weights)
+        self._namesakes = LooseNames(self._weights)
         self._scalars = Scalars(self._observed, (n for source in self._weights.values() for n in source.shape))
         self.used: set[str] = set()
 
-    def _source(self, names: tuple[str, ...], tensor: Tensor) -> Source:
+    def _source(self, names: tuple[str, ...], tensor: Tensor) -> WeightSource:
         # A reference that was rounded to another grid is itself only that near to what both were rounded from.
         apart = is_narrow(tensor.dtype) and tensor.dtype not in self._port_dtypes and not isinstance(tensor, Rounded)
         finer = (
             all(ulp(tensor.dtype) < ulp(dtype) for dtype in self._port_dtypes if is_narrow(dtype)) if apart else False
         )
-        return Source(names, tensor, ulp(tensor.dtype) / 2 if finer else leeway(tensor))
+        return WeightSource(names, tensor, ulp(tensor.dtype) / 2 if finer else leeway(tensor))
 
     @cached_property
     def _of_weights(self) -> Pool:
@@ -140,7 +140,9 @@ class _Search:
                 if (places := few_values(values)) is not None:
                     yield from values[places].astype(float).tolist()
 
-    def attempts(self, name: str, tensor: Tensor, stored: Stored, wanted: Tensor | None) -> Iterator[Match | None]:
+    def attempts(
+        self, name: str, tensor: Tensor, stored: RoundedValues, wanted: Tensor | None
+    ) -> Iterator[Match | None]:
         if wanted is not None and wanted.size == tensor.size:
             source = self._source(tuple(self._namesakes.of(name)[:1]), wanted)
             yield _as_it_is(tensor, stored, source)
@@ -172,7 +174,7 @@ class _Search:
         yield from map(_nameless, self._of_constants.computed(stored))
         yield self._of_weights.whole.all_but_a_few(stored)
 
-    def _scalar(self, tensor: Tensor, stored: Stored, plain: bool) -> Iterator[Match | None]:
+    def _scalar(self, tensor: Tensor, stored: RoundedValues, plain: bool) -> Iterator[Match | None]:
         weight = self._of_weights.whole.find(stored)
         # A weight that is accounted for is less likely than one of the model's other numbers.
         if weight and not self.used.issuperset(weight.sources):
@@ -187,7 +189,7 @@ def _has_floats(tensor: Tensor) -> bool:
     return is_float(tensor.dtype) and tensor.size > 0
 
 
-def _as_it_is(tensor: Tensor, stored: Stored, source: Source) -> Match | None:
+def _as_it_is(tensor: Tensor, stored: RoundedValues, source: WeightSource) -> Match | None:
     fits = stored.fits(source.read(), source.leeway, margin(source.tensor, tensor))
     return Match(source.read, source.names) if fits else None
 

@@ -10,7 +10,7 @@ from portamento.speech.audio import BUNDLED, Clip, around_the_peak
 from portamento.speech.calibration import spread
 from portamento.verification.probe.arrays import GIVEN, from_inputs
 from portamento.verification.probe.extent import extent_of, lengths_that_fit
-from portamento.verification.probe.recordings import Piece, pieces
+from portamento.verification.probe.recordings import ClipWindow, pieces
 from portamento.verification.probe.waveforms import Feed
 from portamento.verification.timing import is_constant
 
@@ -25,11 +25,13 @@ class Fed:
     notes: list[str]
 
 
-def _windows(clip: Clip, size: int) -> list[Piece]:
+def _windows(clip: Clip, size: int) -> list[ClipWindow]:
     """Windows that cover it, the loudest first. The last one ends where the clip does."""
     if clip.samples.size <= size:
         name = clip.name if clip.samples.size == size else f"{clip.name}, repeated"
-        return [Piece(Clip(name, around_the_peak(clip.samples, size) if clip.samples.size < size else clip.samples))]
+        return [
+            ClipWindow(Clip(name, around_the_peak(clip.samples, size) if clip.samples.size < size else clip.samples))
+        ]
     starts = [min(start, clip.samples.size - size) for start in range(0, clip.samples.size, size)]
     loudest = starts[int(np.abs(clip.samples).argmax()) // size]
     others = spread(
@@ -37,12 +39,12 @@ def _windows(clip: Clip, size: int) -> list[Piece]:
         (_BUNDLED_WINDOWS if clip.name == BUNDLED else MOST_WINDOWS) - 1,
     )
     return [
-        Piece(Clip(f"{clip.name}, from sample {start:,}", clip.samples[start : start + size]), clip.name)
+        ClipWindow(Clip(f"{clip.name}, from sample {start:,}", clip.samples[start : start + size]), clip.name)
         for start in (loudest, *others)
     ]
 
 
-def _pieces(clips: Sequence[Clip], feed: Feed, sample_rate: int) -> Iterator[Piece]:
+def _pieces(clips: Sequence[Clip], feed: Feed, sample_rate: int) -> Iterator[ClipWindow]:
     names = [clip.name for clip in clips]
     for number, clip in enumerate(clips, 1):
         if names.count(clip.name) > 1:
@@ -83,7 +85,7 @@ def from_recordings(
     return Fed([*varied[:place], *others, *varied[place:]], list(_notes(clips, feed)))
 
 
-def _named(case: Case, piece: Piece) -> Case:
+def _named(case: Case, piece: ClipWindow) -> Case:
     name = piece.clip.name
     if case.excerpt_of == GIVEN:
         return replace(case, name=case.name.replace(GIVEN, name), excerpt_of=name)

@@ -14,7 +14,7 @@ from portamento.tensors import Array
 from portamento.verification.probe import trying
 from portamento.verification.probe.arrays import PADDED
 from portamento.verification.probe.extent import Extent, as_excerpt, extent_of, lengths_that_fit
-from portamento.verification.probe.recordings import ALWAYS_WHOLE_SECONDS, Piece, pieces
+from portamento.verification.probe.recordings import ALWAYS_WHOLE_SECONDS, ClipWindow, pieces
 from portamento.verification.timing import is_constant, shorter
 
 # One value for every model, so that traces made apart have the same inputs.
@@ -128,7 +128,7 @@ def _given(clips: Sequence[Clip], feed: Feed, rate: int, sizes: _Sizes, whole: b
         named = replace(clip, name=f"{clip.name} ({number})") if clip.name in names else clip
         names.add(named.name)
         short = whole or clip.samples.size <= ALWAYS_WHOLE_SECONDS * rate
-        for piece in [Piece(named)] if short else pieces(named, rate, sizes.most_kept):
+        for piece in [ClipWindow(named)] if short else pieces(named, rate, sizes.most_kept):
             name, samples, text = piece.clip.name, piece.clip.samples, piece.clip.text
             case = Case(name, feed([samples], [text]), text=text, length=samples.size, window_of=piece.window_of)
             given.append((replace(case, outputs_only=sizes.is_large(samples.size)), piece.clip))

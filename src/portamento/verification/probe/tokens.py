@@ -10,7 +10,7 @@ from portamento.model import VARIATIONS, Arrays, Case, Decoder, Runner, Variatio
 from portamento.speech.audio import Clip
 from portamento.tensors import Array
 from portamento.verification.probe import trying
-from portamento.verification.probe.recordings import Piece, windows
+from portamento.verification.probe.recordings import ClipWindow, windows
 from portamento.verification.probe.speech import other_speech
 from portamento.verification.timing import is_constant
 
@@ -22,9 +22,9 @@ _LARGE_WEIGHTS = 500_000_000
 _TWO_WINDOWS: tuple[Variation, ...] = ("batch", "repeat")
 
 
-def pieces_for(decoder: Decoder, clips: Sequence[Clip]) -> list[Piece]:
+def pieces_for(decoder: Decoder, clips: Sequence[Clip]) -> list[ClipWindow]:
     """Each is at most one window. The first has a signal."""
-    found: list[Piece] = []
+    found: list[ClipWindow] = []
     for number, clip in enumerate(clips, 1):
         named = replace(clip, name=f"{clip.name} ({number})") if len(clips) > 1 else clip
         found += windows(named, decoder.sample_rate, decoder.window_samples)

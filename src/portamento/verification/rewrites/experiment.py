@@ -12,7 +12,7 @@ from portamento.model import CannotRun
 from portamento.model.tape import Call, Edit, Edits, Step
 from portamento.tensors import Array
 from portamento.tensors.size import numeric, size_of
-from portamento.verification.operations.branch import MOVES, Branch, Site
+from portamento.verification.operations.branch import MOVES, CallSite, TapeBranch
 from portamento.verification.suspect import Suspect
 
 NOTHING = "nothing"
@@ -58,7 +58,7 @@ class Experiment:
         branch, self.other = (parting.port, parting.reference) if on_port else (parting.reference, parting.port)
         if branch is None or branch.tape.replay is None:
             raise CannotRun("its operations can't be replayed")
-        self.branch: Branch = branch
+        self.branch: TapeBranch = branch
         self._replay = branch.tape.replay
         view = suspect.views[-1]
         self._wanted = view.reference if on_port else view.port
@@ -72,7 +72,7 @@ class Experiment:
         branch = self.branch
         read = [key for index in branch.unequal for key in branch.steps[index].reads]
         moves = branch.upstream([*read, branch.end], lambda key: branch.made_by(key) in MOVES)
-        by_site: dict[Site, int] = {}
+        by_site: dict[CallSite, int] = {}
         for index in sorted({*branch.unequal[: 8 * _MOST_SITES], *moves}):
             if not branch.steps[index].sealed:
                 by_site.setdefault(branch.sites[index], index)

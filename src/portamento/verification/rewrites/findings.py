@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 from portamento.model import CannotRun
 from portamento.model.tape import Edits
-from portamento.verification.operations.equals import Pool
+from portamento.verification.operations.equals import ValuePool
 from portamento.verification.pairing import Pair
 from portamento.verification.rewrites import IN_A_ROW, Rewrites
 from portamento.verification.rewrites.experiment import Experiment, Rewrite
@@ -58,12 +58,12 @@ class _Partial(Experiment):
     """An edit succeeds if it gives one of the values that only the other model had."""
 
     @cached_property
-    def _lacked(self) -> Pool:
+    def _lacked(self) -> ValuePool:
         other = self.other
         assert other is not None
         keys = [key for index in other.unequal for key in other.steps[index].writes if key in other.tape.values]
         lacked = {key: other.tape.values[key] for key in keys if key in other.varying and not other.has_equal(key)}
-        return Pool(lacked, self.suspect.parting.share)
+        return ValuePool(lacked, self.suspect.parting.share)
 
     def succeeds(self, edits: Callable[[Experiment], Edits]) -> bool:
         branch = self.branch

@@ -8,7 +8,7 @@ import numpy as np
 
 from portamento.model.tape import Call, Edits
 from portamento.tensors import Array
-from portamento.verification.operations.branch import MOVES, Branch, Site
+from portamento.verification.operations.branch import MOVES, CallSite, TapeBranch
 from portamento.verification.rewrites.arguments import ACTIVATIONS
 from portamento.verification.rewrites.experiment import Experiment, Rewrite, given_as
 
@@ -26,7 +26,7 @@ def _neighbours_gate(call: Call) -> Any:
     return call(input=values.take(order, axis))
 
 
-def _entrances(branch: Branch, product: int) -> list[tuple[int, str, int]]:
+def _entrances(branch: TapeBranch, product: int) -> list[tuple[int, str, int]]:
     """For each factor of a product: the step and the argument by which its half comes in, and that half's key."""
     found = []
     for argument, key in zip(("input", "other"), branch.steps[product].reads, strict=False):
@@ -81,7 +81,7 @@ def _projection(experiment: Experiment, key: int) -> tuple[int, Array, Array] | 
     return step.reads[0], weight[-made.shape[-1] :], bias[-made.shape[-1] :]
 
 
-def _is_gate(branch: Branch, key: int) -> bool:
+def _is_gate(branch: TapeBranch, key: int) -> bool:
     while branch.made_by(key) in MOVES:
         key = branch.steps[branch.makers[key]].reads[0]
     return branch.made_by(key) == "sigmoid"
@@ -116,7 +116,7 @@ def reset(experiment: Experiment) -> Iterator[Rewrite]:
         site, own = experiment.branch.sites[index], _AFTER if step.operation.name == "mul" else _BEFORE
         for place in (place for place in _reset_elsewhere(experiment, index) if place != own):
 
-            def edits(on: Experiment, site: Site = site, place: str = place) -> Edits:
+            def edits(on: Experiment, site: CallSite = site, place: str = place) -> Edits:
                 found = {at: _reset_elsewhere(on, at) for at in on.branch.at(site)}
                 return {at: partial(_giving, ways[place]) for at, ways in found.items() if ways}
 

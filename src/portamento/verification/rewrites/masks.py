@@ -71,7 +71,7 @@ def _unmasked_scores(experiment: Experiment, key: int) -> int | None:
     return key
 
 
-class Attention:
+class TapedAttention:
     """One attention on a tape: a fused call, or a softmax over products."""
 
     def __init__(self, experiment: Experiment, index: int, unmasked: int | None) -> None:
@@ -108,14 +108,14 @@ class Attention:
         return self.experiment.at(self.index, lambda call: call(**{key: call.arguments[key] * factor}))
 
 
-def attentions(experiment: Experiment) -> Iterator[Attention]:
+def attentions(experiment: Experiment) -> Iterator[TapedAttention]:
     for index, step in experiment.steps([FUSED, "softmax"]):
         if any(experiment.branch.value(key) is None for key in step.reads):
             continue
         if step.operation.name == FUSED:
-            yield Attention(experiment, index, None)
+            yield TapedAttention(experiment, index, None)
         elif (unmasked := _unmasked_scores(experiment, step.reads[0])) is not None:
-            yield Attention(experiment, index, unmasked)
+            yield TapedAttention(experiment, index, unmasked)
 
 
 def _others_masks(experiment: Experiment, shape: tuple[int, ...]) -> list[Array]:

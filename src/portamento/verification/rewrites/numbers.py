@@ -11,7 +11,7 @@ import numpy as np
 from portamento.model.tape import Call, Edits
 from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
-from portamento.verification.operations.branch import MOVES, Branch
+from portamento.verification.operations.branch import MOVES, TapeBranch
 from portamento.verification.rewrites.experiment import Experiment, Rewrite, calling
 
 _LOGS = {"log": "the natural log", "log10": "log10", "log2": "log2"}
@@ -29,7 +29,7 @@ def _number_in(arguments: Any) -> tuple[str, float] | None:
     return found[0] if found else None
 
 
-def _next_computed(branch: Branch, index: int) -> list[str]:
+def _next_computed(branch: TapeBranch, index: int) -> list[str]:
     later = (branch.name(at) for at in branch.downstream(branch.steps[index].writes))
     return list(islice((name for name in later if name not in MOVES), _NEAR))
 

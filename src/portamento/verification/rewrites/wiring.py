@@ -8,7 +8,7 @@ import numpy as np
 
 from portamento.model.tape import Call, Step
 from portamento.tensors import Array
-from portamento.verification.operations.branch import MOVES, Branch
+from portamento.verification.operations.branch import MOVES, TapeBranch
 from portamento.verification.pairing import kind_of
 from portamento.verification.recording import is_within
 from portamento.verification.rewrites.experiment import NOTHING, Experiment, Rewrite, calling, given_as
@@ -22,7 +22,7 @@ def _in_its_place(call: Call, values: Array) -> Array:
     return values
 
 
-def _whole_layer(branch: Branch, steps: list[int]) -> str:
+def _whole_layer(branch: TapeBranch, steps: list[int]) -> str:
     """The layer that these steps are all of, the outermost if there are several. Empty if they are no such thing."""
     computing = [index for index in steps if branch.name(index) not in MOVES] or steps
     parts = branch.steps[computing[0]].layer.split(".")
@@ -36,7 +36,7 @@ def _whole_layer(branch: Branch, steps: list[int]) -> str:
     return ""
 
 
-def _end_of_a_residual_branch(branch: Branch, steps: list[int]) -> str:
+def _end_of_a_residual_branch(branch: TapeBranch, steps: list[int]) -> str:
     """It goes together with its sum, and with any norm that it starts with."""
     around = branch.steps[steps[-1]].layer
     inner = [branch.steps[index].layer for index in steps if branch.steps[index].layer != around]

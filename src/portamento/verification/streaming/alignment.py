@@ -12,15 +12,15 @@ from portamento.tensors import Array
 from portamento.tensors.dtypes import is_float
 from portamento.verification.recording import OUTPUT, is_output, listen
 from portamento.verification.streaming.chunks import Seam, Trim, along
-from portamento.verification.streaming.frames import Track, changed_frames
-from portamento.verification.streaming.links import Chunked, Link, Linker
+from portamento.verification.streaming.frames import StreamValue, changed_frames
+from portamento.verification.streaming.links import Chunked, FrameLink, Linker
 from portamento.verification.streaming.runners import Joining
-from portamento.verification.streaming.step import STATE, Step, by_name, everything
+from portamento.verification.streaming.step import STATE, StepModel, by_name, everything
 
 
 @dataclass(frozen=True)
-class Alignment:
-    step: Step
+class StreamAlignment:
+    step: StepModel
     port: Joining
     reference: Mapping[str, Trim]
     hidden: Collection[str]
@@ -35,10 +35,10 @@ class Alignment:
     """The port's layers whose frames no layer of the reference has."""
 
 
-class Reading:
+class StreamValues:
     """Both models' values on one stream, which is cut in one way."""
 
-    def __init__(self, reference: Runner, port: Runner, step: Step, inputs: Arrays) -> None:
+    def __init__(self, reference: Runner, port: Runner, step: StepModel, inputs: Arrays) -> None:
         self._reference, self._port, self.step, self._inputs = reference, port, step, inputs
         self._whole, self._chunked = self._values(inputs)
         self._linker = Linker((reference, port), self._whole, self._chunked)
@@ -72,7 +72,7 @@ class Reading:
         return sorted((int(one) for one in steps if one and one.is_integer()), reverse=True)
 
     @cached_property
-    def _warmed(self) -> list[Link]:
+    def _warmed(self) -> list[FrameLink]:
         """A late layer's first frames are from before the stream, where the reference has padding, and later layers
         read them. What they spoil is left out, but only if it is right once those frames are zeros."""
         late = [link for link in self.alike if link.delay and not is_output(link.port.name)]
@@ -86,13 +86,13 @@ class Reading:
         links = []
         for link in self.alike:
             name, seam = link.port.name, link.port.seam
-            spoilt = changed_frames(Track(name, plain[name], seam), zeroed[name]) - link.delay
+            spoilt = changed_frames(StreamValue(name, plain[name], seam), zeroed[name]) - link.delay
             warm_up = max(int(spoilt.max(initial=-1)) + 1, 0)
-            proven = replace(link, port=Track(name, zeroed[name], seam)).exact
+            proven = replace(link, port=StreamValue(name, zeroed[name], seam)).exact
             links.append(replace(link, warm_up=warm_up) if proven and 3 * warm_up <= link.port.frames else link)
         return links
 
-    def _zeroing(self, late: Sequence[Link], zero: bool) -> list[Overrides]:
+    def _zeroing(self, late: Sequence[FrameLink], zero: bool) -> list[Overrides]:
         """For each chunk. Without `zero` nothing is changed, and the model still takes the same path."""
         substitutes: list[dict[str, partial[Array]]] = [{} for _ in late[0].port.parts]
         for link in (link for link in late if link.port.name.partition("#")[0] in self._port.layers):
@@ -103,7 +103,7 @@ class Reading:
                 own[track.name] = partial(_masked, mask)
         return [Overrides(substitute=own) for own in substitutes]
 
-    def alignment(self, in_step: bool) -> Alignment:
+    def alignment(self, in_step: bool) -> StreamAlignment:
         """`in_step`: the reference is a step model that takes the same chunks."""
         alike = self._warmed
         unlike, hidden = self._unlike()
@@ -119,7 +119,7 @@ class Reading:
             rest = [name for name in self._chunked if name not in seams and not is_output(name)]
             seams |= {name: likely_seam(self._chunked[name], self.step) for name in rest}
         late = {name for name, link in of_port.items() if link.delay and (link.alike or is_output(name))}
-        return Alignment(
+        return StreamAlignment(
             self.step,
             Joining(
                 {name: seams[name] for name in self._chunked if name in seams},
@@ -133,7 +133,7 @@ class Reading:
             [name for name in self._chunked if name not in seams and name.partition("#")[0] in self._port.layers],
         )
 
-    def _unlike(self) -> tuple[list[Link], set[str]]:
+    def _unlike(self) -> tuple[list[FrameLink], set[str]]:
         """The links that values don't vouch for, and the reference's layers that are better left out."""
         changed: tuple[Arrays, Chunked] = {}, {}
         if not self.settled:
@@ -174,7 +174,7 @@ class Reading:
         return found
 
 
-def likely_seam(parts: Sequence[Array], step: Step) -> Seam:
+def likely_seam(parts: Sequence[Array], step: StepModel) -> Seam:
     """With nothing to hold it to: along an axis that is as long as a chunk, or else a chunk to a frame."""
     cutting, shape = step.cutting, parts[-1].shape
     axes = [axis for axis, length in enumerate(shape) if length == cutting.hop > 1]
@@ -183,7 +183,7 @@ def likely_seam(parts: Sequence[Array], step: Step) -> Seam:
     return Seam(cutting.axis if cutting.axis in axes else axes[-1], stacked=False)
 
 
-def _frames_in_a_chunk(track: Track) -> int:
+def _frames_in_a_chunk(track: StreamValue) -> int:
     return track.seam.frames(track.parts[-1].shape)
 
 

@@ -29,7 +29,7 @@ def fingerprints(values: Array, axis: int) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Track:
+class StreamValue:
     """A value over a whole stream, with one of its axes taken as time."""
 
     name: str
@@ -67,31 +67,33 @@ class Track:
         return float(np.sqrt(np.square(self.prints).mean())) or 1.0
 
 
-def whole_tracks(name: str, values: Array) -> list[Track]:
-    return [Track(name, [values], Seam(axis, stacked=False)) for axis, length in enumerate(values.shape) if length > 1]
+def whole_tracks(name: str, values: Array) -> list[StreamValue]:
+    return [
+        StreamValue(name, [values], Seam(axis, stacked=False)) for axis, length in enumerate(values.shape) if length > 1
+    ]
 
 
-def chunked_tracks(name: str, parts: Sequence[Array]) -> Iterator[Track]:
+def chunked_tracks(name: str, parts: Sequence[Array]) -> Iterator[StreamValue]:
     """One for each way of joining that gives another order of values."""
     if len({part.ndim for part in parts}) > 1 or not parts[-1].size:
         return
-    yield Track(name, parts, Seam())
+    yield StreamValue(name, parts, Seam())
     for axis, length in enumerate(parts[-1].shape):
         if length > 1 or parts[0].shape[axis] != length:
-            yield Track(name, parts, Seam(axis, stacked=False))
+            yield StreamValue(name, parts, Seam(axis, stacked=False))
 
 
-def laid_like(port: Track, reference: Track) -> Track:
+def laid_like(port: StreamValue, reference: StreamValue) -> StreamValue:
     """Where a chunk is one frame, time may go anywhere. It is put where the reference has it."""
     if not port.seam.stacked:
         return port
     axis, shape = reference.seam.axis, port.parts[-1].shape
     if len(shape) == len(reference.shape) and shape[axis] == 1:
-        return Track(port.name, port.parts, Seam(axis, stacked=False))
-    return Track(port.name, port.parts, Seam(min(axis, len(shape))))
+        return StreamValue(port.name, port.parts, Seam(axis, stacked=False))
+    return StreamValue(port.name, port.parts, Seam(min(axis, len(shape))))
 
 
-def delay_between(reference: Track, port: Track) -> int | None:
+def delay_between(reference: StreamValue, port: StreamValue) -> int | None:
     """By how many frames the port is late, judged well into the stream. None if it is not the same value."""
     frames = min(reference.frames, port.frames)
     first, last = frames // 4, max(frames // 2, 1)
@@ -106,24 +108,24 @@ def delay_between(reference: Track, port: Track) -> int | None:
     return int(np.argmax(errors <= _AS_GOOD * errors.min() + _ROUNDING))
 
 
-def agrees_throughout(reference: Track, port: Track, delay: int, within: float) -> bool:
+def agrees_throughout(reference: StreamValue, port: StreamValue, delay: int, within: float) -> bool:
     frames = min(reference.frames, port.frames - delay)
     errors = np.abs(port.prints[delay : delay + frames] - reference.prints[:frames])
     return bool(errors.max() <= within * np.abs(reference.prints).max())
 
 
-def starts_alike(reference: Track, port: Track, delay: int = 0) -> bool:
+def starts_alike(reference: StreamValue, port: StreamValue, delay: int = 0) -> bool:
     error = np.abs(port.prints[delay] - reference.prints[0]).max()
     return bool(error <= _SAME_FRAME * np.abs(reference.prints).max())
 
 
-def first_change(before: Track, after: Sequence[Array]) -> int | None:
+def first_change(before: StreamValue, after: Sequence[Array]) -> int | None:
     """The first frame that is otherwise in another run."""
     changed = changed_frames(before, after, _ROUNDING)
     return int(changed[0]) if changed.size else None
 
 
-def changed_frames(before: Track, after: Sequence[Array], beyond: float = 0.0) -> Array:
+def changed_frames(before: StreamValue, after: Sequence[Array], beyond: float = 0.0) -> Array:
     """`beyond` is a share of the value's size."""
     one, other = (numeric(signal_of(before.seam.join(parts))).astype(float) for parts in (before.parts, after))
     if one.shape != other.shape:

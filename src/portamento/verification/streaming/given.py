@@ -11,7 +11,7 @@ from portamento.tensors import Array, Shape
 from portamento.tensors.dtypes import FLOAT32, is_float
 from portamento.verification.probe import NoInputs, Probe
 from portamento.verification.runs import Replay
-from portamento.verification.streaming.names import MOST_LISTED, Signature, is_sample_rate, named_like_a_state
+from portamento.verification.streaming.names import MOST_LISTED, StepSignature, is_sample_rate, named_like_a_state
 from portamento.verification.timing import main_input
 
 _FREE_LENGTH = 16
@@ -35,7 +35,7 @@ class Given:
 
 
 def readings_of(
-    probe: Probe, model: LoadedModel, signatures: tuple[Signature, Signature], states: Collection[str]
+    probe: Probe, model: LoadedModel, signatures: tuple[StepSignature, StepSignature], states: Collection[str]
 ) -> Iterator[Given]:
     """`model` is the reference, and `states` are the port's. There are several only where no shape is known."""
     reference, port = signatures
@@ -54,7 +54,7 @@ def readings_of(
         yield _with_a_rate(given, signatures, rate)
 
 
-def _taken_apart(inputs: Arrays, reference: Signature, port: Signature, states: Collection[str]) -> Given:
+def _taken_apart(inputs: Arrays, reference: StepSignature, port: StepSignature, states: Collection[str]) -> Given:
     kept: Arrays = {}
     examples: tuple[Arrays, Arrays] = {}, {}
     for name, values in inputs.items():
@@ -75,7 +75,9 @@ def _taken_apart(inputs: Arrays, reference: Signature, port: Signature, states: 
     return Given({main: kept[main]} | kept, main, examples)
 
 
-def _as_a_state(name: str, values: Array, reference: Signature, port: Signature, states: Collection[str]) -> str | None:
+def _as_a_state(
+    name: str, values: Array, reference: StepSignature, port: StepSignature, states: Collection[str]
+) -> str | None:
     """The port's state that an array is: by its name, or by its place among either model's inputs."""
     parameters = set(map(port.parameter, states))
     if port.parameter(name) in parameters:
@@ -92,7 +94,7 @@ def _as_a_state(name: str, values: Array, reference: Signature, port: Signature,
     return own if like_one and port.fits(own, values.shape) else None
 
 
-def _made_up(reference: Signature, port: Signature, states: Collection[str], heard: bool) -> Iterator[Arrays]:
+def _made_up(reference: StepSignature, port: StepSignature, states: Collection[str], heard: bool) -> Iterator[Arrays]:
     """Zeros of the declared shapes."""
     sides = [side for side in (reference, port) if side.declared]
     if not sides and not heard:
@@ -122,12 +124,12 @@ def _made_up(reference: Signature, port: Signature, states: Collection[str], hea
     yield shared | {main: arrays[main]}
 
 
-def _some_shape(signature: Signature, name: str) -> Shape:
+def _some_shape(signature: StepSignature, name: str) -> Shape:
     shape = signature.declared[name].shape
     return tuple(length or (1 if axis == 0 < len(shape) - 1 else _FREE_LENGTH) for axis, length in enumerate(shape))
 
 
-def _with_a_rate(given: Given, signatures: tuple[Signature, Signature], rate: int) -> Given:
+def _with_a_rate(given: Given, signatures: tuple[StepSignature, StepSignature], rate: int) -> Given:
     """A graph that is told its sample rate gets that of the audio, unless the inputs have one."""
     if any(map(is_sample_rate, given.inputs)):
         return given
@@ -139,7 +141,7 @@ def _with_a_rate(given: Given, signatures: tuple[Signature, Signature], rate: in
     return given
 
 
-def require_all_fed(port: Signature, fed: Collection[str]) -> None:
+def require_all_fed(port: StepSignature, fed: Collection[str]) -> None:
     if unfed := [name for name in port.declared if name not in fed]:
         raise PortamentoError(
             f"nothing is fed into the port's input {some(unfed)}",

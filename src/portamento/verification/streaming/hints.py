@@ -9,7 +9,7 @@ from portamento.errors import PortamentoError
 from portamento.model import Arrays, CannotRun, Runner
 from portamento.verification.layers import Comparison
 from portamento.verification.recording import OUTPUT, outputs_of
-from portamento.verification.streaming.names import Signature, likely_outputs, named_after, named_like_a_state
+from portamento.verification.streaming.names import StepSignature, likely_outputs, named_after, named_like_a_state
 from portamento.verification.timing import main_input
 
 
@@ -49,7 +49,7 @@ def suggesting_state(port: Runner) -> Iterator[None]:
 
 
 def _from_its_signature(port: Runner, problem: str) -> dict[str, str]:
-    signature = Signature.of(port)
+    signature = StepSignature.of(port)
     declared = signature.declared
     zeros = {name: np.zeros([n or 1 for n in one.shape], one.dtype) for name, one in declared.items()}
     named = [name for name in list(declared)[1:] if named_like_a_state(name)]

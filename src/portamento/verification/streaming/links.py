@@ -10,7 +10,7 @@ from portamento.verification.pairing import kind_of
 from portamento.verification.recording import is_output
 from portamento.verification.streaming.chunks import Trim
 from portamento.verification.streaming.frames import (
-    Track,
+    StreamValue,
     agrees_throughout,
     chunked_tracks,
     delay_between,
@@ -28,11 +28,11 @@ EXACT = 1e-4
 
 
 @dataclass(frozen=True)
-class Link:
+class FrameLink:
     """Frame `t` of the reference's value is frame `t + delay` of the port's."""
 
-    reference: Track
-    port: Track
+    reference: StreamValue
+    port: StreamValue
     delay: int
     alike: bool
     """They have the same values well into the stream. Otherwise only their shapes and places suit each other."""
@@ -70,13 +70,13 @@ class Linker:
         self._runners = runners
         self._chunks = len(next(iter(chunked.values())))
         self._places = [{name: n / len(side) for n, name in enumerate(side)} for side in (whole, chunked)]
-        self._port_tracks: dict[tuple[object, int], list[Track]] = defaultdict(list)
+        self._port_tracks: dict[tuple[object, int], list[StreamValue]] = defaultdict(list)
         for name, parts in chunked.items():
             for track in chunked_tracks(name, parts):
                 self._port_tracks[_sort_of(name), track.frame_size].append(track)
         self._options = {name: self._options_for(name, values) for name, values in whole.items() if values.size}
 
-    def _options_for(self, name: str, values: Array) -> list[tuple[Track, Track]]:
+    def _options_for(self, name: str, values: Array) -> list[tuple[StreamValue, StreamValue]]:
         """Those of about the same shape, the likeliest first."""
         options = [
             (reference, port)
@@ -86,7 +86,7 @@ class Linker:
         ]
         return sorted(options, key=lambda option: self._unlikeness(*option))
 
-    def _unlikeness(self, reference: Track, port: Track) -> tuple[bool, bool, int, bool, float]:
+    def _unlikeness(self, reference: StreamValue, port: StreamValue) -> tuple[bool, bool, int, bool, float]:
         kinds = [
             kind_of(runner.layer(one.name).kind) for runner, one in zip(self._runners, (reference, port), strict=True)
         ]
@@ -98,16 +98,16 @@ class Linker:
             abs(self._places[0][reference.name] - self._places[1][port.name]),
         )
 
-    def alike(self) -> list[Link]:
+    def alike(self) -> list[FrameLink]:
         """Each of the reference's values with all that equal it in the port, at the delay of the likeliest."""
-        links: list[Link] = []
+        links: list[FrameLink] = []
         for options in self._options.values():
             found = ((reference, port, delay_between(reference, port)) for reference, port in options)
-            own = [Link(a, laid_like(b, a), delay, True) for a, b, delay in found if delay is not None]
+            own = [FrameLink(a, laid_like(b, a), delay, True) for a, b, delay in found if delay is not None]
             links += [link for link in own if (link.reference, link.delay) == (own[0].reference, own[0].delay)]
         return links
 
-    def unlike(self, alike: Collection[Link], whole: Mapping[str, Array], chunked: Chunked) -> list[Link]:
+    def unlike(self, alike: Collection[FrameLink], whole: Mapping[str, Array], chunked: Chunked) -> list[FrameLink]:
         """For the rest, among which a wrong layer is. These values are from an input that changes halfway.
 
         Values can't show their delay. But whatever its weights, a layer that is late answers late to that change.
@@ -119,23 +119,23 @@ class Linker:
             for reference, port in found
             if name not in linked[0] and port.name not in linked[1] and self._same_rate(reference, port)
         ]
-        links: list[Link] = []
+        links: list[FrameLink] = []
         seen: tuple[set[str], set[str]] = set(), set()
         options.sort(key=lambda option: (not starts_alike(*option), self._unlikeness(*option)))
         for reference, port in options:
             if reference.name not in seen[0] or port.name not in seen[1]:
                 seen[0].add(reference.name)
                 seen[1].add(port.name)
-                link = Link(reference, laid_like(port, reference), 0, False)
+                link = FrameLink(reference, laid_like(port, reference), 0, False)
                 links.append(replace(link, delay=_lateness(link, whole, chunked)))
         return links
 
-    def _same_rate(self, reference: Track, port: Track) -> bool:
+    def _same_rate(self, reference: StreamValue, port: StreamValue) -> bool:
         """One frame more in each chunk, as a conv's input has with its cache, is another value."""
         return is_output(reference.name) or 2 * abs(reference.frames - port.frames) < self._chunks
 
 
-def _lateness(link: Link, whole: Mapping[str, Array], chunked: Chunked) -> int:
+def _lateness(link: FrameLink, whole: Mapping[str, Array], chunked: Chunked) -> int:
     if link.reference.name not in whole or link.port.name not in chunked:
         return 0
     early = first_change(link.reference, [whole[link.reference.name]])

@@ -28,14 +28,14 @@ def is_sample_rate(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Signature:
+class StepSignature:
     names: Sequence[str]
     """Its inputs, in order."""
     declared: Mapping[str, DeclaredInput]
     """Empty for a live model."""
 
     @classmethod
-    def of(cls, runner: Runner) -> "Signature":
+    def of(cls, runner: Runner) -> "StepSignature":
         if declared := runner.declared_inputs():
             return cls(list(declared), declared)
         by_position = runner.input_names({str(place): np.zeros(0) for place in range(_MOST_PARAMETERS)})
@@ -68,7 +68,7 @@ class Signature:
 
 
 def split_state(
-    state: Mapping[str, str], reference: Signature, port: Signature
+    state: Mapping[str, str], reference: StepSignature, port: StepSignature
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The pairs that are the reference's alone, and the port's. Inputs get each model's own names."""
     of_reference, of_port = {}, {}
@@ -88,7 +88,7 @@ def split_state(
     return of_reference, of_port
 
 
-def _no_such_input(name: str, output: str, port: Signature) -> PortamentoError:
+def _no_such_input(name: str, output: str, port: StepSignature) -> PortamentoError:
     return PortamentoError(
         f"--state {name}={output}: the port has no input {name}",
         f"Its inputs are {some(port.names, MOST_LISTED)}.",
@@ -157,7 +157,7 @@ def _stem(name: str) -> str:
     return "".join(word for word in words if word not in ("in", "out", "new", "next", "prev", "old", "past", "present"))
 
 
-def bind(inputs: Arrays, main: str, signature: Signature, states: Iterable[str]) -> dict[str, str]:
+def bind(inputs: Arrays, main: str, signature: StepSignature, states: Iterable[str]) -> dict[str, str]:
     """A model's own name for each array that it takes: by name, and else in order. The `main` one always goes in."""
     taken = set(map(signature.parameter, states))
     if not signature.names:
@@ -177,7 +177,7 @@ def bind(inputs: Arrays, main: str, signature: Signature, states: Iterable[str])
     return found
 
 
-def _suits(name: str, values: Array, own: str, signature: Signature) -> bool:
+def _suits(name: str, values: Array, own: str, signature: StepSignature) -> bool:
     if is_sample_rate(name) != is_sample_rate(own) or named_like_a_state(own):
         return False
     if own not in signature.declared:

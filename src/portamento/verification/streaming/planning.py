@@ -15,20 +15,20 @@ from portamento.verification.runs import Replay
 from portamento.verification.streaming import cuttings
 from portamento.verification.streaming.chunks import Cutting
 from portamento.verification.streaming.given import Given, readings_of, require_all_fed
-from portamento.verification.streaming.names import Signature, bind, likely_outputs, split_state, with_outputs
-from portamento.verification.streaming.signals import Source, sources_of
+from portamento.verification.streaming.names import StepSignature, bind, likely_outputs, split_state, with_outputs
+from portamento.verification.streaming.signals import SignalSource, sources_of
 from portamento.verification.streaming.states import TRIAL_CHUNKS, start
-from portamento.verification.streaming.step import Chunk, Step
+from portamento.verification.streaming.step import Chunk, StepModel
 
 
 @dataclass(frozen=True)
-class Plan:
-    sources: Sequence[Source]
-    steps: Sequence[Step]
+class StreamPlan:
+    sources: Sequence[SignalSource]
+    steps: Sequence[StepModel]
     """The port, cut in each way that shapes can't tell apart."""
     taken: Mapping[str, str]
     """The reference's own name for each input that it takes."""
-    reference: Step | None = None
+    reference: StepModel | None = None
     """If it is a step model too."""
     only_length: int | None = None
     """If the reference takes no other."""
@@ -48,13 +48,13 @@ class Plan:
 class Planner:
     def __init__(self, reference: LoadedModel, port: Runner, probe: Probe) -> None:
         self._model, self._reference, self._port, self._probe = reference, reference.runner, port, probe
-        self._signatures = Signature.of(reference.runner), Signature.of(port)
+        self._signatures = StepSignature.of(reference.runner), StepSignature.of(port)
         self._reference_state, self._state = split_state(probe.state, *self._signatures)
         self._reference_state |= probe.reference_state
         self._troubles: tuple[list[str], list[str]] = [], []
         """What the reference and the port raised."""
 
-    def plan(self) -> Plan:
+    def plan(self) -> StreamPlan:
         """The first under which the port gives frames at the reference's pace. If none does, the port is wrong."""
         port = self._signatures[1]
         if fixed := [name for name in self._probe.constants if port.find(name) in self._state]:
@@ -78,7 +78,7 @@ class Planner:
             "" if port.declared else "A live step needs the shapes of its states: give zeros for them in the inputs.",
         )
 
-    def _plans(self, given: Given) -> Iterator[tuple[Plan, bool]]:
+    def _plans(self, given: Given) -> Iterator[tuple[StreamPlan, bool]]:
         reference, port = self._signatures
         names = bind(given.inputs, given.main, port, self._state)
         require_all_fed(port, [*names.values(), *self._state])
@@ -88,14 +88,14 @@ class Planner:
             fixed = 1 if squeezed else declared and declared[axis]
             for window, chosen in [(fixed, False)] if fixed else self._windows(given, axis):
                 cutting = Cutting(sources[0].axes, window, window, squeezed=squeezed)
-                step = Step(cutting, names, port.names, self._state, given.states[1] or self._borrowed_states())
+                step = StepModel(cutting, names, port.names, self._state, given.states[1] or self._borrowed_states())
                 try:
                     step, chunks = start(self._port, port, step, sources[0].take(TRIAL_CHUNKS * window), self._feedback)
                 except CannotRun as error:
                     self._troubles[1].append(str(error))
                     continue
                 taken = bind(given.inputs, given.main, reference, [*self._reference_state, *given.states[0]])
-                plan = Plan(sources, [step], taken, chosen=chosen)
+                plan = StreamPlan(sources, [step], taken, chosen=chosen)
                 if found := self._beside_an_offline_model(plan, chunks) or self._beside_a_step(plan, given):
                     _require_no_state_at_rest(found[0], chunks[0])
                     yield found
@@ -132,7 +132,7 @@ class Planner:
     def _feedback(self, states: Arrays, outputs: Arrays) -> Mapping[str, str]:
         return with_outputs(self._state, outputs, "port")
 
-    def _beside_an_offline_model(self, plan: Plan, chunks: Sequence[Chunk]) -> tuple[Plan, bool] | None:
+    def _beside_an_offline_model(self, plan: StreamPlan, chunks: Sequence[Chunk]) -> tuple[StreamPlan, bool] | None:
         source, step = plan.sources[0], plan.steps[0]
         cutting, reference = step.cutting, self._signatures[0]
         if self._reference_state or set(reference.declared) - set(plan.taken.values()):
@@ -154,7 +154,7 @@ class Planner:
         ways = [way for hop in hops if hop for way in cuttings.with_contexts(replace(cutting, hop=hop))]
         return replace(plan, steps=[replace(step, cutting=way) for way in ways] or [step]), bool(ways)
 
-    def _sizes(self, plan: Plan, steps: int) -> list[int]:
+    def _sizes(self, plan: StreamPlan, steps: int) -> list[int]:
         inputs = plan.sources[0].take(steps)
         try:
             outputs = self._reference.run({own: inputs[name] for name, own in plan.taken.items()})
@@ -163,7 +163,7 @@ class Planner:
             return []
         return [values.size for values in outputs.values()]
 
-    def _beside_a_step(self, plan: Plan, given: Given) -> tuple[Plan, bool] | None:
+    def _beside_a_step(self, plan: StreamPlan, given: Given) -> tuple[StreamPlan, bool] | None:
         reference, step = self._signatures[0], plan.steps[0]
         states = [name for name in reference.names if name not in map(reference.parameter, plan.taken.values())]
         if not states or isinstance(self._reference, Replay):
@@ -175,7 +175,7 @@ class Planner:
             examples = dict(zip(own, step.zeros.values(), strict=False))
         window = (not step.cutting.squeezed and self._declared_length(given, step.cutting.axis)) or step.cutting.window
         cutting = replace(step.cutting, window=window, hop=window)
-        twin = Step(cutting, plan.taken, reference.names, dict.fromkeys(states, ""), examples)
+        twin = StepModel(cutting, plan.taken, reference.names, dict.fromkeys(states, ""), examples)
         try:
             inputs = plan.sources[0].take(TRIAL_CHUNKS * window)
             twin, _ = start(self._reference, reference, twin, inputs, partial(self._reference_feedback, step))
@@ -184,7 +184,7 @@ class Planner:
             return None
         return replace(plan, reference=twin), True
 
-    def _reference_feedback(self, port: Step, states: Arrays, outputs: Arrays) -> Mapping[str, str]:
+    def _reference_feedback(self, port: StepModel, states: Arrays, outputs: Arrays) -> Mapping[str, str]:
         declared = self._signatures[0].declared
         # A position says nothing of another model, whose outputs may be in another order.
         known = {name: output for name, output in port.state.items() if not output[:1].isdecimal()}
@@ -203,7 +203,7 @@ class Planner:
         return found
 
 
-def _require_no_state_at_rest(plan: Plan, chunk: Chunk) -> None:
+def _require_no_state_at_rest(plan: StreamPlan, chunk: Chunk) -> None:
     """Zeros that are given for a cache which --state leaves out would make a right port look as if it dropped it."""
     step = plan.steps[0]
     spare = {name: values for name, values in chunk.outputs.items() if name not in step.state.values()}

@@ -15,7 +15,7 @@ from portamento.tensors import Array, Tensors
 from portamento.verification.recording import OUTPUT, is_output
 from portamento.verification.streaming.chunks import Seam, Trim
 from portamento.verification.streaming.entrances import Entrance, entrance_of
-from portamento.verification.streaming.step import STATE, Carry, Chunk, Step, as_returned, by_name
+from portamento.verification.streaming.step import STATE, Carry, Chunk, StepModel, as_returned, by_name
 
 _WHOLE = Trim(0)
 
@@ -34,7 +34,7 @@ class Joining:
 class Stepped(Altered):
     """Runs its inputs chunk by chunk. A layer keeps its name, and its value is joined along time."""
 
-    def __init__(self, inner: Runner, step: Step, joining: Joining) -> None:
+    def __init__(self, inner: Runner, step: StepModel, joining: Joining) -> None:
         super().__init__(inner)
         self.step, self.joining = step, joining
         self.layers = {**inner.layers, **{STATE + name: Layer("cache") for name in step.state}}

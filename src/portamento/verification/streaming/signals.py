@@ -20,7 +20,7 @@ _TOKENS = 2  # any vocabulary has these
 
 
 @dataclass(frozen=True)
-class Source:
+class SignalSource:
     name: str
     inputs: Arrays
     axes: Mapping[str, int]
@@ -49,7 +49,7 @@ class Source:
         return self.take(steps, max(min(peak - steps // 3, self.steps - steps), 0))
 
 
-def sources_of(given: Given, axis: int) -> list[Source]:
+def sources_of(given: Given, axis: int) -> list[SignalSource]:
     """Other inputs of the main one's shape, such as an echo canceller's far end, are cut as it is."""
     main = given.inputs[given.main]
     steps = main.shape[axis]
@@ -67,10 +67,10 @@ def sources_of(given: Given, axis: int) -> list[Source]:
         )
     if not (given.recordings and waveform):
         name = "noise" if is_constant(main) else "inputs"
-        return [Source(name, given.inputs | {given.main: _with_a_signal(main)}, axes)]
+        return [SignalSource(name, given.inputs | {given.main: _with_a_signal(main)}, axes)]
     shape = [-1 if other == axis else 1 for other in range(main.ndim)]
     return [
-        Source(name, given.inputs | {given.main: samples.reshape(shape).astype(main.dtype)}, axes)
+        SignalSource(name, given.inputs | {given.main: samples.reshape(shape).astype(main.dtype)}, axes)
         for name, samples in given.recordings.items()
     ]
 

@@ -9,8 +9,8 @@ import numpy as np
 from portamento.errors import PortamentoError
 from portamento.model import Arrays, CannotRun, Runner
 from portamento.tensors import Shape
-from portamento.verification.streaming.names import Signature
-from portamento.verification.streaming.step import Chunk, Step
+from portamento.verification.streaming.names import StepSignature
+from portamento.verification.streaming.step import Chunk, StepModel
 
 TRIAL_CHUNKS = 3
 _ROOMY = 64  # frames, for a cache of free length that can't be empty
@@ -18,11 +18,11 @@ _ROOMY = 64  # frames, for a cache of free length that can't be empty
 
 def start(
     runner: Runner,
-    signature: Signature,
-    step: Step,
+    signature: StepSignature,
+    step: StepModel,
     inputs: Arrays,
     feedback: Callable[[Arrays, Arrays], Mapping[str, str]],
-) -> tuple[Step, list[Chunk]]:
+) -> tuple[StepModel, list[Chunk]]:
     """The step with its zero states, and its first chunks. Raises CannotRun if it takes no such chunk.
 
     `step.zeros` are examples of states, and `step.state` names them all. `feedback` gets the states and the
@@ -42,7 +42,7 @@ def start(
     raise errors[0]
 
 
-def _first_guesses(signature: Signature, step: Step, batch: int) -> Iterator[Arrays]:
+def _first_guesses(signature: StepSignature, step: StepModel, batch: int) -> Iterator[Arrays]:
     """A free axis is the batch, or the length of a cache. The first of several is taken as the batch."""
     examples = {name: np.zeros_like(values) for name, values in step.zeros.items()}
     unknown = {name: signature.declared[name] for name in step.state if name in signature.declared}
@@ -65,7 +65,7 @@ def _first_guesses(signature: Signature, step: Step, batch: int) -> Iterator[Arr
             yield examples | {name: np.zeros(shape, unknown[name].dtype) for name, shape in shapes.items()}
 
 
-def _require_a_fit(signature: Signature, step: Step, outputs: Arrays) -> None:
+def _require_a_fit(signature: StepSignature, step: StepModel, outputs: Arrays) -> None:
     for name, output in step.state.items():
         returned = outputs[output].shape
         example = step.zeros[name].shape if name in step.zeros else returned
@@ -82,8 +82,8 @@ def _require_a_fit(signature: Signature, step: Step, outputs: Arrays) -> None:
 
 
 def _settled(
-    runner: Runner, signature: Signature, step: Step, inputs: Arrays, outputs: Arrays
-) -> tuple[Step, list[Chunk]]:
+    runner: Runner, signature: StepSignature, step: StepModel, inputs: Arrays, outputs: Arrays
+) -> tuple[StepModel, list[Chunk]]:
     """A cache that comes back longer starts empty, unless the step then gives fewer frames."""
     empty, full = dict(step.zeros), dict(step.zeros)
     for name, zeros in step.zeros.items():
@@ -94,7 +94,7 @@ def _settled(
             )
             full[name] = np.zeros(returned, zeros.dtype)
     grown = any(empty[name] is not zeros for name, zeros in step.zeros.items())
-    ran: list[tuple[Step, list[Chunk]]] = []
+    ran: list[tuple[StepModel, list[Chunk]]] = []
     errors = []
     for first in (empty, full) if grown else (empty,):
         trial = replace(step, zeros=first, batch_axes=_batch_axes(signature, first, step.cutting.batch(inputs)))
@@ -107,12 +107,12 @@ def _settled(
     return next((one for one in ran if _steady(*one)), ran[0])
 
 
-def _steady(step: Step, chunks: list[Chunk]) -> bool:
+def _steady(step: StepModel, chunks: list[Chunk]) -> bool:
     results = [name for name in chunks[0].outputs if name not in step.state.values()]
     return all(chunks[0].outputs[name].shape == chunks[-1].outputs[name].shape for name in results)
 
 
-def _batch_axes(signature: Signature, zeros: Arrays, batch: int) -> dict[str, int]:
+def _batch_axes(signature: StepSignature, zeros: Arrays, batch: int) -> dict[str, int]:
     axes = {}
     for name in zeros.keys() & signature.declared.keys():
         lengths = zip(signature.declared[name].shape, zeros[name].shape, strict=False)

@@ -42,7 +42,7 @@ def as_returned(chunk: Chunk) -> Arrays:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepModel:
     cutting: Cutting
     names: Mapping[str, str]
     """Its own name for each of the stream's inputs that it takes."""

@@ -13,12 +13,12 @@ from portamento.verification.probe.arrays import from_inputs
 from portamento.verification.probe.extent import LARGE_BYTES, as_excerpt, extent_of
 from portamento.verification.probe.trying import LONG, LONGEST_FRAMES
 from portamento.verification.runs import Replay
-from portamento.verification.streaming.alignment import Alignment, Reading
+from portamento.verification.streaming.alignment import StreamAlignment, StreamValues
 from portamento.verification.streaming.chunks import Trim
 from portamento.verification.streaming.planning import Planner
 from portamento.verification.streaming.runners import Joining, Stepped
 from portamento.verification.streaming.states import TRIAL_CHUNKS
-from portamento.verification.streaming.step import Step
+from portamento.verification.streaming.step import StepModel
 from portamento.verification.streaming.trimmed import Trimmed, taken, trimmed_trace
 from portamento.verification.streaming.twins import joining_of
 from portamento.verification.streams import LEAST_CHUNKS
@@ -37,7 +37,7 @@ class StreamedPort(Stepped):
 
 
 class Stream:
-    alignment: Alignment
+    alignment: StreamAlignment
 
     def __init__(self, reference: LoadedModel, port: LoadedModel, probe: Probe) -> None:
         if probe.gradients:
@@ -50,7 +50,7 @@ class Stream:
             inputs = self.sample()
             self._reference_joining = joining_of(reference.runner, step, port.runner, self.plan.steps[0], inputs)
 
-    def _inputs(self, step: Step, chunks: int) -> Arrays:
+    def _inputs(self, step: StepModel, chunks: int) -> Arrays:
         source = self.plan.sources[0]
         length = self.plan.length(step.cutting, chunks)
         return source.take(length) if self.plan.only_length else source.loudest(length)
@@ -70,7 +70,7 @@ class Stream:
     def align(self, reference: Runner, port: Runner) -> None:
         """With both models' rounding taken out, so that values which should be equal are."""
         with progress.task("Lining the stream up"):
-            readings: list[Reading] = []
+            readings: list[StreamValues] = []
             for step in self._ways(readings, isinstance(reference, Replay)):
                 readings.append(self._read(reference, port, step))
                 if readings[-1].settled:
@@ -78,17 +78,17 @@ class Stream:
             best, twin = max(readings, key=lambda reading: reading.score), self.plan.reference
             self.alignment = best.alignment(twin is not None and twin.cutting == best.step.cutting)
 
-    def _read(self, reference: Runner, port: Runner, step: Step) -> Reading:
+    def _read(self, reference: Runner, port: Runner, step: StepModel) -> StreamValues:
         """A model may have a longest stream. If only the port has, the comparison will say so."""
         whole = self.whole_reference(reference, step.cutting.skipped)
         for chunks in (_ALIGNED_CHUNKS, LEAST_CHUNKS + 1, TRIAL_CHUNKS):
             try:
-                return Reading(whole, port, step, self._inputs(step, chunks))
+                return StreamValues(whole, port, step, self._inputs(step, chunks))
             except CannotRun as error:
                 trouble = error
         raise PortamentoError(f"the stream can't be run: {trouble}", "Check the inputs, and the pairs in --state.")
 
-    def _ways(self, readings: list[Reading], traced: bool) -> Iterator[Step]:
+    def _ways(self, readings: list[StreamValues], traced: bool) -> Iterator[StepModel]:
         """A port that is late may give just what the reference gives after so much silence."""
         yield from self.plan.steps
         best = max(readings, key=lambda reading: reading.score)

@@ -9,10 +9,10 @@ from portamento.verification.streaming.alignment import likely_seam
 from portamento.verification.streaming.chunks import Seam
 from portamento.verification.streaming.links import Chunked
 from portamento.verification.streaming.runners import Joining
-from portamento.verification.streaming.step import STATE, Step, by_name, everything
+from portamento.verification.streaming.step import STATE, StepModel, by_name, everything
 
 
-def joining_of(reference: Runner, step: Step, port: Runner, port_step: Step, inputs: Arrays) -> Joining:
+def joining_of(reference: Runner, step: StepModel, port: Runner, port_step: StepModel, inputs: Arrays) -> Joining:
     """Where the two take chunks of other lengths, time is the axis on which their shapes differ."""
     values = by_name(list(step.run(reference, inputs, hears=everything)))
     results = _results(step, values)
@@ -30,11 +30,11 @@ def joining_of(reference: Runner, step: Step, port: Runner, port_step: Step, inp
     return Joining(seams)
 
 
-def _results(step: Step, values: Chunked) -> list[str]:
+def _results(step: StepModel, values: Chunked) -> list[str]:
     return [name for name in values if is_output(name) and name.removeprefix(OUTPUT) not in step.state.values()]
 
 
-def _unpacking(runner: Runner, step: Step, inputs: Arrays, values: Chunked) -> set[str]:
+def _unpacking(runner: Runner, step: StepModel, inputs: Arrays, values: Chunked) -> set[str]:
     """Layers that only take a state apart. They run before the layer that made it, and would get its blame."""
     cutting = step.cutting
     other = inputs | {name: np.flip(inputs[name], axis) for name, axis in cutting.axes.items()}

@@ -25,7 +25,7 @@ from portamento.formats.coreml.program import (
     NARROW_BITS,
     Argument,
     Block,
-    Operation,
+    MilOperation,
     Program,
     Variable,
     meant,
@@ -122,7 +122,7 @@ class Machine:
 
     def _step(
         self,
-        operation: Operation,
+        operation: MilOperation,
         values: Arrays,
         overrides: Overrides,
         changed: Mapping[str, Any],
@@ -163,7 +163,7 @@ class Machine:
 
     def run(
         self, values: Arrays, overrides: Overrides, changes: Changes, start: int = 0
-    ) -> Iterator[tuple[int, Operation]]:
+    ) -> Iterator[tuple[int, MilOperation]]:
         """Works on `values` in place, pausing after each operation. Whatever is no longer needed is then dropped."""
         draws = Draws()
         for index, operation in enumerate(self.steps[start:], start):

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from portamento.backends.litert.converter.blame import Blame
 from portamento.backends.litert.converter.builtins import BUILTINS
-from portamento.backends.litert.converter.job import Job, Reply
+from portamento.backends.litert.converter.job import ConverterJob, Reply
 from portamento.backends.litert.converter.outlining import outline_loops
 from portamento.backends.litert.rewrites.convs import CONVS
 from portamento.backends.litert.rewrites.folding import fold_constants
@@ -54,7 +54,7 @@ def _try_out(path: str, example: tuple[torch.Tensor, ...]) -> None:
     interpreter.invoke()
 
 
-def convert(job: Job) -> Reply:
+def convert(job: ConverterJob) -> Reply:
     try:
         program = torch.export.load(job.program)
     except RuntimeError as error:  # such as for another library's operator, which isn't imported here

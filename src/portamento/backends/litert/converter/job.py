@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Job:
+class ConverterJob:
     program: str
     """The file of an exported program."""
     output: str

@@ -13,7 +13,7 @@ from dataclasses import asdict
 
 from portamento import extras
 from portamento.backends.export import Stopped
-from portamento.backends.litert.converter.job import Job, Reply
+from portamento.backends.litert.converter.job import ConverterJob, Reply
 
 PURPOSE = "exporting to LiteRT"
 
@@ -32,7 +32,7 @@ class _Child:
             env=os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
         )
 
-    def ask(self, job: Job) -> Reply:
+    def ask(self, job: ConverterJob) -> Reply:
         assert self.process.stdin and self.process.stdout
         with suppress(BrokenPipeError):  # its death is told below
             os.write(self.process.stdin.fileno(), json.dumps(asdict(job)).encode() + b"\n")
@@ -60,7 +60,7 @@ class _Converter:
         self._timer: threading.Timer | None = None
         self._lock = threading.RLock()
 
-    def ask(self, job: Job) -> Reply:
+    def ask(self, job: ConverterJob) -> Reply:
         with self._lock:
             if self._timer:
                 self._timer.cancel()
@@ -88,7 +88,7 @@ _CONVERTER = _Converter()
 atexit.register(_CONVERTER.end)
 
 
-def convert(job: Job) -> None:
+def convert(job: ConverterJob) -> None:
     reply = _CONVERTER.ask(job)
     if reply.trouble == "model":
         raise Stopped(reply.problem, reply.layer, reply.file, reply.line)

@@ -6,11 +6,11 @@ import os
 import sys
 from dataclasses import asdict
 
-from portamento.backends.litert.converter.job import Job, Reply
+from portamento.backends.litert.converter.job import ConverterJob, Reply
 from portamento.errors import first_line, raise_if_out_of_memory
 
 
-def _answer(job: Job) -> Reply:
+def _answer(job: ConverterJob) -> Reply:
     try:
         from portamento.backends.litert.converter.converting import convert
     except Exception as error:  # beside another torch or JAX than it was made for, it may raise anything
@@ -26,7 +26,7 @@ def main() -> None:
     os.dup2(2, 1)  # native code prints there too
     for line in sys.stdin:
         try:
-            reply = _answer(Job(**json.loads(line)))
+            reply = _answer(ConverterJob(**json.loads(line)))
         except MemoryError as error:
             reply = Reply("memory", str(error))
         except OSError as error:

@@ -40,7 +40,7 @@ _FLOAT_INPUTS = {
 
 
 @dataclass
-class Layer:
+class WeightedNode:
     node: str
     """The key of its product or its table's lookup. Empty if only its weights can be float16."""
     weights: list[str] = field(default_factory=list)
@@ -69,7 +69,7 @@ class Candidates:
         self._delicate = delicate_values(graph)
         self._angles = angles(graph, self._carried)
         self._fitting: dict[ir.Value, bool] = {}
-        self.layers: dict[str, Layer] = {}
+        self.layers: dict[str, WeightedNode] = {}
         self._find_layers()
 
     def _is_float32(self, value: ir.Value) -> bool:
@@ -100,7 +100,7 @@ class Candidates:
             return node.inputs[0] is not None and self._is_float32(node.inputs[0])
         return node.op_type in (*PRODUCTS, *RECURRENT)
 
-    def _add(self, node: ir.Node, layer: Layer) -> None:
+    def _add(self, node: ir.Node, layer: WeightedNode) -> None:
         scopes = scopes_of(ir.to_proto(node))
         name = scopes[-1] if scopes else node.name or key_of(node)
         self.layers[key_of(node) if name in self.layers else name] = layer
@@ -120,9 +120,9 @@ class Candidates:
             taken.update(stored)
             names = [str(one.name) for one in stored]
             if weighted and constants and self._may_compute(node) and self._weights_fit(node, constants):
-                self._add(node, Layer(key_of(node), names))
+                self._add(node, WeightedNode(key_of(node), names))
             elif names and (weighted or not self.layers or sum(map(self._size, stored)) >= _OWN_LAYER):
-                self._add(node, Layer("", names))
+                self._add(node, WeightedNode("", names))
             elif names:
                 next(reversed(self.layers.values())).weights += names
 

@@ -11,7 +11,7 @@ from portamento.tensors import Array
 _MOST_ROWS = 4096  # that are listened to
 
 
-class Heard:
+class InputLevels:
     def __init__(self, weights: Sequence[Weight]) -> None:
         self._weights = weights
         self._readers: dict[str, list[tuple[Weight, Product]]] = defaultdict(list)

@@ -10,9 +10,9 @@ from portamento.backends.export import Lowered, Lowering
 from portamento.backends.onnx.graph import OnnxGraph
 from portamento.backends.onnx.int8.folding import fold_weights
 from portamento.backends.onnx.int8.lengths import length_roundings, sources_of
-from portamento.backends.onnx.int8.listening import Heard
+from portamento.backends.onnx.int8.listening import InputLevels
 from portamento.backends.onnx.int8.schemes import Rewriter, times_of
-from portamento.backends.onnx.int8.trials import Run, Trials
+from portamento.backends.onnx.int8.trials import PartialRun, Trials
 from portamento.backends.onnx.int8.weights import Weight, weights_of
 from portamento.backends.onnx.layers import FLOAT, INT8, INT8_FRAMES
 from portamento.backends.onnx.quantise import CPU_NOTES, this_cpu
@@ -44,7 +44,7 @@ class _Measuring:
     def _measure(self, feeds: Sequence[int]) -> tuple[Any, float]:
         return damage_of_outputs([self._exact[feed] for feed in feeds], self._lowering.task, self._lowering.budget)
 
-    def _damage(self, measure: Any, runs: Sequence[Run]) -> Damage:
+    def _damage(self, measure: Any, runs: Sequence[PartialRun]) -> Damage:
         damage = measure([self._trials.outputs_of(run) for run in runs])
         smooth = math.hypot(damage.smooth, max(run.drift for run in runs))
         return Damage(smooth if smooth < RUIN else RUIN, damage.cost)
@@ -134,7 +134,7 @@ def to_int8(graph: OnnxGraph, lowering: Lowering) -> Lowered:
     takes_any_length = isinstance(lowering.task, GeneratedAudio)
     notes = []
     try:
-        heard = Heard(weights)
+        heard = InputLevels(weights)
         exact = [trials.outputs_of(trials.listen(feed, heard.hear)) for feed in range(len(lowering.feeds))]
         rewriter.loudness = heard.loudness()
         measuring = _Measuring(trials, exact, lowering)

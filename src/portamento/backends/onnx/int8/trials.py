@@ -31,7 +31,7 @@ _MOST_THREADS = 8  # each segment has a pool of its own
 
 
 @dataclass
-class Run:
+class PartialRun:
     """How far a run has come."""
 
     values: dict[str, Any]
@@ -41,8 +41,8 @@ class Run:
     other_lengths: bool = False
     """They round to other lengths than in the exact run."""
 
-    def copy(self) -> "Run":
-        return Run(dict(self.values), copy.deepcopy(self.draws))
+    def copy(self) -> "PartialRun":
+        return PartialRun(dict(self.values), copy.deepcopy(self.draws))
 
 
 def _described(name: str, value: Any) -> Any:
@@ -75,42 +75,44 @@ class Trials:
         self._heard = {product.node.input[0] for weight in rewriter.weights for product in weight.products}
         self._sessions: dict[tuple[int, bool], tuple[Any, Any]] = {}
         """For each segment, the exact one and the latest other, with what each was made for."""
-        self._entries: dict[int, dict[int, Run]] = {}
+        self._entries: dict[int, dict[int, PartialRun]] = {}
         self._exact_lengths: dict[tuple[int, str], Array] = {}
 
-    def listen(self, feed: int, hear: Callable[[str, Array], None]) -> Run:
+    def listen(self, feed: int, hear: Callable[[str, Array], None]) -> PartialRun:
         """The exact run. `hear` gets the input of each product."""
-        run = Run(dict(self._feeds[feed]))
+        run = PartialRun(dict(self._feeds[feed]))
         for made in chain([self._feeds[feed]], self._steps(run, 0, {}, feed, pinned=False)):
             for name in self._heard & made.keys():
                 hear(name, made[name])
         return run
 
-    def outputs_of(self, run: Run) -> list[Array]:
+    def outputs_of(self, run: PartialRun) -> list[Array]:
         return [run.values[name] for name in self._outputs]
 
     def keep_exact_runs(self, feeds: Sequence[int]) -> None:
         most_bytes = _KEPT_BYTES // (len(self._segments) * len(feeds))
         for feed in feeds:
-            run = Run(dict(self._feeds[feed]))
+            run = PartialRun(dict(self._feeds[feed]))
             self._entries[feed] = {
                 segment: run.copy()
                 for segment, _ in enumerate(self._steps(run, 0, {}, feed, pinned=False), 1)
                 if sum(getattr(value, "nbytes", 0) for value in run.values.values()) <= most_bytes
             }
 
-    def run(self, schemes: Mapping[str, str], feed: int, pinned: bool) -> Run:
+    def run(self, schemes: Mapping[str, str], feed: int, pinned: bool) -> PartialRun:
         """`schemes` has the weights that are rounded. A `pinned` run is given the exact run's lengths."""
         changed = (index for index, names in enumerate(self._reads) if not names.isdisjoint(schemes))
         first_changed = next(changed, len(self._segments))
-        entries = self._entries.get(feed, {}) | {0: Run(self._feeds[feed])}
+        entries = self._entries.get(feed, {}) | {0: PartialRun(self._feeds[feed])}
         start = max(segment for segment in entries if segment <= first_changed)
         run = entries[start].copy()
         for _ in self._steps(run, start, schemes, feed, pinned):
             pass
         return run
 
-    def _steps(self, run: Run, start: int, schemes: Mapping[str, str], feed: int, pinned: bool) -> Iterator[Arrays]:
+    def _steps(
+        self, run: PartialRun, start: int, schemes: Mapping[str, str], feed: int, pinned: bool
+    ) -> Iterator[Arrays]:
         """Takes `run` through each segment, and gives what that made."""
         for index in range(start, len(self._segments)):
             first = self._segments[index][0]
@@ -127,7 +129,7 @@ class Trials:
     def _constant(self, name: str) -> Array:
         return self._graph.tensors[name].read()
 
-    def _rounded(self, node: Any, run: Run, feed: int, pinned: bool) -> Array:
+    def _rounded(self, node: Any, run: PartialRun, feed: int, pinned: bool) -> Array:
         found, rounding = run.values[node.input[0]], ROUNDINGS[node.op_type]
         exact = self._exact_lengths.setdefault((feed, node.output[0]), found)
         if found.shape == exact.shape:

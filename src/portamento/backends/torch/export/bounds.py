@@ -33,7 +33,7 @@ _CHEAP_BATCH = 16
 _ALIKE = 1e-3  # of an output's largest value. This tells one computation from another; the verifier judges rounding.
 
 
-class Outcome(Enum):
+class BoundsOutcome(Enum):
     SAME = auto()
     MODEL_FAILS = auto()
     GRAPH_FAILS = auto()
@@ -88,28 +88,28 @@ class _Trials:
     axis: FreeAxis
     example: int
     run: Run
-    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    outcomes: dict[int, BoundsOutcome] = field(default_factory=dict)
 
     def inputs(self, length: int) -> Arrays:
         name, at = next(iter(self.axis.places.items()))
         return _resized(self.exportable.inputs, self.axis, self.exportable.inputs[name].shape[at], length)
 
-    def at(self, length: int) -> Outcome:
+    def at(self, length: int) -> BoundsOutcome:
         if length not in self.outcomes:
             self.outcomes[length] = self._outcome(length)
         return self.outcomes[length]
 
-    def _outcome(self, length: int) -> Outcome:
+    def _outcome(self, length: int) -> BoundsOutcome:
         if length > max(_FURTHEST * self.example, _CHEAP_BATCH if self.axis.name == BATCH else _CHEAP_LENGTH):
-            return Outcome.TOO_LONG_TO_TRY
+            return BoundsOutcome.TOO_LONG_TO_TRY
         inputs = self.inputs(length)
         wanted = _tried(partial(_run_in_torch, self.exportable.module), inputs)
         if wanted is None or any(np.isnan(values).any() for values in wanted):
-            return Outcome.MODEL_FAILS
+            return BoundsOutcome.MODEL_FAILS
         found = _tried(self.run, inputs)
         if found is None:
-            return Outcome.GRAPH_FAILS
-        return Outcome.SAME if all(map(_alike, wanted, found)) else Outcome.DIFFERENT
+            return BoundsOutcome.GRAPH_FAILS
+        return BoundsOutcome.SAME if all(map(_alike, wanted, found)) else BoundsOutcome.DIFFERENT
 
 
 def _period(guard: Guard, lengths: Sequence[int]) -> int | None:
@@ -122,22 +122,26 @@ def _narrowed(axis: FreeAxis, guard: Guard, trials: _Trials, away: Sequence[int]
     """`away` are the lengths on one side of the example, from it outwards."""
     away = [length for length in away if axis.least <= length <= (axis.most or length)]
     breach = nearest_breach(guard, away, trials.axis.multiple)
-    if breach is None or (outcome := trials.at(breach)) is Outcome.SAME:
+    if breach is None or (outcome := trials.at(breach)) is BoundsOutcome.SAME:
         return axis
     step = trials.axis.multiple
-    if outcome is Outcome.MODEL_FAILS and (period := _period(guard, away)) and period <= abs(away[-1] - away[0]) // 2:
+    if (
+        outcome is BoundsOutcome.MODEL_FAILS
+        and (period := _period(guard, away))
+        and period <= abs(away[-1] - away[0]) // 2
+    ):
         return replace(axis, multiple=int(np.lcm(axis.multiple, period)))
     if breach > trials.example:
-        if outcome is Outcome.TOO_LONG_TO_TRY:
+        if outcome is BoundsOutcome.TOO_LONG_TO_TRY:
             return replace(axis, most=breach - step)
-        if outcome is Outcome.MODEL_FAILS:
+        if outcome is BoundsOutcome.MODEL_FAILS:
             return axis if any(guard.holds(one) for one in away if one > breach) else replace(axis, most=breach - step)
         raise LostBranch(guard, axis, breach, trials.inputs(breach))
-    if outcome is Outcome.MODEL_FAILS and any(guard.holds(one) for one in away if one < breach):
+    if outcome is BoundsOutcome.MODEL_FAILS and any(guard.holds(one) for one in away if one < breach):
         return axis
     # Many models treat an input of a few frames apart. A graph that refuses those is still of use.
-    few_frames = axis.name != BATCH and breach < trials.example // 2 and outcome is Outcome.GRAPH_FAILS
-    if outcome is Outcome.MODEL_FAILS or few_frames:
+    few_frames = axis.name != BATCH and breach < trials.example // 2 and outcome is BoundsOutcome.GRAPH_FAILS
+    if outcome is BoundsOutcome.MODEL_FAILS or few_frames:
         return replace(axis, least=breach + step)
     raise LostBranch(guard, axis, breach, trials.inputs(breach))
 
@@ -146,7 +150,7 @@ def _try_further(axis: FreeAxis, guard: Guard, trials: _Trials, away: Sequence[i
     """Two branches may meet at their border, and part beyond it."""
     beyond = [one for one in away if axis.least <= one <= (axis.most or one) and not guard.holds(one)]
     near = [one for one in beyond if one <= 2 * beyond[0]]
-    if near and trials.at(length := near[len(near) // 2]) is Outcome.DIFFERENT:
+    if near and trials.at(length := near[len(near) // 2]) is BoundsOutcome.DIFFERENT:
         raise LostBranch(guard, axis, length, trials.inputs(length))
 
 

@@ -96,7 +96,7 @@ def settings_in(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str,
                 yield layer, name, value
 
 
-class Scalars:
+class KnownScalars:
     def __init__(self) -> None:
         # Each tensor is held, so that no other gets its id. Its version tells if it has been written to since.
         self._known: dict[int, tuple[torch.Tensor, int, Any]] = {}

@@ -16,7 +16,7 @@ from portamento.backends.export import Stopped
 from portamento.backends.torch.export.builtins import SymbolicBuiltins
 from portamento.backends.torch.export.checks import checks_on_numbers_passed, passing_answer
 from portamento.backends.torch.export.rewriting import FOR_FREE_LENGTHS, Rewrites, Rewriting
-from portamento.backends.torch.export.scalars import Scalars, settings_in
+from portamento.backends.torch.export.scalars import KnownScalars, settings_in
 from portamento.errors import first_line
 
 
@@ -49,7 +49,7 @@ class NothingCaught(TorchFunctionMode):
             raise
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+        super().__exit__(kind, error, traceback)
         if self._raised and not error:
             problem = f"the model catches an operator's error ({first_line(self._raised)}), which can't be traced"
             raise Stopped(problem) from self._raised
@@ -58,7 +58,7 @@ class NothingCaught(TorchFunctionMode):
 class _Lengths(TorchFunctionMode):
     """Answers the questions about values that need no data."""
 
-    def __init__(self, scalars: Scalars, builtins: SymbolicBuiltins) -> None:
+    def __init__(self, scalars: KnownScalars, builtins: SymbolicBuiltins) -> None:
         super().__init__()
         self._scalars = scalars
         self._builtins = builtins
@@ -93,7 +93,7 @@ def lengths_followed(module: torch.nn.Module, rewrites: Rewrites) -> Iterator[No
     forward = module.forward
 
     def followed(*tensors: torch.Tensor) -> Any:
-        scalars = Scalars()
+        scalars = KnownScalars()
         for layer, name, value in settings:  # torch.export has put its own tensors there by now
             scalars.learn(getattr(layer, name), value)
         with (

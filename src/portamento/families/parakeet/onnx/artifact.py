@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from portamento.backends.onnx.artifact import OnnxArtifact
-from portamento.backends.onnx.export import Export
+from portamento.backends.onnx.export import GraphFiles
 from portamento.backends.onnx.graph_set import GraphSet
 from portamento.backends.onnx.interface import ANY, Interface, floats, integers, interface_faults
 from portamento.backends.onnx.wiring import Declared
@@ -47,7 +47,7 @@ def _interface(file: str, config: Config) -> Interface:
 
 
 class ParakeetGraphs(GraphSet):
-    def __init__(self, export: Export, target: str, table: Path | None) -> None:
+    def __init__(self, export: GraphFiles, target: str, table: Path | None) -> None:
         super().__init__(export)
         self._target = target
         self._table = table

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from portamento.backends.onnx.export import Export
+from portamento.backends.onnx.export import GraphFiles
 from portamento.backends.onnx.wiring import Wiring
 from portamento.errors import PortamentoError, some
 from portamento.families.companions import optional_settings
@@ -90,7 +90,7 @@ def _rules(
     return TransducerRules(labels, vocabulary.blank, (layers, width), durations, most_symbols)
 
 
-def _in_onnx_asr(export: Export, wirings: Mapping[str, Wiring], vocabulary: Vocabulary | None) -> AsLoaded:
+def _in_onnx_asr(export: GraphFiles, wirings: Mapping[str, Wiring], vocabulary: Vocabulary | None) -> AsLoaded:
     path = export.folder / "config.json"
     config = optional_settings(path)
     is_missing = not config
@@ -119,7 +119,7 @@ def _in_onnx_asr(export: Export, wirings: Mapping[str, Wiring], vocabulary: Voca
     return found
 
 
-def _in_sherpa(export: Export, wirings: Mapping[str, Wiring], vocabulary: Vocabulary | None) -> AsLoaded:
+def _in_sherpa(export: GraphFiles, wirings: Mapping[str, Wiring], vocabulary: Vocabulary | None) -> AsLoaded:
     file, metadata = export.first.path.name, export.first.metadata
     mels = _declared_length(next(iter(wirings.values())).inputs, 0, 1, file)
     features = NemoMel(mels, normalised=metadata.get("normalize_type") == "per_feature")
@@ -145,7 +145,7 @@ def _in_sherpa(export: Export, wirings: Mapping[str, Wiring], vocabulary: Vocabu
     return found
 
 
-def as_loaded(target: str, export: Export, wirings: Mapping[str, Wiring], table: Path | None) -> AsLoaded:
+def as_loaded(target: str, export: GraphFiles, wirings: Mapping[str, Wiring], table: Path | None) -> AsLoaded:
     vocabulary = _vocabulary(table)
     found = (_in_onnx_asr if target == ONNX_ASR else _in_sherpa)(export, wirings, vocabulary)
     if vocabulary is None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from portamento.backends.onnx.export import Export, damaged_record, is_marked, open_export
+from portamento.backends.onnx.export import GraphFiles, damaged_record, is_marked, open_export
 from portamento.backends.onnx.wiring import Wiring
 from portamento.families.parakeet.config import FAMILY
 from portamento.families.parakeet.onnx.artifact import ParakeetGraphs
@@ -18,7 +18,7 @@ def _table(folder: Path, target: str, load_options: LoadOptions) -> Path | None:
     return beside if beside.is_file() and (load_options.gaps_only or not load_options.vocab) else load_options.vocab
 
 
-def _anyones(checkpoint: Checkpoint) -> tuple[Export, str] | None:
+def _anyones(checkpoint: Checkpoint) -> tuple[GraphFiles, str] | None:
     """A folder that another tool exported for one of the two consumers."""
     path = checkpoint.path
     target = SHERPA if "normalize_type" in checkpoint.metadata else ONNX_ASR
@@ -29,11 +29,11 @@ def _anyones(checkpoint: Checkpoint) -> tuple[Export, str] | None:
     if list(wiring.inputs) != ["audio_signal", "length"]:
         return None
     if list(wiring.outputs) == ["logprobs"]:
-        return Export({path.name: first}, {}), target
+        return GraphFiles({path.name: first}, {}), target
     others = graphs_with(path.name, graphs_in(path.parent))[1:]
     if list(wiring.outputs) != ["outputs", "encoded_lengths"] or not any("join" in name for name in others):
         return None
-    return Export({path.name: first} | {name: read_file(path.with_name(name)) for name in others}, {}), target
+    return GraphFiles({path.name: first} | {name: read_file(path.with_name(name)) for name in others}, {}), target
 
 
 def open_graph(checkpoint: Checkpoint, load_options: LoadOptions) -> Artifact | None:

@@ -12,7 +12,7 @@ from portamento.families.whisper.ctranslate2.folder import (
     FRAMES,
     PREPROCESSOR,
     TOKENIZER,
-    Folder,
+    CTranslate2Folder,
     is_multilingual,
 )
 from portamento.families.whisper.ctranslate2.names import KEY_BIAS, parts_of
@@ -33,7 +33,7 @@ def _defect(layer: str, cause: str, fix: str, *evidence: str) -> Divergence:
     return Divergence(layer, cause, fix, evidence)
 
 
-def other_network(checkpoint: Checkpoint, config: Config, folder: Folder) -> list[Divergence]:
+def other_network(checkpoint: Checkpoint, config: Config, folder: CTranslate2Folder) -> list[Divergence]:
     """The settings that make it something other than Whisper."""
     found = [(name, f"{name} {problem}.") for name, problem in network.departures(checkpoint, config)]
     decoding = folder.decoding
@@ -47,7 +47,7 @@ def other_network(checkpoint: Checkpoint, config: Config, folder: Folder) -> lis
 def unsafe(model: Model) -> list[Divergence]:
     """With any of these the runtime is not started, since it may read or write outside its memory."""
     config: Config = model.config
-    folder: Folder = config.carried[FOLDER]
+    folder: CTranslate2Folder = config.carried[FOLDER]
     found = other_network(model.checkpoint, config, folder)
     if folder.listed is None:
         found.append(
@@ -66,7 +66,7 @@ def unsafe(model: Model) -> list[Divergence]:
 
 def defects_of(model: Model) -> list[Divergence]:
     config: Config = model.config
-    folder: Folder = config.carried[FOLDER]
+    folder: CTranslate2Folder = config.carried[FOLDER]
     found = unsafe(model)
     if config.ids:
         found += [*_in_the_tokenizer(folder, config.ids), *_in_the_languages(folder, config.ids, config.vocabulary)]
@@ -90,7 +90,7 @@ def _shifts(own: SpecialIds, found: SpecialIds) -> list[str]:
     ]
 
 
-def _in_the_tokenizer(folder: Folder, ids: SpecialIds) -> Iterator[Divergence]:
+def _in_the_tokenizer(folder: CTranslate2Folder, ids: SpecialIds) -> Iterator[Divergence]:
     listed, tokenizer = folder.listed, folder.tokenizer
     if listed is None:
         return
@@ -116,7 +116,7 @@ def _in_the_tokenizer(folder: Folder, ids: SpecialIds) -> Iterator[Divergence]:
         yield _defect("vocabulary", cause, fix, source, "It spells the model's tokens as other text.")
 
 
-def _in_the_languages(folder: Folder, ids: SpecialIds, vocabulary: int) -> Iterator[Divergence]:
+def _in_the_languages(folder: CTranslate2Folder, ids: SpecialIds, vocabulary: int) -> Iterator[Divergence]:
     if not ids.languages:
         return
     if folder.listed and not is_multilingual(folder.listed):
@@ -135,7 +135,7 @@ def _in_the_languages(folder: Folder, ids: SpecialIds, vocabulary: int) -> Itera
         yield _defect(CONFIG, "wrong language ids", fix, f"lang_ids lacks {some(lost)}, which is never detected.")
 
 
-def _in_the_features(folder: Folder, config: Config) -> Iterator[Divergence]:
+def _in_the_features(folder: CTranslate2Folder, config: Config) -> Iterator[Divergence]:
     stated, mels = folder.features, config.features.mels
     if stated.feature_size != mels:
         fix = f"Put the model's own {PREPROCESSOR} in the folder, with feature_size {mels}."
@@ -153,7 +153,7 @@ def _in_the_features(folder: Folder, config: Config) -> Iterator[Divergence]:
         yield _defect("input", "another window", f"Put the model's own {PREPROCESSOR} in the folder.", evidence)
 
 
-def _in_the_heads(folder: Folder, config: Config) -> Iterator[Divergence]:
+def _in_the_heads(folder: CTranslate2Folder, config: Config) -> Iterator[Divergence]:
     layers, heads = config.decoder.layers, config.decoder.heads
     stated = folder.decoding.alignment_heads or ()
     if outside := [[layer, head] for layer, head in stated if not (0 <= layer < layers and 0 <= head < heads)]:

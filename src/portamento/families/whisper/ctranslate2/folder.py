@@ -30,7 +30,7 @@ _INERT = {
 }
 
 
-class Decoding(BaseModel):
+class DecodingFile(BaseModel):
     """config.json. CTranslate2 takes null for an empty list."""
 
     model_config = ConfigDict(strict=True)
@@ -53,12 +53,12 @@ class Features(BaseModel):
     n_fft: _Size = 400
 
 
-Settings = TypeVar("Settings", Decoding, Features)
+Settings = TypeVar("Settings", DecodingFile, Features)
 
 
 @dataclass(frozen=True)
-class Folder:
-    decoding: Decoding
+class CTranslate2Folder:
+    decoding: DecodingFile
     features: Features
     listed: Tokenizer | None
     """The vocabulary, which CTranslate2 reads, and which its converter always makes from the model's own."""
@@ -118,12 +118,12 @@ def _parsed(path: Path, kind: type[Settings]) -> tuple[Settings, list[Stated]]:
         ) from error
 
 
-def read_folder(folder: Path, vocabulary_size: int) -> Folder:
-    decoding, of_decoding = _parsed(folder / CONFIG, Decoding)
+def read_folder(folder: Path, vocabulary_size: int) -> CTranslate2Folder:
+    decoding, of_decoding = _parsed(folder / CONFIG, DecodingFile)
     features, of_features = _parsed(folder / PREPROCESSOR, Features)
     table = vocabulary.find(folder)
     listed = _listed(table, vocabulary_size) if table else None
     tokenizer = read_tokenizer(folder / TOKENIZER) if (folder / TOKENIZER).is_file() else None
     paths = (folder / CONFIG, folder / PREPROCESSOR, table, *(tokenizer.files if tokenizer else ()))
     files = tuple(path for path in paths if path and path.is_file())
-    return Folder(decoding, features, listed, tokenizer, files, (*of_decoding, *of_features))
+    return CTranslate2Folder(decoding, features, listed, tokenizer, files, (*of_decoding, *of_features))

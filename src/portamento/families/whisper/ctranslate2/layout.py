@@ -9,7 +9,7 @@ from portamento.errors import PortamentoError
 from portamento.families.whisper.config import FAMILY, Config, Generation
 from portamento.families.whisper.ctranslate2 import network
 from portamento.families.whisper.ctranslate2.defects import FOLDER, defects_of, other_network
-from portamento.families.whisper.ctranslate2.folder import TOKENIZER, Folder, read_folder
+from portamento.families.whisper.ctranslate2.folder import TOKENIZER, CTranslate2Folder, read_folder
 from portamento.families.whisper.ctranslate2.names import to_canonical
 from portamento.families.whisper.ctranslate2.stand_in import state_of
 from portamento.families.whisper.ids import SpecialIds, ids_by_size
@@ -91,7 +91,9 @@ def _require_the_runtime() -> None:
         extras.require(package, "running a CTranslate2 model")
 
 
-def _refuse_as_a_source(checkpoint: Checkpoint, config: Config, folder: Folder, load_options: LoadOptions) -> None:
+def _refuse_as_a_source(
+    checkpoint: Checkpoint, config: Config, folder: CTranslate2Folder, load_options: LoadOptions
+) -> None:
     """In a port these are defects. A source that has one would be taken for a model that it isn't."""
     typed_choices(load_options.settings, {}, "--set", "a CTranslate2 model")
     if load_options.config:
@@ -106,7 +108,7 @@ def _refuse_as_a_source(checkpoint: Checkpoint, config: Config, folder: Folder, 
         )
 
 
-def _own_tokenizer(folder: Folder) -> Tokenizer | None:
+def _own_tokenizer(folder: CTranslate2Folder) -> Tokenizer | None:
     """tokenizer.json has the merges too, but it is the model's only if the vocabulary says the same."""
     listed, tokenizer = folder.listed, folder.tokenizer
     if listed is None or tokenizer is None:
@@ -120,7 +122,7 @@ def _own_tokenizer(folder: Folder) -> Tokenizer | None:
     return tokenizer if all(tokenizer.added.get(token) == words[token] for token in later) else listed
 
 
-def _ids(tokenizer: Tokenizer | None, folder: Folder, config: Config) -> SpecialIds | None:
+def _ids(tokenizer: Tokenizer | None, folder: CTranslate2Folder, config: Config) -> SpecialIds | None:
     for named in filter(None, (folder.listed, tokenizer)):
         if ids := folder.ids_in(named):
             return ids if ids.no_timestamps < config.vocabulary else None
@@ -128,13 +130,13 @@ def _ids(tokenizer: Tokenizer | None, folder: Folder, config: Config) -> Special
     return ids_by_size(config.vocabulary) if by_size else None
 
 
-def _features(folder: Folder, config: Config) -> LogMel:
+def _features(folder: CTranslate2Folder, config: Config) -> LogMel:
     stated = folder.features
     window_samples = 2 * config.encoder.positions * stated.hop_length
     return LogMel(config.features.mels, stated.sampling_rate, stated.n_fft, stated.hop_length, window_samples)
 
 
-def _generation(folder: Folder, ids: SpecialIds | None, as_it_runs: bool) -> Generation:
+def _generation(folder: CTranslate2Folder, ids: SpecialIds | None, as_it_runs: bool) -> Generation:
     """A list that config.json doesn't mention is unknown for a source, and for a port it is empty."""
     decoding = folder.decoding
 
@@ -146,7 +148,7 @@ def _generation(folder: Folder, ids: SpecialIds | None, as_it_runs: bool) -> Gen
     return Generation(listed("suppress_ids"), listed("suppress_ids_begin"), heads or None, only[0] if only else None)
 
 
-def _notes(path: Path, folder: Folder, tokenizer: Tokenizer | None) -> tuple[str, ...]:
+def _notes(path: Path, folder: CTranslate2Folder, tokenizer: Tokenizer | None) -> tuple[str, ...]:
     notes = []
     if folder.tokenizer is None:
         notes.append(f"{path} has no {TOKENIZER}, so faster-whisper downloads whisper-tiny's for it.")

@@ -13,7 +13,7 @@ from portamento.families.whisper.ctranslate2.names import STORED_OUTPUT_LAYER
 from portamento.families.whisper.ctranslate2.network import has_the_early_gelu
 from portamento.families.whisper.ctranslate2.starting import CannotStart, compute_type, started
 from portamento.families.whisper.ids import TIMESTAMPS, SpecialIds
-from portamento.families.whisper.runtime import NOT_SPEECH, Runtime, Step
+from portamento.families.whisper.runtime import NOT_SPEECH, Step, WhisperRuntime
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.families.whisper.token_names import code_in
 from portamento.model import CannotRun, Model, Prompt
@@ -44,7 +44,7 @@ def _ids_of(whisper: Any, model: Model) -> SpecialIds:
     return SpecialIds(*special, no_timestamps=names.no_timestamps, languages=languages)
 
 
-class InCTranslate2(Runtime):
+class InCTranslate2(WhisperRuntime):
     def __init__(self, model: Model, threads: int) -> None:
         self._model = model
         self._whisper = started(model, threads)

@@ -9,7 +9,7 @@ import faster_whisper
 from portamento.errors import PortamentoError
 from portamento.families.whisper.ctranslate2 import network
 from portamento.families.whisper.ctranslate2.defects import FOLDER, unsafe
-from portamento.families.whisper.ctranslate2.folder import TOKENIZER, Folder, is_multilingual
+from portamento.families.whisper.ctranslate2.folder import TOKENIZER, CTranslate2Folder, is_multilingual
 from portamento.families.whisper.ids import ENGLISH_ONLY, MULTILINGUAL, ids_by_size
 from portamento.families.whisper.standard import standard_tokenizer
 from portamento.families.whisper.token_names import with_names
@@ -33,7 +33,7 @@ def compute_type(model: Model) -> str:
     return wanted if wanted and wanted in ctranslate2.get_supported_compute_types("cpu") else "float32"
 
 
-def _borrowed_tokenizer(folder: Folder) -> str:
+def _borrowed_tokenizer(folder: CTranslate2Folder) -> str:
     """whisper-tiny's, as faster-whisper would download it."""
     size = MULTILINGUAL if folder.listed and is_multilingual(folder.listed) else ENGLISH_ONLY
     ids = ids_by_size(size)
@@ -42,14 +42,14 @@ def _borrowed_tokenizer(folder: Folder) -> str:
 
 def _stage(model: Model, place: Path) -> None:
     """Links to just the files that were read, under the names that the runtime looks for."""
-    folder: Folder = model.config.carried[FOLDER]
+    folder: CTranslate2Folder = model.config.carried[FOLDER]
     for path in folder.files:
         (place / path.name).symlink_to(path.resolve())
     if folder.tokenizer is None:
         (place / TOKENIZER).write_text(_borrowed_tokenizer(folder), encoding="utf-8")
     if model.edited:
         variables = model.checkpoint.tensors | network.scalars_for(model.config)
-        writer.write(place / FILE, network.SPEC, network.REVISION, variables, writer.Precision(FLOAT32))
+        writer.write(place / FILE, network.SPEC, network.REVISION, variables, writer.WeightTypes(FLOAT32))
     else:
         (place / FILE).symlink_to(model.checkpoint.path.resolve())
 

@@ -95,7 +95,7 @@ def _in_one_dtype(tensors: Tensors) -> Plan:
     return plan
 
 
-def _rounding(variables: Tensors, precision: writer.Precision) -> Plan:
+def _rounding(variables: Tensors, precision: writer.WeightTypes) -> Plan:
     """For the ledger. The writer does it, once it has found the tensors that are equal."""
     plan = Plan()
     for name, tensor in variables.items():
@@ -156,7 +156,7 @@ def _plan(job: Job) -> Bundle:
     plan = canonical_of(job)
     plan = plan.then(_in_one_dtype(plan.tensors))
     plan = plan.then(from_canonical(plan.tensors, config))
-    precision = writer.Precision(DTYPES[job.dtype] if job.dtype else _stored_dtype(plan.tensors), bool(job.quantize))
+    precision = writer.WeightTypes(DTYPES[job.dtype] if job.dtype else _stored_dtype(plan.tensors), bool(job.quantize))
     plan = plan.then(_rounding(plan.tensors, precision))
     plan.notes += notes + tokenizer_notes + _notes(config, tokenizer, ids, generation)
 

@@ -25,7 +25,7 @@ _CANNOT_LOAD = "the runtime can't load it"
 
 
 @dataclass(frozen=True)
-class Folder:
+class MlxFolder:
     settings: Mapping[str, Any]
     """Its config.json. Empty if it has none."""
     bits: Mapping[str, int]
@@ -36,8 +36,8 @@ class Folder:
     """As it was read."""
 
 
-def folder_of(model: Model) -> Folder:
-    folder: Folder = model.config.carried["mlx"]
+def folder_of(model: Model) -> MlxFolder:
+    folder: MlxFolder = model.config.carried["mlx"]
     return folder
 
 

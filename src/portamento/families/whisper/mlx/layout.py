@@ -10,7 +10,7 @@ from portamento.families.companions import optional_settings
 from portamento.families.whisper.config import FAMILY, Config, Generation
 from portamento.families.whisper.layout import Layout
 from portamento.families.whisper.mlx import folder, packing, positions
-from portamento.families.whisper.mlx.folder import STRAY_TABLE, Folder, folder_of
+from portamento.families.whisper.mlx.folder import STRAY_TABLE, MlxFolder, folder_of
 from portamento.families.whisper.mlx.names import ALIGNMENT_HEADS, CONFIG, from_mlx, to_mlx
 from portamento.families.whisper.openai import dims, package
 from portamento.families.whisper.openai.names import from_openai, openai_shapes
@@ -71,7 +71,7 @@ class MLXLayout(Layout):
         config = replace(
             package.with_given_tokenizer(settled.config, load_options),
             generation=Generation(alignment_heads=folder.alignment_heads_in(checkpoint)),
-            carried={"mlx": Folder(settings, bits, dtype, checkpoint)},
+            carried={"mlx": MlxFolder(settings, bits, dtype, checkpoint)},
         )
         return Model(
             FAMILY,

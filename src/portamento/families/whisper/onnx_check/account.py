@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from portamento.backends.onnx.audit import Audit
-from portamento.backends.onnx.patterns import Product, check_windows
+from portamento.backends.onnx.patterns import ProductPattern, check_windows
 from portamento.backends.onnx.wiring import Miswired
 from portamento.errors import some
 from portamento.families.whisper.config import EMBEDDING, OUTPUT_LAYER, Config, Stack
-from portamento.families.whisper.onnx_check.flow import Flow
+from portamento.families.whisper.onnx_check.flow import GraphFlow
 from portamento.families.whisper.onnx_check.optimum import AUDIO, PAST, PRESENT
 from portamento.model import Account
 
@@ -39,7 +39,7 @@ class _Reader:
         """In sherpa-onnx's graphs, the caches of all layers are `stacked` in one input."""
         self.audit, self.wiring, self.config, self.stacked = audit, audit.wiring, config, stacked
         layers = dict.fromkeys(name.rpartition(".")[0] for name in (*config.shapes(), OUTPUT_LAYER))
-        self.flow = Flow(self.wiring, layers)
+        self.flow = GraphFlow(self.wiring, layers)
 
     def reads(self, path: str, sources: Sequence[str]) -> None:
         _expect("it", self.flow.behind(self.wiring.result(path)), sources)
@@ -60,7 +60,7 @@ class _Reader:
                 raise Miswired(f"its epsilon is {epsilon:.3g}, not {_EPSILON:g}")
         return [path]
 
-    def linear(self, path: str, sources: Sequence[str]) -> Product | None:
+    def linear(self, path: str, sources: Sequence[str]) -> ProductPattern | None:
         """A conv's product reads a window's taps, each with all its channels."""
         audit, wiring = self.audit, self.wiring
         with audit.layer(path):

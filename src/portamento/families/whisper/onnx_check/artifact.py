@@ -6,7 +6,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from portamento.backends.onnx.artifact import OnnxArtifact
-from portamento.backends.onnx.export import Export
+from portamento.backends.onnx.export import GraphFiles
 from portamento.backends.onnx.graph_set import GraphSet
 from portamento.backends.onnx.runner import OnnxRunner
 from portamento.backends.onnx.sessions import open_session
@@ -27,7 +27,7 @@ from portamento.tensors import Checkpoint
 
 
 class WhisperGraphSet(GraphSet):
-    def __init__(self, export: Export, consumer: Consumer, named: Checkpoint | None, notes: Sequence[str]) -> None:
+    def __init__(self, export: GraphFiles, consumer: Consumer, named: Checkpoint | None, notes: Sequence[str]) -> None:
         """`named` is the file that the user gave, unless it was a folder."""
         super().__init__(export)
         self.files += consumer.files

@@ -9,14 +9,14 @@ import onnxruntime
 
 from portamento.backends.onnx.wiring import Wiring
 from portamento.families.whisper.onnx_check.session import Session
-from portamento.families.whisper.runtime import Runtime
+from portamento.families.whisper.runtime import WhisperRuntime
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.model import Arrays, Divergence, Model, Setting
 from portamento.model.decoder import Encoded
 from portamento.tensors import Array
 
 
-class GraphRuntime(Runtime):
+class GraphRuntime(WhisperRuntime):
     def __init__(self, model: Model, sessions: Sequence[Session]) -> None:
         """The encoder's session comes first."""
         super().__init__(model.config, model.config.ids, cache(partial(tokenizer_of, model)))

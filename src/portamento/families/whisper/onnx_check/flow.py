@@ -9,7 +9,7 @@ from portamento.backends.onnx.wiring import Miswired, Node, Wiring
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionNodes:
     queries: str
     keys: str
     values: str
@@ -17,7 +17,7 @@ class Attention:
     heads: int
 
 
-class Flow:
+class GraphFlow:
     def __init__(self, wiring: Wiring, layers: Iterable[str]) -> None:
         self._wiring = wiring
         self._known = {name: [name] for name, value in wiring.inputs.items() if value.dtype.startswith("float")}
@@ -58,20 +58,20 @@ class Flow:
         constants = (node.inputs[1] for node in steps if node.operator == "Mul" and self._is_number(node.inputs[1]))
         return math.prod(self._wiring.checkpoint[name].read().item() for name in constants)
 
-    def attentions(self, layer: str, width: int) -> list[Attention]:
+    def attentions(self, layer: str, width: int) -> list[AttentionNodes]:
         """One for each branch that the layer has."""
         nodes = self._wiring.within(layer, "Softmax", "MultiHeadAttention")
         if not nodes:
             raise Miswired("it has no softmax")
         return [self._spelled_out(node) if node.operator == "Softmax" else self._fused(node, width) for node in nodes]
 
-    def _fused(self, node: Node, width: int) -> Attention:
+    def _fused(self, node: Node, width: int) -> AttentionNodes:
         queries, keys, values = node.inputs[:3]
         heads = node.attributes["num_heads"]
         scale = node.attributes.get("scale") or (width // heads) ** -0.5
-        return Attention(queries, keys, values, scale * self._factor(self.steps_to(queries)), heads)
+        return AttentionNodes(queries, keys, values, scale * self._factor(self.steps_to(queries)), heads)
 
-    def _spelled_out(self, softmax: Node) -> Attention:
+    def _spelled_out(self, softmax: Node) -> AttentionNodes:
         wiring = self._wiring
         queries, keys = wiring.upstream(softmax.inputs[0], "MatMul").inputs
         weighing = [node for node in wiring.readers(softmax.outputs[0]) if node.operator == "MatMul"]
@@ -79,4 +79,4 @@ class Flow:
             raise Miswired("its softmax doesn't weigh the values along time")
         heads = wiring.integers(wiring.upstream(queries, "Reshape").inputs[1])[-2]
         scale = self._factor([*self.steps_to(softmax.inputs[0]), *self.steps_to(keys)])
-        return Attention(queries, keys, weighing[0].inputs[1], scale, heads)
+        return AttentionNodes(queries, keys, weighing[0].inputs[1], scale, heads)

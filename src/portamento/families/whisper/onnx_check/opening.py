@@ -8,7 +8,7 @@ from typing import Any
 
 from portamento.backends.onnx.artifact import OnnxArtifact
 from portamento.backends.onnx.builder import MARK
-from portamento.backends.onnx.export import VERSION, Export, damaged_record, is_marked
+from portamento.backends.onnx.export import VERSION, GraphFiles, damaged_record, is_marked
 from portamento.backends.onnx.wiring import Wiring
 from portamento.errors import PortamentoError, some
 from portamento.families.companions import optional_settings
@@ -125,5 +125,5 @@ def _open(checkpoint: Checkpoint, name: GraphName, load_options: LoadOptions) ->
         record = {}
     consumer = Sherpa(encoder, load_options.vocab) if for_sherpa else _optimum(encoder, load_options, bool(record))
     if checkpoint.named_by_folder:
-        return WhisperGraphSet(Export(files, record), consumer, None, _unused_note(files, beside))
-    return WhisperGraphSet(Export(files, record), consumer, checkpoint, [])
+        return WhisperGraphSet(GraphFiles(files, record), consumer, None, _unused_note(files, beside))
+    return WhisperGraphSet(GraphFiles(files, record), consumer, checkpoint, [])

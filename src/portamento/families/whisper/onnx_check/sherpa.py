@@ -18,7 +18,7 @@ from portamento.errors import some
 from portamento.families.whisper.config import FAMILY, Config
 from portamento.families.whisper.onnx_check.consumer import Consumer, GraphRuntime
 from portamento.families.whisper.onnx_check.session import Session
-from portamento.families.whisper.onnx_check.sherpa_files import Unreadable, config_in, read_tokens
+from portamento.families.whisper.onnx_check.sherpa_files import UnreadableFiles, config_in, read_tokens
 from portamento.families.whisper.runtime import Step
 from portamento.families.whisper.settings import settings_of
 from portamento.formats.graph_files import GraphName
@@ -159,7 +159,7 @@ class Sherpa(Consumer):
             assert config.ids is not None
             layer, cause = self._tokens.name, "a damaged table of tokens"
             config = replace(config, tokenizer=read_tokens(self._tokens, config.ids))
-        except Unreadable as error:
+        except UnreadableFiles as error:
             self.unreadable = [Divergence(layer, cause, "Export it again.", (str(error),))]
         else:
             self.model = Model(FAMILY, self.name, encoder, config, FrontEnd(), notes=(_NOTE,))

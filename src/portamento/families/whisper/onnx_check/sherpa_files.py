@@ -19,27 +19,29 @@ _FEED_FORWARD = 4  # times the width; the files don't say, and nothing that runs
 _AUDIO_POSITIONS = 1500
 
 
-class Unreadable(Exception):
+class UnreadableFiles(Exception):
     """Its text is the evidence."""
 
 
 def _listed(metadata: Mapping[str, str], key: str) -> list[str]:
     if not metadata.get(key, "").strip():
-        raise Unreadable(f"The encoder's metadata has no {key}, and sherpa-onnx exits without it.")
+        raise UnreadableFiles(f"The encoder's metadata has no {key}, and sherpa-onnx exits without it.")
     return [item.strip() for item in metadata[key].split(",")]
 
 
 def _numbers(metadata: Mapping[str, str], key: str, below: int) -> list[int]:
     items = _listed(metadata, key)
     if wrong := [item for item in items if not (item.isdecimal() and len(item) < 10 and int(item) < below)]:
-        raise Unreadable(f"The encoder's metadata has {wrong[0][:20]} in {key}, which takes numbers below {below:,}.")
+        raise UnreadableFiles(
+            f"The encoder's metadata has {wrong[0][:20]} in {key}, which takes numbers below {below:,}."
+        )
     return list(map(int, items))
 
 
 def _size(metadata: Mapping[str, str], key: str) -> int:
     size = _numbers(metadata, key, _LARGEST[key])[0]
     if not size:
-        raise Unreadable(f"The encoder's metadata has 0 for {key}.")
+        raise UnreadableFiles(f"The encoder's metadata has 0 for {key}.")
     return size
 
 
@@ -54,7 +56,9 @@ def _languages(metadata: Mapping[str, str], vocabulary: int) -> dict[str, int]:
         return {}
     codes, tokens = _listed(metadata, "all_language_codes"), _numbers(metadata, "all_language_tokens", vocabulary)
     if len(codes) != len(tokens):
-        raise Unreadable(f"The encoder's metadata has {len(codes)} language codes for {len(tokens)} language tokens.")
+        raise UnreadableFiles(
+            f"The encoder's metadata has {len(codes)} language codes for {len(tokens)} language tokens."
+        )
     return dict(sorted(zip(codes, tokens, strict=True), key=lambda language: language[1]))
 
 
@@ -68,7 +72,7 @@ def _ids(metadata: Mapping[str, str], vocabulary: int) -> SpecialIds:
         parts = f"sot ({stated['sot']})"
         if languages:
             parts += f", a language and transcribe ({stated['transcribe']})"
-        raise Unreadable(f"The encoder's metadata has the sot_sequence {opening[:8]}, which should be {parts}.")
+        raise UnreadableFiles(f"The encoder's metadata has the sot_sequence {opening[:8]}, which should be {parts}.")
     return SpecialIds(
         end=stated["eot"],
         start=stated["sot"],
@@ -102,7 +106,7 @@ def read_tokens(path: Path, ids: SpecialIds) -> Tokenizer:
             (text,) = spelling or [b""]
             spelled.setdefault(int(token), base64.b64decode(text.lstrip(b"="), validate=True))
         except (ValueError, binascii.Error) as error:
-            raise Unreadable(f"Line {number} of {path.name} is not a token in base64 and its id.") from error
+            raise UnreadableFiles(f"Line {number} of {path.name} is not a token in base64 and its id.") from error
     pieces = tuple(spelled.get(token, b"") for token in range(ids.end))
     added = {token: text.decode(errors="replace") for token, text in sorted(spelled.items()) if token >= ids.end}
     return Tokenizer(pieces, added, files=(path,))

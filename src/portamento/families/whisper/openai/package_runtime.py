@@ -8,7 +8,7 @@ from typing import Any
 
 from portamento.families.whisper.config import Config
 from portamento.families.whisper.ids import SpecialIds
-from portamento.families.whisper.runtime import NOT_SPEECH, Runtime
+from portamento.families.whisper.runtime import NOT_SPEECH, WhisperRuntime
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.model import Model, Prompt
 from portamento.model.decoder import Dictated
@@ -31,7 +31,7 @@ def _ids_of(tokenizer: Any, multilingual: bool) -> SpecialIds:
     )
 
 
-class PackageRuntime(Runtime):
+class PackageRuntime(WhisperRuntime):
     def __init__(self, model: Model, get_tokenizer: Callable[..., Any]) -> None:
         """`get_tokenizer` is the package's, with the arguments that the package gives it for this model."""
         config: Config = model.config

@@ -17,7 +17,7 @@ from portamento.model.model import Use
 GENERATION = "generation_config.json"
 
 
-class Decoding(BaseModel):
+class GenerationSettings(BaseModel):
     """The keys that we follow. None is what the file doesn't state."""
 
     decoder_start_token_id: int | None = None
@@ -65,14 +65,14 @@ def generation_use(key: str, value: Any) -> Use:
         return "surrounding"
     if key == "forced_decoder_ids" and isinstance(value, list) and len(value) > len(("language", "task", "times")):
         return "surrounding"
-    if key in Decoding.model_fields:
+    if key in GenerationSettings.model_fields:
         return "read"
     if value is None or _IDLE.fullmatch(key) or (key in _NEUTRAL and value == _NEUTRAL[key]):
         return "inert"
     return "surrounding" if key in _NEUTRAL else "unknown"
 
 
-def read_decoding(folder: Path | None, config: Mapping[str, Any], remarks: Remarks) -> tuple[Decoding, str]:
+def read_decoding(folder: Path | None, config: Mapping[str, Any], remarks: Remarks) -> tuple[GenerationSettings, str]:
     """And the name of the file that states it."""
     stated, name = dict(config), "config.json"
     if folder and (folder / GENERATION).is_file():
@@ -86,15 +86,15 @@ def read_decoding(folder: Path | None, config: Mapping[str, Any], remarks: Remar
         if stated.get("forced_decoder_ids") is None:
             stated = stated | {"forced_decoder_ids": config.get("forced_decoder_ids")}
     try:
-        return Decoding.model_validate(stated), name
+        return GenerationSettings.model_validate(stated), name
     except ValidationError as error:
         key = error.errors()[0]["loc"][0]
         problem = f"{key} in {name} can't be {str(stated[str(key)])[:60]}"
         remarks.defect("decoding", "damaged decoding settings", problem, "Mend it, or take it out.")
-        return Decoding(), name
+        return GenerationSettings(), name
 
 
-def generation_in(decoding: Decoding, file: str, ids: SpecialIds | None, remarks: Remarks) -> Generation:
+def generation_in(decoding: GenerationSettings, file: str, ids: SpecialIds | None, remarks: Remarks) -> Generation:
     """transformers suppresses only what is listed, so a list that is left out is an empty one."""
     language, translate = _prompt(decoding, file, ids, remarks) if ids and ids.languages else (None, False)
     return Generation(
@@ -106,7 +106,7 @@ def generation_in(decoding: Decoding, file: str, ids: SpecialIds | None, remarks
     )
 
 
-def _prompt(decoding: Decoding, file: str, ids: SpecialIds, remarks: Remarks) -> tuple[str | None, bool]:
+def _prompt(decoding: GenerationSettings, file: str, ids: SpecialIds, remarks: Remarks) -> tuple[str | None, bool]:
     """`language` and `task` go before the older `forced_decoder_ids`, which either of them turns off."""
     if decoding.language is None and decoding.task is None:
         forced = [token for _, token in decoding.forced_decoder_ids or ()]

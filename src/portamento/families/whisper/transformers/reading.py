@@ -29,7 +29,7 @@ CLASS = "WhisperForConditionalGeneration"
 
 
 @dataclass(frozen=True)
-class Saved:
+class TransformersParts:
     """What only transformers has a use for. A Config carries it under the layout's name."""
 
     settings: dict[str, Any] | None
@@ -41,8 +41,8 @@ class Saved:
     default_ids: bool
 
 
-def saved_of(config: Config) -> Saved | None:
-    saved: Saved | None = config.carried.get(LAYOUT)
+def saved_of(config: Config) -> TransformersParts | None:
+    saved: TransformersParts | None = config.carried.get(LAYOUT)
     return saved
 
 
@@ -139,7 +139,9 @@ def _config(
         ids=ids,
         tokenizer=_within(tokenizer, config.vocabulary, remarks) if tokenizer else None,
         generation=generation,
-        carried={LAYOUT: Saved(settings, folder, states_features, tuple(remarks.defects), remarks.default_ids)},
+        carried={
+            LAYOUT: TransformersParts(settings, folder, states_features, tuple(remarks.defects), remarks.default_ids)
+        },
         obstacles=tuple(remarks.obstacles),
     )
     if tokenizer is None and can_infer_tokenizer(config):

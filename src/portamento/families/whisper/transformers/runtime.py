@@ -17,7 +17,7 @@ from portamento.errors import PortamentoError, some
 from portamento.families.companions import optional_settings, preprocessor_in
 from portamento.families.whisper.config import OUTPUT_LAYER
 from portamento.families.whisper.loading import as_loaded
-from portamento.families.whisper.runtime import Runtime, Step
+from portamento.families.whisper.runtime import Step, WhisperRuntime
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.families.whisper.transformers.generation import GENERATION
 from portamento.families.whisper.transformers.names import PREFIX, canonical_names, stored_name, to_canonical
@@ -58,7 +58,7 @@ def _give_generation_config(network: Any, model: Model) -> None:
             network.generation_config = transformers.GenerationConfig.from_dict(stated)
 
 
-class InTransformers(Runtime):
+class InTransformers(WhisperRuntime):
     def __init__(self, model: Model, runner: TorchRunner) -> None:
         super().__init__(model.config, model.config.ids, cache(partial(tokenizer_of, model)))
         self.description = runner.description
@@ -159,7 +159,7 @@ def loaded(model: Model, device: str | None) -> LoadedModel:
     return as_loaded(runner, model.config, decoder, model.assumptions)
 
 
-def runtime(model: Model, threads: int) -> Runtime:
+def runtime(model: Model, threads: int) -> WhisperRuntime:
     if threads:
         torch.set_num_threads(threads)
     return InTransformers(model, _runner(model, None))

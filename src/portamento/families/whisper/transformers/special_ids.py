@@ -7,7 +7,7 @@ from portamento.families.whisper.ids import LANGUAGES, SpecialIds, ids_by_size
 from portamento.families.whisper.standard import is_standard_size
 from portamento.families.whisper.token_names import ENGLISH_END, NAMES, code_in, ids_in
 from portamento.families.whisper.tokenizer import Tokenizer
-from portamento.families.whisper.transformers.generation import Decoding
+from portamento.families.whisper.transformers.generation import GenerationSettings
 from portamento.families.whisper.transformers.remarks import Remarks
 
 _CLASS_DEFAULTS = {"end": ENGLISH_END, "start": ENGLISH_END + 1}
@@ -15,7 +15,7 @@ _OWN_FILES = "Give it the tokenizer and the generation_config.json that it was t
 
 
 def settle_ids(
-    decoding: Decoding, file: str, tokenizer: Tokenizer | None, vocabulary: int, mels: int, remarks: Remarks
+    decoding: GenerationSettings, file: str, tokenizer: Tokenizer | None, vocabulary: int, mels: int, remarks: Remarks
 ) -> SpecialIds | None:
     """As `generate` has them, which is by `decoding`. The tokenizer, or else the size, gives those that it lacks."""
     multilingual = decoding.is_multilingual
@@ -50,7 +50,7 @@ def settle_ids(
     return _if_usable(ids, vocabulary, remarks)
 
 
-def _stated(decoding: Decoding, named: SpecialIds | None) -> dict[str, int]:
+def _stated(decoding: GenerationSettings, named: SpecialIds | None) -> dict[str, int]:
     """By their fields in SpecialIds."""
     tasks = decoding.task_to_id or {}
     ends = [named.end] if named and named.end in decoding.ends else decoding.ends

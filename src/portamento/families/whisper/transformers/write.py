@@ -16,7 +16,7 @@ from portamento.families.whisper.transformers.files import (
 )
 from portamento.families.whisper.transformers.generation import GENERATION
 from portamento.families.whisper.transformers.names import PREFIX, stored_name, to_canonical
-from portamento.families.whisper.transformers.reading import CONFIG, LAYOUT, Saved, saved_of
+from portamento.families.whisper.transformers.reading import CONFIG, LAYOUT, TransformersParts, saved_of
 from portamento.families.whisper.transformers.settings import config_json, preprocessor_settings
 from portamento.formats.text import json_text
 from portamento.model import Model
@@ -55,7 +55,7 @@ def _plan(job: Job) -> Bundle:
     return Bundle(canonical.then(named), [weight_file(LAYOUT, named.tensors, job)], texts, copies)
 
 
-def _own_files(job: Job, model: Model, saved: Saved) -> Files:
+def _own_files(job: Job, model: Model, saved: TransformersParts) -> Files:
     """A folder's go along as they are. What it lacks is added, where that is known."""
     config = model.config
     copies = companions_in(saved.folder) if saved.folder else {}

@@ -128,7 +128,7 @@ class Pipeline:
         return Dictated(text.decode(errors="replace").strip(), tokens)
 
 
-class Network:
+class NativeNetwork:
     """From features and tokens to logits. It keeps one window and one text."""
 
     def __init__(self, path: Path, threads: int) -> None:

@@ -6,7 +6,7 @@ from functools import cache, cached_property, partial
 
 from portamento.families.whisper.config import Generation
 from portamento.families.whisper.ids import SpecialIds
-from portamento.families.whisper.runtime import Runtime, Step
+from portamento.families.whisper.runtime import Step, WhisperRuntime
 from portamento.families.whisper.standard import tokenizer_of
 from portamento.families.whisper.whisper_cpp import library
 from portamento.families.whisper.whisper_cpp.stored import contents_of
@@ -39,7 +39,7 @@ def _ids(pipeline: library.Pipeline) -> SpecialIds:
     )
 
 
-class InWhisperCpp(Runtime):
+class InWhisperCpp(WhisperRuntime):
     def __init__(self, model: Model, threads: int) -> None:
         contents = contents_of(model)
         self._path = model.checkpoint.path
@@ -62,8 +62,8 @@ class InWhisperCpp(Runtime):
             self.leeway = _QUANTISED_LEEWAY
 
     @cached_property
-    def _network(self) -> library.Network:
-        return library.Network(self._path, self._threads)
+    def _network(self) -> library.NativeNetwork:
+        return library.NativeNetwork(self._path, self._threads)
 
     def encode(self, features: Array) -> Encoded:
         self._network.encode(features)

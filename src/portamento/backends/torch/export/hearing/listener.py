@@ -12,8 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from portamento.backends.paths import Kind, Path, Reading, Site, Step
-from portamento.backends.torch.export.hearing.numbers import Length, length, plain
+from portamento.backends.paths import Kind, Path, PathStep, Site, ValueRead
+from portamento.backends.torch.export.hearing.numbers import SymbolicLength, length, plain
 from portamento.backends.torch.export.hearing.sketch import NeedsValues, Sketch
 from portamento.backends.torch.export.places import is_the_models
 from portamento.backends.torch.noise import name_of
@@ -42,8 +42,8 @@ class Origin:
 
 
 @dataclass
-class Operation:
-    step: Step
+class HeardOperation:
+    step: PathStep
     numbers: tuple[float, ...]
     lengths: tuple[float, ...]
     parents: list[int]
@@ -52,7 +52,7 @@ class Operation:
 
 
 @dataclass(eq=False)
-class Listener(TorchFunctionMode):
+class OperationListener(TorchFunctionMode):
     most_operations: int
     sketch: Sketch | None
     answers: Mapping[Site, Any]
@@ -60,7 +60,7 @@ class Listener(TorchFunctionMode):
     forced: dict[Site, Any]
     """What is said the first time at each of these, whatever is true."""
     path: Path = field(default_factory=Path)
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[HeardOperation] = field(default_factory=list)
     origins: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     layers: list[str] = field(default_factory=lambda: [""])
     outermost: FrameType | None = None
@@ -99,7 +99,7 @@ class Listener(TorchFunctionMode):
             outcome = self.forced.pop(site, outcome)
         constants = _constants_in(frame) if frame and kind in ("number", "division") else ()
         constants = constants if divisor is None else (divisor, *constants)
-        self.path.readings.append(Reading(kind, site, len(self.operations), outcome, value, constants, **about))
+        self.path.readings.append(ValueRead(kind, site, len(self.operations), outcome, value, constants, **about))
         return outcome
 
     def _site(self) -> tuple[Site, FrameType | None]:
@@ -170,12 +170,12 @@ class Listener(TorchFunctionMode):
         # What NumPy made has no origin, and is as much a constant to a trace as a number is.
         numbers += [size for tensor in read if tensor not in self.origins for size in tensor.shape]
         numbers += [leaf.size for leaf in leaves if isinstance(leaf, np.ndarray)]
-        step = Step(name, self._site()[0], hash(wiring))
+        step = PathStep(name, self._site()[0], hash(wiring))
         parents = [origin.made_by for origin in origins if origin.made_by is not None]
         whole = name == "__getitem__" and made[0].numel() == read[0].numel() and any(map(_is_bound, leaves))
-        lengths = tuple(plain(leaf) for leaf in leaves if isinstance(leaf, Length))
+        lengths = tuple(plain(leaf) for leaf in leaves if isinstance(leaf, SymbolicLength))
         comparable = tuple(number for number in numbers if not math.isnan(number))
-        self.operations.append(Operation(step, comparable, lengths, parents, bool(written), whole))
+        self.operations.append(HeardOperation(step, comparable, lengths, parents, bool(written), whole))
 
         shape_only = name.endswith("_like") or name.startswith("new_")
         if name.endswith("_as") or name == "to":  # the second tensor lends its shape or its dtype
@@ -222,7 +222,7 @@ def _plain(value: Any) -> Any:
 
 
 def _wiring(leaf: Any) -> object:
-    if isinstance(leaf, Length):
+    if isinstance(leaf, SymbolicLength):
         return leaf.formula
     if isinstance(leaf, torch.Tensor):
         return "tensor"

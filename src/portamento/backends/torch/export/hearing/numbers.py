@@ -16,17 +16,17 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
-class Length:
+class SymbolicLength:
     formula: int
     """A hash of how it was worked out from the sizes of tensors."""
     ear: Ear
 
 
-class _Whole(Length, int):
+class _Whole(SymbolicLength, int):
     pass
 
 
-class _Real(Length, float):
+class _Real(SymbolicLength, float):
     pass
 
 
@@ -51,7 +51,7 @@ def _number(value: Any) -> Any:
 
 
 def _arithmetic(name: str, reflected: bool) -> Callable[..., Any]:
-    def method(self: Length, other: Any) -> Any:
+    def method(self: SymbolicLength, other: Any) -> Any:
         if _number(other) is None:
             return NotImplemented
         operands = (other, self) if reflected else (self, other)
@@ -59,14 +59,14 @@ def _arithmetic(name: str, reflected: bool) -> Callable[..., Any]:
         result = getattr(operator, name)(left, right)
         if name in ("floordiv", "mod", "rshift"):
             self.ear("division", None, left, 1 << right if name == "rshift" else right)
-        formula = (name, *(one.formula if isinstance(one, Length) else one for one in operands))
+        formula = (name, *(one.formula if isinstance(one, SymbolicLength) else one for one in operands))
         return length(result, formula, self.ear)
 
     return method
 
 
 def _comparison(name: str) -> Callable[..., Any]:
-    def method(self: Length, other: Any) -> Any:
+    def method(self: SymbolicLength, other: Any) -> Any:
         if _number(other) is None:
             return NotImplemented
         outcome = getattr(operator, name)(plain(self), _number(other))
@@ -76,7 +76,7 @@ def _comparison(name: str) -> Callable[..., Any]:
 
 
 def _unary(function: Callable[..., Any], rounds: bool) -> Callable[..., Any]:
-    def method(self: Length, *digits: int) -> Any:
+    def method(self: SymbolicLength, *digits: int) -> Any:
         if rounds and isinstance(self, float):
             self.ear("division", None, plain(self), 1)
         return length(function(plain(self), *digits), (function.__name__, self.formula), self.ear)
@@ -85,7 +85,7 @@ def _unary(function: Callable[..., Any], rounds: bool) -> Callable[..., Any]:
 
 
 def _conversion(function: Callable[[Any], Any]) -> Callable[..., Any]:
-    def method(self: Length) -> Any:
+    def method(self: SymbolicLength) -> Any:
         outcome = function(plain(self))
         return self.ear("comparison" if function is bool else "number", outcome, plain(self), None)
 
@@ -103,4 +103,4 @@ def _methods() -> dict[str, Callable[..., Any]]:
 
 
 for _name, _method in _methods().items():
-    setattr(Length, f"__{_name}__", _method)
+    setattr(SymbolicLength, f"__{_name}__", _method)

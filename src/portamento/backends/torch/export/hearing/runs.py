@@ -15,7 +15,7 @@ from portamento.backends.modules import in_precision
 from portamento.backends.patches import seeded_python
 from portamento.backends.paths import Path, Site
 from portamento.backends.structure import attributes, call_with, leaves
-from portamento.backends.torch.export.hearing.listener import CutShort, Listener, Origin
+from portamento.backends.torch.export.hearing.listener import CutShort, OperationListener, Origin
 from portamento.backends.torch.export.hearing.sketch import MOST_REAL_VALUES, NeedsValues, Sketch
 from portamento.backends.torch.export.tracing import plain_layers
 from portamento.backends.torch.runner import to_torch
@@ -34,7 +34,7 @@ class Hearing:
 
     def run(self, inputs: Arrays, most_operations: int, forced: Mapping[Site, Any] | None = None) -> Path:
         """At the sites that are `forced`, Python is told that instead of the truth."""
-        listener = Listener(most_operations, None, {}, dict(forced or {}))
+        listener = OperationListener(most_operations, None, {}, dict(forced or {}))
         return self._heard(listener, {name: _real(values) for name, values in inputs.items()})
 
     def sketch(self, inputs: Arrays, most_operations: int, signals: Collection[str], like: Path) -> Path:
@@ -44,9 +44,9 @@ class Hearing:
             name: _shape_of(values) if name in signals or values.size > MOST_REAL_VALUES else _real(values)
             for name, values in inputs.items()
         }
-        return self._heard(Listener(most_operations, Sketch(), answers, {}), fed)
+        return self._heard(OperationListener(most_operations, Sketch(), answers, {}), fed)
 
-    def _heard(self, listener: Listener, fed: Mapping[str, torch.Tensor]) -> Path:
+    def _heard(self, listener: OperationListener, fed: Mapping[str, torch.Tensor]) -> Path:
         path = listener.path
         for name, tensor in fed.items():
             listener.origins[tensor] = Origin(hash(name), None, frozenset({name}))
@@ -82,7 +82,7 @@ class Hearing:
         }
 
     @contextmanager
-    def _borrowed(self, listener: Listener) -> Iterator[None]:
+    def _borrowed(self, listener: OperationListener) -> Iterator[None]:
         """As it is exported: on the CPU, in float32, and in evaluation mode."""
 
         def place(tensor: torch.Tensor) -> tuple[torch.device, torch.dtype]:
@@ -138,7 +138,7 @@ def _results(result: Any, depth: int = 2) -> Iterator[Any]:
             yield from _results(attributes(leaf), depth - 1)
 
 
-def _keep_what_counts(listener: Listener, result: Any) -> None:
+def _keep_what_counts(listener: OperationListener, result: Any) -> None:
     """What is computed only for a check or a warning is no part of the path."""
     returned = list(_results(result))
     listener.record("return", returned, [], [])

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 
 from portamento.backends.torch.export.spectra.matrices import fit, is_fixed, transform
-from portamento.backends.torch.export.spectra.pairs import Pair, each, real_part
+from portamento.backends.torch.export.spectra.pairs import ComplexPair, each, real_part
 
 
-def fft(input: Any, n: Any = None, dim: int = -1, norm: str | None = None) -> Pair:
+def fft(input: Any, n: Any = None, dim: int = -1, norm: str | None = None) -> ComplexPair:
     return _transform(input, n, dim, norm, inverse=False, onesided=False)
 
 
-def ifft(input: Any, n: Any = None, dim: int = -1, norm: str | None = None) -> Pair:
+def ifft(input: Any, n: Any = None, dim: int = -1, norm: str | None = None) -> ComplexPair:
     return _transform(input, n, dim, norm, inverse=True, onesided=False)
 
 
-def rfft(input: Any, n: Any = None, dim: int = -1, norm: str | None = None) -> Pair:
+def rfft(input: Any, n: Any = None, dim: int = -1, norm: str | None = None) -> ComplexPair:
     return _transform(input, n, dim, norm, inverse=False, onesided=True)
 
 
@@ -41,7 +41,7 @@ def over_axes(last: Any, others: Any, input: Any, s: Any = None, dim: Any = None
     return input
 
 
-def _transform(input: Any, n: Any, dim: int, norm: str | None, inverse: bool, onesided: bool) -> Pair:
+def _transform(input: Any, n: Any, dim: int, norm: str | None, inverse: bool, onesided: bool) -> ComplexPair:
     if not real_part(input).is_floating_point():
         input = input.to(torch.get_default_dtype())
     size = real_part(input).shape[dim] if n is None else n

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from portamento.backends.torch.export.spectra.constants import constant, roots_of_unity
-from portamento.backends.torch.export.spectra.pairs import Pair, conjugate, each, multiply, product, real_part
+from portamento.backends.torch.export.spectra.pairs import ComplexPair, conjugate, each, multiply, product, real_part
 
 LARGEST_MATRIX = 1024
 """A longer transform is made of shorter ones, which are smaller to store and round less."""
@@ -29,7 +29,7 @@ def fit(values: torch.Tensor, length: Any) -> torch.Tensor:
     return torch.cat([values, zeros], dim=-1)[..., :length]
 
 
-def transform(values: Any, inputs: Any, outputs: Any, size: Any, inverse: bool) -> Pair:
+def transform(values: Any, inputs: Any, outputs: Any, size: Any, inverse: bool) -> ComplexPair:
     """The first `outputs` bins, where all but the `inputs` that `values` has are zero."""
     if is_fixed(size) and size <= LARGEST_MATRIX:
         return _times(values, _roots(inputs, outputs, size, inverse, values))
@@ -45,29 +45,29 @@ def _factor(size: int) -> int:
     return next(factor for factor in range(math.isqrt(size), 0, -1) if size % factor == 0)
 
 
-def _times(values: Any, matrix: Pair) -> Pair:
+def _times(values: Any, matrix: ComplexPair) -> ComplexPair:
     return product(torch.matmul, (values, matrix))
 
 
-def _roots(rows: Any, columns: Any, size: Any, inverse: bool, like: Any) -> Pair:
+def _roots(rows: Any, columns: Any, size: Any, inverse: bool, like: Any) -> ComplexPair:
     if not is_fixed(size):
         return _on_circle(torch.arange(rows)[:, None] * torch.arange(columns), size, inverse, like)
     roots = roots_of_unity(rows, columns, size)
-    parts = Pair(roots.real, -roots.imag if inverse else roots.imag)
+    parts = ComplexPair(roots.real, -roots.imag if inverse else roots.imag)
     return parts.map(lambda part: constant(part, real_part(like).dtype))
 
 
-def _on_circle(steps: torch.Tensor, size: Any, inverse: bool, like: Any) -> Pair:
+def _on_circle(steps: torch.Tensor, size: Any, inverse: bool, like: Any) -> ComplexPair:
     """Whole turns are taken off while the steps are integers. Small angles round least, so they are put around 0."""
     period = torch.full((1,), size, dtype=torch.int64)
     half = period // 2
     dtype = real_part(like).dtype
     turns = ((steps + half) % period - half).to(dtype) / period.to(dtype)
     angles = turns * (math.tau if inverse else -math.tau)
-    return Pair(torch.cos(angles), torch.sin(angles))
+    return ComplexPair(torch.cos(angles), torch.sin(angles))
 
 
-def _in_two_steps(values: Any, rows: Any, columns: int, inverse: bool) -> Pair:
+def _in_two_steps(values: Any, rows: Any, columns: int, inverse: bool) -> ComplexPair:
     """Cooley and Tukey's: fold the signal into a table, and transform its columns and then its rows."""
     leading = real_part(values).shape[:-1]
     table = each(values, lambda part: part.reshape(-1, rows, columns).transpose(1, 2))
@@ -77,7 +77,7 @@ def _in_two_steps(values: Any, rows: Any, columns: int, inverse: bool) -> Pair:
     return table.map(lambda part: part.transpose(1, 2).reshape(*leading, rows * columns))
 
 
-def _as_convolution(values: Any, size: Any, inverse: bool) -> Pair:
+def _as_convolution(values: Any, size: Any, inverse: bool) -> ComplexPair:
     """Bluestein's, for a size that is free or has no small factors. Only the first `size` results mean anything."""
     columns = LARGEST_MATRIX // 2
     rows = 2 * size // columns + 2

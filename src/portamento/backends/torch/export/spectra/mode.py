@@ -9,19 +9,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from portamento.backends.torch.export.spectra.constants import constant, untraced
-from portamento.backends.torch.export.spectra.pairs import Pair
+from portamento.backends.torch.export.spectra.pairs import ComplexPair
 from portamento.backends.torch.export.spectra.rules import ALWAYS, ON_COMPLEX
 
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "matmul", "pow")
 
 
-class StandIn(torch.Tensor):
+class ComplexStandIn(torch.Tensor):
     """What the model holds in place of a complex tensor. It is a tensor to `isinstance`, and has no values itself."""
 
-    pair: Pair
+    pair: ComplexPair
 
     @staticmethod
-    def __new__(cls: Any, pair: Pair) -> "StandIn":
+    def __new__(cls: Any, pair: ComplexPair) -> "ComplexStandIn":
         stand_in = torch.Tensor._make_wrapper_subclass(cls, (0,), dtype=torch.complex64)
         stand_in.pair = pair
         return stand_in
@@ -74,7 +74,7 @@ def _by_rule(name: str, function: Any, args: Any, kwargs: Any) -> Any:
         name = name[1:]
         function = torch.matmul if name == "matmul" else function
         args = (args[1], args[0])
-    if name.endswith("_") and name[:-1] in ON_COMPLEX and isinstance(args[0], Pair):
+    if name.endswith("_") and name[:-1] in ON_COMPLEX and isinstance(args[0], ComplexPair):
         return _in_place(name[:-1], args, kwargs)
     rule = ALWAYS.get(name) or ON_COMPLEX.get(name)
     return rule(function, *args, **kwargs) if rule else NotImplemented
@@ -90,7 +90,7 @@ def _in_place(name: str, args: Any, kwargs: Any) -> Any:
     return _overwrite(target, result)
 
 
-def _overwrite(target: Pair, values: Pair) -> Pair:
+def _overwrite(target: ComplexPair, values: ComplexPair) -> ComplexPair:
     target.real.copy_(values.real)
     target.imag.copy_(values.imag)
     return target
@@ -100,45 +100,45 @@ def _natively(name: str, function: Any, args: Any, kwargs: Any) -> Any:
     whole_args, whole_kwargs = tree_map(_join, (args, kwargs))
     result = tree_map(_split, function(*whole_args, **whole_kwargs))
     changed = args[0] if name.endswith("_") else kwargs.get("out")
-    return _overwrite(changed, result) if isinstance(changed, Pair) else result
+    return _overwrite(changed, result) if isinstance(changed, ComplexPair) else result
 
 
 def _is_complex(value: Any) -> bool:
-    if isinstance(value, (StandIn, complex)):
+    if isinstance(value, (ComplexStandIn, complex)):
         return True
     dtype = value.dtype if isinstance(value, torch.Tensor) else value
     return isinstance(dtype, torch.dtype) and dtype.is_complex
 
 
-def _constant_pair(compute: Callable[[], torch.Tensor]) -> Pair:
+def _constant_pair(compute: Callable[[], torch.Tensor]) -> ComplexPair:
     values = untraced(compute)
-    return Pair(values.real, values.imag).map(constant)
+    return ComplexPair(values.real, values.imag).map(constant)
 
 
 def _unwrap(value: Any) -> Any:
     """A true complex tensor is a constant: the graph's inputs are real, and all that is made of them is a stand-in."""
-    if isinstance(value, StandIn):
+    if isinstance(value, ComplexStandIn):
         return value.pair
     if isinstance(value, complex):
-        return Pair(value.real, value.imag)
+        return ComplexPair(value.real, value.imag)
     if not (torch.is_tensor(value) and value.is_complex()):
         return value
     return _split(value) if is_fake(value) else _constant_pair(lambda: value)
 
 
 def _wrap(value: Any) -> Any:
-    return StandIn(value) if isinstance(value, Pair) else value
+    return ComplexStandIn(value) if isinstance(value, ComplexPair) else value
 
 
 def _split(value: Any) -> Any:
     if not (torch.is_tensor(value) and value.is_complex()):
         return value
     parts = torch.view_as_real(value.resolve_conj())
-    return Pair(parts[..., 0], parts[..., 1])
+    return ComplexPair(parts[..., 0], parts[..., 1])
 
 
 def _join(value: Any) -> Any:
-    if not isinstance(value, Pair):
+    if not isinstance(value, ComplexPair):
         return value
     if not torch.is_tensor(value.real):
         return complex(value.real, value.imag)

@@ -10,57 +10,57 @@ import torch
 
 
 @dataclass(frozen=True)
-class Pair:
+class ComplexPair:
     """Two real tensors of one shape, or two Python numbers."""
 
     real: Any
     imag: Any
 
-    def map(self, function: Callable[[Any], Any]) -> "Pair":
-        return Pair(function(self.real), function(self.imag))
+    def map(self, function: Callable[[Any], Any]) -> "ComplexPair":
+        return ComplexPair(function(self.real), function(self.imag))
 
 
 def each(value: Any, function: Callable[[Any], Any]) -> Any:
     """Of a pair or of a real tensor."""
-    return value.map(function) if isinstance(value, Pair) else function(value)
+    return value.map(function) if isinstance(value, ComplexPair) else function(value)
 
 
 def real_part(value: Any) -> Any:
-    return value.real if isinstance(value, Pair) else value
+    return value.real if isinstance(value, ComplexPair) else value
 
 
-def as_pair(value: Any) -> Pair:
-    if isinstance(value, Pair):
+def as_pair(value: Any) -> ComplexPair:
+    if isinstance(value, ComplexPair):
         return value
     if torch.is_tensor(value):
-        return Pair(value, torch.zeros_like(value))
-    return Pair(value, 0.0)
+        return ComplexPair(value, torch.zeros_like(value))
+    return ComplexPair(value, 0.0)
 
 
-def from_parts(real: torch.Tensor, imag: torch.Tensor) -> Pair:
+def from_parts(real: torch.Tensor, imag: torch.Tensor) -> ComplexPair:
     # Copies, so that a change in place to the result leaves the arguments alone.
-    return Pair(*torch.broadcast_tensors(real, imag)).map(torch.clone)
+    return ComplexPair(*torch.broadcast_tensors(real, imag)).map(torch.clone)
 
 
-def polar(abs: Any, angle: torch.Tensor) -> Pair:
-    return Pair(abs * torch.cos(angle), abs * torch.sin(angle))
+def polar(abs: Any, angle: torch.Tensor) -> ComplexPair:
+    return ComplexPair(abs * torch.cos(angle), abs * torch.sin(angle))
 
 
-def add(input: Any, other: Any, *, alpha: Any = 1) -> Pair:
+def add(input: Any, other: Any, *, alpha: Any = 1) -> ComplexPair:
     left = as_pair(input)
     right = as_pair(other if alpha == 1 else multiply(other, alpha))
-    return Pair(left.real + right.real, left.imag + right.imag)
+    return ComplexPair(left.real + right.real, left.imag + right.imag)
 
 
-def subtract(input: Any, other: Any, *, alpha: Any = 1) -> Pair:
+def subtract(input: Any, other: Any, *, alpha: Any = 1) -> ComplexPair:
     left = as_pair(input)
     right = as_pair(other if alpha == 1 else multiply(other, alpha))
-    return Pair(left.real - right.real, left.imag - right.imag)
+    return ComplexPair(left.real - right.real, left.imag - right.imag)
 
 
-def product(function: Callable[..., Any], operands: Sequence[Any]) -> Pair:
+def product(function: Callable[..., Any], operands: Sequence[Any]) -> ComplexPair:
     """Of a function that is linear in each operand: one term for each choice of their parts."""
-    choices = [[(x.real, 0), (x.imag, 1)] if isinstance(x, Pair) else [(x, 0)] for x in operands]
+    choices = [[(x.real, 0), (x.imag, 1)] if isinstance(x, ComplexPair) else [(x, 0)] for x in operands]
     sums: dict[int, Any] = {}
     for choice in itertools.product(*choices):
         term = function(*(part for part, _ in choice))
@@ -69,44 +69,44 @@ def product(function: Callable[..., Any], operands: Sequence[Any]) -> Pair:
             sums[imaginary] = -term if negative else term
         else:
             sums[imaginary] = sums[imaginary] - term if negative else sums[imaginary] + term
-    return Pair(sums[0], sums[1]) if 1 in sums else as_pair(sums[0])
+    return ComplexPair(sums[0], sums[1]) if 1 in sums else as_pair(sums[0])
 
 
-def multiply(input: Any, other: Any) -> Pair:
+def multiply(input: Any, other: Any) -> ComplexPair:
     return product(lambda left, right: left * right, (input, other))
 
 
-def divide(input: Any, other: Any) -> Pair:
-    if not isinstance(other, Pair):
+def divide(input: Any, other: Any) -> ComplexPair:
+    if not isinstance(other, ComplexPair):
         return input.map(lambda part: part / other)
     return multiply(input, reciprocal(other))
 
 
-def reciprocal(input: Pair) -> Pair:
+def reciprocal(input: ComplexPair) -> ComplexPair:
     # Scaled first: the square of a small divisor would round to 0.
     scale = abs(input.real) + abs(input.imag)
     unit = input.map(lambda part: part / scale)
     divisor = _power(unit) * scale
-    return Pair(unit.real / divisor, -unit.imag / divisor)
+    return ComplexPair(unit.real / divisor, -unit.imag / divisor)
 
 
-def conjugate(input: Pair) -> Pair:
-    return Pair(input.real.clone(), -input.imag)
+def conjugate(input: ComplexPair) -> ComplexPair:
+    return ComplexPair(input.real.clone(), -input.imag)
 
 
-def _power(input: Pair) -> Any:
+def _power(input: ComplexPair) -> Any:
     return input.real * input.real + input.imag * input.imag
 
 
-def magnitude(input: Pair) -> torch.Tensor:
+def magnitude(input: ComplexPair) -> torch.Tensor:
     return torch.sqrt(_power(input))
 
 
 def hypot(input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    return magnitude(Pair(input, other))
+    return magnitude(ComplexPair(input, other))
 
 
-def angle(input: Pair) -> torch.Tensor:
+def angle(input: ComplexPair) -> torch.Tensor:
     return atan2(input.imag, input.real)
 
 
@@ -129,19 +129,19 @@ def one_for_zero(divisor: torch.Tensor) -> torch.Tensor:
     return torch.where(divisor > 0, divisor, torch.ones_like(divisor))
 
 
-def sign(input: Pair) -> Pair:
+def sign(input: ComplexPair) -> ComplexPair:
     return divide(input, one_for_zero(magnitude(input)))
 
 
-def exp(input: Pair) -> Pair:
+def exp(input: ComplexPair) -> ComplexPair:
     return polar(torch.exp(input.real), input.imag)
 
 
-def log(input: Pair) -> Pair:
-    return Pair(torch.log(magnitude(input)), angle(input))
+def log(input: ComplexPair) -> ComplexPair:
+    return ComplexPair(torch.log(magnitude(input)), angle(input))
 
 
-def power(input: Any, exponent: Any) -> Pair:
+def power(input: Any, exponent: Any) -> ComplexPair:
     if not isinstance(exponent, (int, float)):
         return NotImplemented
     if exponent == 2:

@@ -13,13 +13,15 @@ from torch.utils._pytree import tree_map
 
 from portamento.backends.torch.export.spectra import fourier, pairs, stft
 from portamento.backends.torch.export.spectra.constants import constant, untraced
-from portamento.backends.torch.export.spectra.pairs import Pair, as_pair, each, real_part
+from portamento.backends.torch.export.spectra.pairs import ComplexPair, as_pair, each, real_part
 
 Function = Callable[..., Any]
 
 
 def _on_part(part: str, function: Function, args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map(lambda value: getattr(value, part) if isinstance(value, Pair) else value, (args, kwargs))
+    args, kwargs = tree_map(
+        lambda value: getattr(value, part) if isinstance(value, ComplexPair) else value, (args, kwargs)
+    )
     return function(*args, **kwargs)
 
 
@@ -32,18 +34,18 @@ def _on_each_part(function: Function, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     real = _on_part("real", function, args, kwargs)
     imag = _on_part("imag", function, args, kwargs)
-    return tree_map(lambda first, second: None if first is None else Pair(first, second), real, imag)
+    return tree_map(lambda first, second: None if first is None else ComplexPair(first, second), real, imag)
 
 
 def _shaped_as(function: Function, input: Any, other: Any) -> Any:
     return each(input, lambda part: function(part, real_part(other)))
 
 
-def _join(function: Function, tensors: Any, *args: Any, **kwargs: Any) -> Pair:
+def _join(function: Function, tensors: Any, *args: Any, **kwargs: Any) -> ComplexPair:
     return _on_each_part(function, [as_pair(tensor) for tensor in tensors], *args, **kwargs)
 
 
-def _where(function: Function, *args: Any, **kwargs: Any) -> Pair:
+def _where(function: Function, *args: Any, **kwargs: Any) -> ComplexPair:
     if function is torch.where:
         condition, *values = args
     else:  # the method, whose tensor is the first choice
@@ -52,23 +54,23 @@ def _where(function: Function, *args: Any, **kwargs: Any) -> Pair:
     return _on_each_part(torch.where, condition, *map(as_pair, values), **tree_map(as_pair, kwargs))
 
 
-def _fill(function: Function, input: Pair, place: Any, value: Any) -> Any:
+def _fill(function: Function, input: ComplexPair, place: Any, value: Any) -> Any:
     return _on_each_part(function, input, place, as_pair(value))
 
 
-def _pad(function: Function, input: Pair, pad: Any, mode: str = "constant", value: Any = None) -> Pair:
+def _pad(function: Function, input: ComplexPair, pad: Any, mode: str = "constant", value: Any = None) -> ComplexPair:
     return _on_each_part(function, input, pad, mode, as_pair(value) if value else None)
 
 
-def _product(function: Function, input: Any, other: Any) -> Pair:
+def _product(function: Function, input: Any, other: Any) -> ComplexPair:
     return pairs.product(function, (input, other))
 
 
-def _einsum(function: Function, equation: str, *operands: Any) -> Pair:
+def _einsum(function: Function, equation: str, *operands: Any) -> ComplexPair:
     return pairs.product(partial(function, equation), operands[0] if isinstance(operands[0], list) else operands)
 
 
-def _layer(function: Function, input: Any, weight: Any, bias: Any = None, *args: Any, **kwargs: Any) -> Pair:
+def _layer(function: Function, input: Any, weight: Any, bias: Any = None, *args: Any, **kwargs: Any) -> ComplexPair:
     result = pairs.product(lambda values, weights: function(values, weights, None, *args, **kwargs), (input, weight))
     if bias is None:
         return result
@@ -76,7 +78,7 @@ def _layer(function: Function, input: Any, weight: Any, bias: Any = None, *args:
     return pairs.add(result, as_pair(bias).map(lambda part: part.reshape(-1, *[1] * spatial_axes)))
 
 
-def _norm(function: Function, input: Pair, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _norm(function: Function, input: ComplexPair, *args: Any, **kwargs: Any) -> torch.Tensor:
     order = args[0] if args else kwargs.get("ord", kwargs.get("p"))
     from_singular_values = order == "nuc" or (function is torch.linalg.norm and order in (2, -2))
     if from_singular_values:
@@ -87,7 +89,7 @@ def _norm(function: Function, input: Pair, *args: Any, **kwargs: Any) -> torch.T
 def _cast(function: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     """To a type or to another tensor's. Every tensor is on the CPU already."""
     given = (*args, *kwargs.values())
-    asked = [_dtype(value) for value in given if isinstance(value, (torch.dtype, torch.Tensor, Pair))]
+    asked = [_dtype(value) for value in given if isinstance(value, (torch.dtype, torch.Tensor, ComplexPair))]
     if not asked:
         return input
     if asked[0].is_complex:
@@ -96,7 +98,7 @@ def _cast(function: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _dtype(value: Any) -> torch.dtype:
-    if isinstance(value, Pair):
+    if isinstance(value, ComplexPair):
         return value.real.dtype.to_complex()
     return value if isinstance(value, torch.dtype) else value.dtype
 
@@ -141,7 +143,7 @@ ALWAYS: dict[str, Function] = {
     **_named("hann_window hamming_window blackman_window bartlett_window kaiser_window", _window),
     **_instead("complex", pairs.from_parts),
     **_instead("polar", pairs.polar),
-    **_instead("view_as_complex", lambda input: Pair(input[..., 0], input[..., 1])),
+    **_instead("view_as_complex", lambda input: ComplexPair(input[..., 0], input[..., 1])),
     **_instead("cfloat", lambda input: as_pair(input).map(torch.Tensor.float)),
     **_instead("atan2 arctan2", pairs.atan2),
     **_instead("hypot", pairs.hypot),

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from portamento.backends.torch.export.spectra.constants import constant, roots_of_unity
 from portamento.backends.torch.export.spectra.matrices import fit
-from portamento.backends.torch.export.spectra.pairs import Pair, one_for_zero, real_part
+from portamento.backends.torch.export.spectra.pairs import ComplexPair, one_for_zero, real_part
 
 
 def stft(
@@ -25,35 +25,35 @@ def stft(
     return_complex: bool | None = None,
     align_to_window: bool | None = None,
 ) -> Any:
-    if isinstance(window, Pair) or align_to_window:
+    if isinstance(window, ComplexPair) or align_to_window:
         return NotImplemented
     n_fft = int(n_fft)
     hop = int(hop_length or n_fft // 4)
-    is_complex = isinstance(input, Pair)
+    is_complex = isinstance(input, ComplexPair)
     bins = n_fft if is_complex or onesided is False else n_fft // 2 + 1
     dtype = real_part(input).dtype
     roots = roots_of_unity(bins, n_fft, n_fft) / (math.sqrt(n_fft) if normalized else 1)
     kernel = _kernel(roots, dtype) * _centred(window, win_length, n_fft, dtype)
 
-    def analyse(signal: torch.Tensor) -> Pair:
+    def analyse(signal: torch.Tensor) -> ComplexPair:
         samples = signal[None, None] if signal.ndim == 1 else signal[:, None]
         if center:
             samples = F.pad(samples, (n_fft // 2, n_fft // 2), pad_mode)
         both = F.conv1d(samples, kernel, stride=hop)
-        spectrum = Pair(both[:, :bins], both[:, bins:])
+        spectrum = ComplexPair(both[:, :bins], both[:, bins:])
         return spectrum.map(lambda part: part[0]) if signal.ndim == 1 else spectrum
 
     if is_complex:
         of_real = analyse(input.real)
         of_imag = analyse(input.imag)
-        spectrum = Pair(of_real.real - of_imag.imag, of_real.imag + of_imag.real)
+        spectrum = ComplexPair(of_real.real - of_imag.imag, of_real.imag + of_imag.real)
     else:
         spectrum = analyse(input)
     return torch.stack([spectrum.real, spectrum.imag], dim=-1) if return_complex is False else spectrum
 
 
 def istft(
-    input: Pair,
+    input: ComplexPair,
     n_fft: int,
     hop_length: int | None = None,
     win_length: int | None = None,
@@ -64,7 +64,7 @@ def istft(
     length: Any = None,
     return_complex: bool = False,
 ) -> Any:
-    if isinstance(window, Pair):
+    if isinstance(window, ComplexPair):
         return NotImplemented
     n_fft = int(n_fft)
     hop = int(hop_length or n_fft // 4)
@@ -93,7 +93,7 @@ def istft(
         return samples[0] if alone else samples
 
     signal = synthesise(spectrum.real, spectrum.imag)
-    return Pair(signal, synthesise(spectrum.imag, -spectrum.real)) if return_complex else signal
+    return ComplexPair(signal, synthesise(spectrum.imag, -spectrum.real)) if return_complex else signal
 
 
 def _mirror_weights(size: int) -> np.ndarray:

@@ -1,1 +1,0 @@
-"""Planted faults: is each found, located and explained, and does no right port fail?"""

@@ -1,0 +1,1 @@
+"""Wrong ports with their faults known, and right ones that look wrong."""
