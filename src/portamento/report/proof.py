@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from portamento.errors import some
 from portamento.model import Cost
@@ -65,7 +66,9 @@ def not_proven(verdict: Verdict) -> Iterator[str]:
     for side, ran in (("reference", verdict.reference), ("port", verdict.port)):
         if ran and ran.stand_in:
             yield f"The {side} ran in a stand-in of ours, and not in its own library."
-    yield from (f"{gap[0].upper()}{gap[1:]}." for gap in _gaps(verdict.coverage))
+    # Most models have no state, and then none is left to try.
+    skipped = [one for one in verdict.coverage.skipped if one.case or one.variation != "state"]
+    yield from (f"{gap[0].upper()}{gap[1:]}." for gap in _gaps(replace(verdict.coverage, skipped=skipped)))
 
 
 def _gaps(coverage: Coverage) -> Iterator[str]:
