@@ -5,19 +5,35 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # pip compiles on one core, which is most of an install's time. Some packages hold files for other Pythons, which fail.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV) || true
 
-.PHONY: demo test lint bench u2model nemo
+.PHONY: demo test test-all lint docs lowest bench u2model nemo
 
 demo: $(VENV)/.demo
 	$(BIN)/portamento convert facebook/wav2vec2-base-960h out/wav2vec2-flax --to flax --force
 
-test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+QUICK := $(shell cat tests/quick.txt)
+
+test: $(VENV)/.quick
+	$(PYTEST) $(QUICK)
+
+test-all: test $(VENV)/.dev
+	$(PYTEST) $(addprefix --ignore=,$(QUICK))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+
+lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) tests/lowest/pins.py > .venv-lowest/pins.txt
+	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -c .venv-lowest/pins.txt .
+	rm -rf build
+	.venv-lowest/bin/python tests/lowest/check.py
 
 BENCHMARKS ?= verifying large scaling mms release faults code_faults matching wenet onnx_wenet onnx_wav2vec2 onnx_any_graph coreml \
     whisper_writing whisper_runtimes whisper_ports exporting parakeet
@@ -33,15 +49,20 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(COMPILE)
 	touch $@
 
-# Three peers that the tests compare against need special handling:
-# PyPI's torchaudio links to CUDA, and its models run without those libraries;
-# openai-whisper asks for Triton, which it needs only on a GPU;
+# PyPI's torchaudio links to CUDA, and its models run without those libraries.
+$(VENV)/.quick: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) -c constraints.txt -e '.[torch,onnx,test]'
+	$(PIP) --no-deps -c constraints.txt torchaudio==2.11.0
+	rm -f $(VENV)/lib/python*/site-packages/torchaudio/lib/*.so
+	$(COMPILE)
+	touch $@
+
+# openai-whisper asks for Triton, which it needs only on a GPU.
 # transformers 4, the last with Flax classes, can't share an environment with transformers 5.
 # The extra litert-export is kept apart too, so that the other tests run with today's pydantic and typing-extensions.
-$(VENV)/.dev: $(VENV)/.demo tests/exporting/litert-export.txt
+$(VENV)/.dev: $(VENV)/.quick tests/exporting/litert-export.txt
 	$(PIP) -c constraints.txt -e '.[all,dev]'
-	$(PIP) --no-deps -c constraints.txt torchaudio==2.11.0 openai-whisper
-	rm -f $(VENV)/lib/python*/site-packages/torchaudio/lib/*.so
+	$(PIP) --no-deps -c constraints.txt openai-whisper
 	$(PIP) --no-deps --upgrade --target $(VENV)/transformers4 transformers==4.57.6 'huggingface_hub<1' 'tokenizers==0.22.*'
 	rm -rf $(VENV)/litert-export
 	$(PIP) --no-deps --target $(VENV)/litert-export -r tests/exporting/litert-export.txt

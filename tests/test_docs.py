@@ -35,7 +35,12 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
 
 
-WALK = blocks("debugging.md", "sh")[:3]
+WALKS = {
+    "README.md": blocks("README.md", "sh")[1:],
+    "tutorial.md": blocks("tutorial.md", "sh"),
+    "debugging.md": blocks("debugging.md", "sh")[:3],
+}
+"""Commands that are run on the files that a reader has, each followed on its page by what it prints."""
 
 
 def printed_by(command):
@@ -48,12 +53,14 @@ def without_figures(text):
     return " ".join(re.sub(r"(?<![\w:.])\d[\d.]*(e[+-]\d+)?", "N", text).split())
 
 
-def test_the_walk_from_failure_to_pass_prints_what_the_page_shows(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", WALKS)
+def test_a_walk_prints_what_its_page_shows(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / "src").symlink_to(ROOT / "src")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "100")
-    for commands, shown in zip(WALK, blocks("debugging.md", "text"), strict=True):
-        *preparations, command = commands.splitlines()
+    for commands, shown in zip(WALKS[page], blocks(page, "text"), strict=True):
+        *preparations, command = commands.replace(" && ", "\n").splitlines()
         for program, *words in map(shlex.split, preparations):
             if program == "cd":
                 monkeypatch.chdir(words[0])
@@ -102,11 +109,12 @@ def files(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "(?:sh|python)")])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "(?:sh|python)") and page != "tutorial.md"])
 def test_a_page_does_what_it_says(files, page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "my files, 音声"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    lines = "".join(block for block in blocks(page, "sh") if block not in WALK).replace("\\\n", "").splitlines()
+    shown = "".join(block for block in blocks(page, "sh") if block not in WALKS.get(page, ()))
+    lines = shown.replace("\\\n", "").splitlines()
     commands = [line for line in lines if line.startswith("portamento ")]
     assert commands or blocks(page, "python")
     assert all(map(printed_by, commands))
@@ -116,10 +124,11 @@ def test_a_page_does_what_it_says(files, page, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.splitlines() == re.findall(r"^# (.*)", code, re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md"])
 def test_every_link_leads_to_a_file_and_a_heading(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
-        target = ROOT / ("" if page == "README.md" else "docs") / (path or page)
+    """MkDocs checks the manual's own."""
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = ROOT / (path or page)
         assert target.is_file(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)

@@ -73,6 +73,9 @@ def test_a_function_keeps_its_arguments(name):
     assert [p.name for p in found if p.kind is p.POSITIONAL_OR_KEYWORD] == positional
     assert {p.name for p in found if p.kind is p.KEYWORD_ONLY and p.default is not p.empty} == set(named)
     assert f"`{name}(" in REFERENCE
+    docstring = getattr(portamento, name).__doc__
+    assert [p.name for p in found if f"\n        {p.name}: " not in docstring] == []
+    assert f"portamento.{name}(" in docstring.partition("Example:")[2]
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -69,18 +69,39 @@ def convert(
 
     Args:
         source: A file, a folder, a Hub id, your class as `FILE.py:NAME`, or a live torch module. Several stored
-            ones are joined under prefixes, or averaged with `average`.
-        output: The file or folder to write. `force` replaces a file, or an earlier port's files in a folder.
+            ones are joined under prefixes.
+        output: The file or folder to write.
         to: A library, a runtime or a container, such as `flax`, `onnx` or `safetensors`.
         recipe: A file of rules that rename and reshape tensors.
-        options: The target's own.
+        average: Average several sources, and don't join them.
+        options: The target's own, such as `{"fixed_length": 16_000}`.
         dtype: `float32`, `float16` or `bfloat16`.
         quantize: `int8`, or where the target has them `int5` or `int4`, within `budget`.
         shard_size: Shard above this size, such as `2GB`.
-        chunk_size: Export for streaming, with `left_chunks` of context.
-        adapter: A PEFT adapter, as a folder or a Hub id, which is merged into the source.
+        chunk_size: Export for streaming, so many output frames at a time.
+        left_chunks: The chunks of context that such a stream keeps; -1 for all.
+        verify: False writes without checking.
+        force: Replace a file, or an earlier port's files in a folder.
+        inputs: A tuple or a dict of the network's own inputs, or a file of them.
+        audio: Recordings to run on, in place of the bundled one.
+        text: What each recording says.
+        manifest: A list of recordings, of which 8 are taken.
+        gradients: Losses and gradients too.
+        device: `cpu` or `cuda`.
+        vary: Which of `length`, `batch`, `level`, `state` and `repeat` are tried, or `none`. All by default.
         state: For a step model: the output that is fed back into each state input.
-        verify: False writes without checking. The arguments after it are those of `portamento.verify`.
+        require: Levels that have to be run and passed: `weights`, `outputs`, `task`.
+        budget: What a lossy port may cost, as a fraction.
+        report: Where to write the verdict as an HTML page.
+        weights: A checkpoint to load into your class.
+        adapter: A PEFT adapter, as a folder or a Hub id, which is merged into the model.
+        take: The prefix of the model's tensors, or `model` or `ema` to choose a set of weights.
+        config: The model's config file, if it isn't beside the weights.
+        vocab: A file of its labels.
+        settings: What its files don't state, such as `{"heads": 16}`.
+
+    Returns:
+        The verdict, with the `output` that was written and the `ledger` of its tensors.
 
     Example:
         result = portamento.convert("facebook/wav2vec2-base-960h", "out", "onnx", require="outputs")

@@ -78,8 +78,21 @@ def open(
 ) -> Inspection:
     """Describe a checkpoint of any format. No weight is read until it is asked for, and no pickle is run.
 
-    With `adapter`, it is the merged model that is described.
-    A class, as `FILE.py:NAME` or `MODULE:NAME`, is built, given `weights`, and described by what it would save.
+    Args:
+        source: A file, a folder, a Hub id, or your class as `FILE.py:NAME`, which is described by what it would save.
+        weights: A checkpoint to load into your class.
+        adapter: A PEFT adapter, as a folder or a Hub id, which is merged into the model.
+        take: The prefix of the model's tensors, or `model` or `ema` to choose a set of weights.
+        config: The model's config file, if it isn't beside the weights.
+        vocab: A file of its labels.
+        settings: What its files don't state, such as `{"heads": 16}`.
+
+    Returns:
+        What `portamento inspect` prints. It also maps each tensor's name to its values.
+
+    Example:
+        found = portamento.open("model.safetensors")
+        print(found.family, found["lm_head.bias"].shape)
     """
     load_options = load_options_of(take, config, vocab, settings)
     peft = find_adapter(adapter)

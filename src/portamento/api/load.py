@@ -21,9 +21,21 @@ def load_model(
 ) -> Any:
     """A runnable model of the source's own framework, in float32 and in evaluation mode.
 
-    An ONNX file gives an onnxruntime session, and a Core ML program an object with coremltools' `predict`.
-    A class, as `FILE.py:NAME` or `MODULE:NAME`, is built and given `weights`, and keeps its own precision.
-    `adapter` is the folder of a PEFT adapter, which is merged into the model.
+    Args:
+        source: A file, a folder, a Hub id, or your class as `FILE.py:NAME`, which keeps its own precision.
+        weights: A checkpoint to load into your class.
+        adapter: A PEFT adapter, as a folder or a Hub id, which is merged into the model.
+        take: The prefix of the model's tensors, or `model` or `ema` to choose a set of weights.
+        config: The model's config file, if it isn't beside the weights.
+        vocab: A file of its labels.
+        settings: What its files don't state, such as `{"heads": 16}`.
+
+    Returns:
+        A PyTorch, Flax or Paddle model; for ONNX an onnxruntime session; for Core ML an object with `predict`.
+
+    Example:
+        model = portamento.load_model("wav2vec2-flax")
+        logits = model(np.zeros((1, 16_000), np.float32))
     """
     load_options = load_options_of(take, config, vocab, settings)
     peft = find_adapter(adapter)

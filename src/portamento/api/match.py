@@ -76,11 +76,23 @@ def match(
     weights: Weights = None,
     take: str | None = None,
 ) -> Matching:
-    """Work out the recipe that turns `a` into `b`, each a checkpoint or a live model.
+    """Work out the recipe that turns `a` into `b`.
 
     With the same weights on both sides, tensors are matched by value. If `b` is a live, untrained twin of a live
-    `a`, its layers are matched by running both on `inputs`; `b` is then loaded with the weights, and verified.
-    Either may be a class, as `FILE.py:NAME` or `MODULE:NAME`. A single `weights` is for the first class.
+    `a`, its layers are matched by running both; `b` is then loaded with the weights, and verified.
+
+    Args:
+        a: A checkpoint, a live model, or your class as `FILE.py:NAME` or `MODULE:NAME`.
+        b: The same.
+        output: Where to write the recipe, as YAML.
+        inputs: What to run an untrained twin on: a tuple or a dict of the network's inputs, or a file of them.
+        force: Replace an `output` that exists.
+        weights: A checkpoint to load into the first class, or a pair of them.
+        take: The prefix of the model's tensors.
+
+    Example:
+        found = portamento.match("model.pt", "model.pdparams", "recipe.yaml")
+        print(found.passed, found.unfilled)
     """
     if output is not None:
         claim(Path(output))

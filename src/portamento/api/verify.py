@@ -53,7 +53,8 @@ def verify(
         reference: A path, a Hub id, a trace, a live model, or your class as `FILE.py:NAME` or `MODULE:NAME`.
         port: The same. One that differs is a result, not an error.
         inputs: A tuple or a dict of the network's own inputs, or a file of them.
-        audio: Recordings to run on in place of the bundled one, with what each says in `text`.
+        audio: Recordings to run on, in place of the bundled one.
+        text: What each recording says.
         manifest: A list of recordings, of which 8 are taken.
         gradients: Compare losses and gradients too.
         device: `cpu` or `cuda`, for both models or for each.
@@ -63,14 +64,21 @@ def verify(
         budget: What a lossy port may cost, as a fraction.
         pairs: The port's layer or output for each of the reference's. None leaves one out.
         report: Where to write the verdict as an HTML page. It replaces only an earlier report.
-        fix: Where to write the port with its weights and stored settings mended. `force` replaces what is there.
+        fix: Where to write the port with its weights and stored settings mended.
+        force: Let `fix` replace what is there.
         weights: A checkpoint to load into the classes so named, or a pair of them: the reference's and the port's.
         adapter: A PEFT adapter, as a folder or a Hub id, which is merged into the reference.
-        take: The prefix of the model's tensors. `config`, `vocab` and `settings` state what its files don't.
+        take: The prefix of the model's tensors, or `model` or `ema` to choose a set of weights.
+        config: The model's config file, if it isn't beside the weights.
+        vocab: A file of its labels.
+        settings: What its files don't state, such as `{"heads": 16}`.
+
+    Returns:
+        The verdict. It is true only if the port passed, and `print` gives its text.
 
     Example:
         verdict = portamento.verify(model, "model.onnx", inputs=(features,), require="outputs")
-        print(verdict.passed, verdict.first_divergence)
+        print(verdict)
     """
     check_report(report)
     load_options = load_options_of(take, config, vocab, settings)
@@ -98,7 +106,17 @@ def verify(
 
 
 def assert_same(reference: Any, port: Any, inputs: Any = None, **options: Any) -> Verdict:
-    """For a test suite: `verify`, raising AssertionError with the verdict's text unless the port passes."""
+    """For a test suite: `verify`, raising AssertionError with the verdict's text unless the port passes.
+
+    Args:
+        reference: The model that you trust, in any form that `verify` takes.
+        port: Its copy.
+        inputs: A tuple or a dict of the network's own inputs, or a file of them.
+        options: Any other argument of `verify`.
+
+    Example:
+        portamento.assert_same(model, "model.onnx", inputs=(features,), require="outputs")
+    """
     __tracebackhide__ = True
     verdict = verify(reference, port, inputs, **options)
     if not verdict.passed:
@@ -138,7 +156,23 @@ def trace(
 ) -> Traced:
     """Save a model's inputs, every layer's output, its noise and its weights, for `verify` to use in its place.
 
-    The arguments are those of `verify`. `force` replaces an `output` that exists.
+    Args:
+        model: A path, a Hub id, a live model, or your class as `FILE.py:NAME` or `MODULE:NAME`.
+        output: The safetensors file to write.
+        inputs: A tuple or a dict of the network's own inputs, or a file of them.
+        audio: Recordings to run on, in place of the bundled one.
+        text: What each recording says.
+        manifest: A list of recordings, of which 8 are taken.
+        gradients: Losses and gradients too.
+        device: `cpu` or `cuda`.
+        vary: Which of `length`, `batch`, `level`, `state` and `repeat` are tried, or `none`. All by default.
+        force: Replace an `output` that exists.
+        weights: A checkpoint to load into your class.
+        adapter: A PEFT adapter, as a folder or a Hub id, which is merged into the model.
+        take: The prefix of the model's tensors, or `model` or `ema` to choose a set of weights.
+        config: The model's config file, if it isn't beside the weights.
+        vocab: A file of its labels.
+        settings: What its files don't state, such as `{"heads": 16}`.
 
     Example:
         portamento.trace(model, "reference.safetensors", inputs=(features,))
