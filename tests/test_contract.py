@@ -30,12 +30,18 @@ SUITS = {
 }
 # These go through torch's exporters, which are slow, so tests/exporting runs them.
 EXPORTED = {"wav2vec2": {"litert"}, "library": {"onnx", "coreml", "litert"}}
-NOT_LOADED_HERE = {("acestep", "ace-step"), ("wenet", "bpu"), ("whisper", "onnx"), ("parakeet", "nemo")}
+NOT_LOADED_HERE = {
+    ("acestep", "ace-step"),
+    ("wenet", "bpu"),
+    ("wenet", "onnx"),
+    ("whisper", "onnx"),
+    ("parakeet", "nemo"),
+}
 
 
 def loaded_by(usage):
     """Run the verdict's line, with the imports that a user would add."""
-    scope = {"pathlib": pathlib}
+    scope = {"pathlib": pathlib, "mlx": import_module("mlx")}
     called = usage.partition("(")[0]
     if called[0].isupper():
         name = called.partition(".")[0]

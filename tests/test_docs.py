@@ -60,7 +60,7 @@ def test_a_walk_prints_what_its_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "100")
     for commands, shown in zip(WALKS[page], blocks(page, "text"), strict=True):
-        *preparations, command = commands.replace(" && ", "\n").splitlines()
+        *preparations, command = commands.splitlines()
         for program, *words in map(shlex.split, preparations):
             if program == "cd":
                 monkeypatch.chdir(words[0])

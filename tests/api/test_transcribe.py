@@ -8,6 +8,7 @@ import soundfile
 import tiny
 from support import cli, cli_json, refusal
 
+from portamento.sources.hearing import Transcriber
 from portamento.speech.audio import bundled_clip
 
 
@@ -50,3 +51,16 @@ def test_bad_files_cost_only_their_own_results(model, talks, tmp_path):
     printed = cli("transcribe", model, "talks", status=2)
     assert len(printed.stdout.splitlines()) == 3 and printed.stderr.count("error: ") == 2
     assert "has no recordings" in refusal("transcribe", model, "empty")
+
+
+def test_an_interruption_keeps_what_is_done(model, talks, monkeypatch):
+    transcribe = Transcriber.transcribe
+
+    def until_the_last(self, path):
+        if path.suffix == ".flac":
+            raise KeyboardInterrupt
+        return transcribe(self, path)
+
+    monkeypatch.setattr(Transcriber, "transcribe", until_the_last)
+    printed = cli("transcribe", model, "talks", status=130)
+    assert len(printed.stdout.splitlines()) == 2 and "after 2 of 3 files" in printed.stderr

@@ -23,8 +23,8 @@ def models():
 def test_a_pass_leads_with_what_was_and_was_not_proven(models):
     lines = str(portamento.verify(*models, (FEATURES,), vary="length")).splitlines()
     text = " ".join(" ".join(lines).split())
-    assert lines[0] == "PASSED" and len(lines) < 12 and "x noise" not in text
-    assert "agree on 7 layers" in text and "Not proven No transcripts" in text
+    assert lines[0] == "PASSED" and len(lines) < 14 and "x noise" not in text
+    assert "agree on 6 layers and 1 output" in text and "Not proven No transcripts" in text
 
 
 def test_a_failure_leads_with_its_cause_and_then_has_the_layers(models):
@@ -36,6 +36,18 @@ def test_a_failure_leads_with_its_cause_and_then_has_the_layers(models):
     page = frame.partition('srcdoc="')[2].removesuffix('"></iframe>')
     assert frame.startswith("<iframe sandbox") and not set(page) & set('<>"')
     assert "transposed weight</h1>" in html.unescape(page)
+
+
+def test_a_pass_claims_no_more_than_was_shown(models, tmp_path, monkeypatch):
+    def told(verdict):
+        return " ".join(str(verdict).split())
+
+    lossy = portamento.verify(models[0], models[1].half(), (FEATURES,), vary="none")
+    assert "With the rounding to fewer bits taken out" in told(lossy) and "taken out" in lossy._repr_html_()
+    monkeypatch.chdir(tmp_path)
+    torch.save(models[0].state_dict(), "model.pt")
+    cast = told(portamento.convert("model.pt", "turbo", "torch", dtype="float16"))
+    assert "right weights" not in cast and "12 cast to float16" in cast and "torch.load('./turbo')" in cast
 
 
 def test_every_layer_is_printed_on_request(models, tmp_path):

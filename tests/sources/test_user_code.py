@@ -140,7 +140,7 @@ def test_nothing_runs_that_was_not_named_so(model):
     for command in (("transcribe", "model.py:Net", "x.wav"), ("align", "model.py:Net", "x.wav", "--text", "a")):
         assert "labels" in refusal(*command)
     assert "labels" in refusal("evaluate", "model.py:Net", "--manifest", "list.jsonl")
-    assert "safetensors" in refusal("convert", "model.py:Net", "out.onnx", "--to", "onnx")
+    assert "safetensors" in refusal("convert", "model.py:Net", "out", "--to", "flax")
     assert "does not exist" in refusal("inspect", "model.py:Net", "--weights", "./missing.ckpt")
     refusal("inspect", "model.py")
     assert not Path("ran").exists()

@@ -37,6 +37,7 @@ def test_a_long_sentence_leaves_no_word_alone():
 
 def test_words_with_no_times_are_still_in_the_lines():
     assert lines_of("1 came in 2024. 30 more — 7") == ["1 came in 2024.", "30 more — 7"]
+    assert lines_of("Steps. 1. Open it. « Oui ! » Non") == ["Steps.", "1. Open it.", "« Oui ! »", "Non"]
 
 
 _TOKENS = st.from_regex(r"[a-z]{1,12}[.,?]?|[0-9]{1,2}", fullmatch=True)

@@ -1,5 +1,7 @@
 """Where one value amplifies rounding, a layer's noise is one random number, which can come out small by luck."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -49,3 +51,23 @@ def test_two_runs_alone_would_fail_some_of_those_ports(tmp_path, monkeypatch):
 
 def test_a_fault_just_past_the_noise_still_fails(tmp_path):
     assert not any(passes(tmp_path, seed, fault=5e-3) for seed in SEEDS[:10])
+
+
+@pytest.mark.parametrize("gain", [1, 1.001])
+def test_a_long_sum_of_a_graphs_own_weights_counts_as_its_noise(tmp_path, gain):
+    """onnxruntime adds a weight norm's squares up one by one, and so is off by the same in every run."""
+    torch.manual_seed(0)
+    conv = nn.utils.parametrizations.weight_norm(nn.Conv1d(64, 2048, 2), dim=2).eval()
+    features = torch.randn(1, 64, 10)
+
+    def export(path):
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(conv, (features,), path, dynamo=False, do_constant_folding=False, opset_version=18)
+        return path
+
+    reference = export(tmp_path / "unfolded.onnx")
+    nn.utils.parametrize.remove_parametrizations(conv.double(), "weight")
+    conv.float().weight.data *= gain
+    assert portamento.verify(reference, export(tmp_path / "folded.onnx"), (features,), vary="none").passed is (
+        gain == 1
+    )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from portamento import progress
@@ -10,7 +10,7 @@ from portamento.errors import MissingExtra, PortamentoError, some, within_memory
 from portamento.model import Assumption, CannotRun, LoadOptions
 from portamento.sources.adapter_files import find_adapter
 from portamento.sources.artifacts import open_artifact
-from portamento.sources.hearing import Decoding, open_transcriber
+from portamento.sources.hearing import Decoding, Transcriber, open_transcriber
 from portamento.sources.named import refuse_class
 from portamento.sources.source import Place
 from portamento.speech.folders import Listing, list_recordings
@@ -37,6 +37,7 @@ class Transcription:
     assumptions: list[Assumption]
     notes: list[str]
     """About files that were passed over, the adapter, and any text that may be cut short."""
+    interrupted: bool = False
 
 
 def transcribe(
@@ -57,24 +58,34 @@ def transcribe(
     transcriber = open_transcriber(artifact, str(source), decoding)
     if adapter:
         notes += artifact.notes
-    results, failed = [], []
-    with progress.task("Transcribing", len(paths)) as advance:
-        for path in paths:
-            try:
-                with within_memory():
-                    _refuse_empty_folder(Path(path))
-                    written = transcriber.transcribe(Path(path))
-            except MissingExtra:
-                raise
-            except PortamentoError as error:
-                failed.append(Failed(str(path), error.problem, list(error.advice)))
-            except (CannotRun, OSError) as error:
-                failed.append(Failed(str(path), f"{path} can't be transcribed ({error})", ["Check that it plays."]))
-            else:
-                results.append(Said(str(path), written.text))
-                notes += [f"{path}: {note}" for note in written.notes]
-            advance(1)
-    return Transcription(results, failed, list(transcriber.assumptions), notes)
+    heard = Transcription([], [], list(transcriber.assumptions), notes)
+    try:
+        with progress.task("Transcribing", len(paths)) as advance:
+            for path in paths:
+                _add(heard, transcriber, path)
+                advance(1)
+    except KeyboardInterrupt:
+        if not heard.results:
+            raise
+        notes.append(f"Interrupted after {len(heard.results) + len(heard.failed):,} of {len(paths):,} files.")
+        return replace(heard, interrupted=True)
+    return heard
+
+
+def _add(heard: Transcription, transcriber: Transcriber, path: Place) -> None:
+    try:
+        with within_memory():
+            _refuse_empty_folder(Path(path))
+            written = transcriber.transcribe(Path(path))
+    except MissingExtra:
+        raise
+    except PortamentoError as error:
+        heard.failed.append(Failed(str(path), error.problem, list(error.advice)))
+    except (CannotRun, OSError) as error:
+        heard.failed.append(Failed(str(path), f"{path} can't be transcribed ({error})", ["Check that it plays."]))
+    else:
+        heard.results.append(Said(str(path), written.text))
+        heard.notes.extend(f"{path}: {note}" for note in written.notes)
 
 
 def _recordings(audio: Sequence[Place]) -> tuple[list[Place], list[str]]:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from portamento.cli import options as flags
 from portamento.cli.app import app
 from portamento.cli.options import Source, reading
-from portamento.cli.session import UNUSABLE, print_error, print_json, terminal, working
+from portamento.cli.session import INTERRUPTED, UNUSABLE, print_error, print_json, terminal, working
 from portamento.errors import PortamentoError
 
 _AUDIO = "Audio or video: WAV, FLAC, MP3, Ogg, M4A, MP4, WebM and more."
@@ -35,7 +35,7 @@ def transcribe(
     """Turn speech into text, with a model of any layout."""
     with working(as_json):
         from portamento.api.transcribe import transcribe
-        from portamento.report.text import assumed, plain, section
+        from portamento.report.text import assumed, one_line, plain, section
         from portamento.sources.source import load_options_of
 
         given = load_options_of(**reading(take, config, vocab, settings))
@@ -48,11 +48,11 @@ def transcribe(
     else:
         one_file = len(audio) == 1 and not os.path.isdir(audio[0])  # noqa: PTH112, it never raises
         for said in heard.results:
-            print(plain(said.text) if one_file else f"{plain(said.audio)}\t{plain(said.text)}")
+            print(plain(said.text) if one_file else f"{one_line(said.audio)}\t{one_line(said.text)}")
     for error in errors:
         print_error(error)
-    if errors:
-        raise typer.Exit(UNUSABLE)
+    if heard.interrupted or errors:
+        raise typer.Exit(INTERRUPTED if heard.interrupted else UNUSABLE)
 
 
 @app.command(epilog='Example: portamento align mms speech.wav --text "hello there" --format ctm')

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from portamento.conversion.result import Conversion
 from portamento.report.faults import side_by_side
 from portamento.report.mended import fix_headline, fix_sections
-from portamento.report.proof import describe_cost, describe_coverage, headline
+from portamento.report.proof import describe_cost, describe_coverage, headline, not_proven, proven
 from portamento.report.text import assumed, ledger_lines
 from portamento.tensors import Array
 from portamento.verification.tolerance import MULTIPLE
@@ -76,6 +76,9 @@ def page(verdict: Verdict) -> str:
         faults=[(found, side_by_side(found.operation)) for found in verdict.divergences],
         fix_headline=verdict.fix and fix_headline(verdict.fix),
         fix_sections=fix_sections(verdict.fix) if verdict.fix else {},
+        proven=list(proven(verdict)) if verdict.passed else [],
+        not_proven=list(not_proven(verdict)) if verdict.passed else [],
+        usage=verdict.usage if isinstance(verdict, Conversion) else "",
         levels=vars(verdict.levels),
         assumptions=assumed(verdict.assumptions),
         coverage=describe_coverage(verdict.coverage),

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from portamento.conversion.result import Conversion
 from portamento.errors import some
 from portamento.model import Cost
-from portamento.report.text import count
+from portamento.report.text import count, one_line
+from portamento.verification.recording import OUTPUT
 from portamento.verification.tolerance import MULTIPLE
 from portamento.verification.verdict import Coverage, Verdict
 
@@ -22,7 +24,7 @@ def headline(verdict: Verdict) -> str:
     if verdict.passed is None:
         return "NOT VERIFIED"
     if verdict.first_divergence:
-        return f"FAILED at {verdict.first_divergence.layer}: {verdict.first_divergence.cause}"
+        return f"FAILED at {one_line(verdict.first_divergence.layer)}: {verdict.first_divergence.cause}"
     if not verdict.passed:
         return "FAILED: nothing could be checked"
     if verdict.levels.outputs == "passed":
@@ -34,16 +36,32 @@ def headline(verdict: Verdict) -> str:
 
 def proven(verdict: Verdict) -> Iterator[str]:
     if verdict.levels.weights == "passed":
-        yield "The port holds the right weights."
+        # With nothing run, a recipe and a cast are taken on trust.
+        ran = verdict.layers or not isinstance(verdict, Conversion)
+        yield "The port holds the right weights." if ran else "Each tensor was written as planned."
     if verdict.levels.outputs == "passed" and verdict.layers:
-        compared = count(len(verdict.layers), "layer")
-        if verdict.gradients:
-            compared += f" and {len(verdict.gradients):,} losses and gradients"
-        yield f"The two agree on {compared}, {against_the_noise(verdict)}."
+        subject = "With the rounding to fewer bits taken out, the two" if verdict.cost else "The two"
+        yield f"{subject} agree on {_compared(verdict)}, {against_the_noise(verdict)}."
         yield _inputs(verdict)
-    if verdict.levels.task == "passed" and verdict.transcripts and all(said.equal for said in verdict.transcripts):
-        text = verdict.transcripts[0].port
+    if (
+        verdict.levels.task == "passed"
+        and all(said.equal for said in verdict.transcripts)
+        and (text := _heard(verdict))
+    ):
         yield f'Both hear "{text[:_LONGEST_QUOTE]}{"..." if len(text) > _LONGEST_QUOTE else ""}"'
+
+
+def _compared(verdict: Verdict) -> str:
+    outputs = sum(OUTPUT in row.name for row in verdict.layers)
+    layers = len(verdict.layers) - outputs
+    counts = [count(number, noun) for number, noun in ((layers, "layer"), (outputs, "output")) if number]
+    if verdict.gradients:
+        counts.append(f"{len(verdict.gradients):,} losses and gradients")
+    return " and ".join(counts)
+
+
+def _heard(verdict: Verdict) -> str:
+    return next((said.reference for said in verdict.transcripts if said.reference.strip()), "")
 
 
 def against_the_noise(verdict: Verdict) -> str:
@@ -55,7 +73,7 @@ def _inputs(verdict: Verdict) -> str:
     coverage = verdict.coverage
     text = f"They ran on {count(len(verdict.cases), 'input')}"
     if coverage.longest_input:
-        text += f", up to {coverage.longest_input:,} long"
+        text += f" of up to {coverage.longest_input:,} samples or frames"
     if coverage.variations:
         text += f", varied in {', '.join(coverage.variations)}"
     return f"{text}."
@@ -63,6 +81,10 @@ def _inputs(verdict: Verdict) -> str:
 
 def not_proven(verdict: Verdict) -> Iterator[str]:
     yield from (text for level, text in _NOT_RUN.items() if getattr(verdict.levels, level) == "not_run")
+    if verdict.transcripts and not _heard(verdict):
+        yield "The reference hears no words, so the transcripts show nothing."
+    if len(unpaired := verdict.unpaired.reference) > len(verdict.layers):
+        yield f"Most of the reference's layers have no twin to be compared with: {some(unpaired)}."
     for side, ran in (("reference", verdict.reference), ("port", verdict.port)):
         if ran and ran.stand_in:
             yield f"The {side} ran in a stand-in of ours, and not in its own library."
@@ -75,7 +97,7 @@ def _gaps(coverage: Coverage) -> Iterator[str]:
     if coverage.windowed:
         yield f"run in windows: {some(coverage.windowed)}"
     if coverage.outputs_only:
-        yield f"only outputs on {some(coverage.outputs_only, 2)}; layers on the others"
+        yield f"inner layers were too large to compare in full on: {some(coverage.outputs_only, 2)}"
     by_reason = defaultdict(list)
     for one in coverage.skipped:
         by_reason[one.reason].append(one.case or one.variation)

@@ -19,6 +19,10 @@ def plain(value: object, style: str = "") -> Text:
     return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], str(value)), style)
 
 
+def one_line(value: object) -> str:
+    return plain(value).plain.replace("\n", "\\n")
+
+
 def size(nbytes: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.5:

@@ -37,6 +37,8 @@ def print_verdict(console: Console, verdict: Verdict, details: bool = False) -> 
     if verdict.passed:
         section(console, "Proven", proven(verdict))
         section(console, "Not proven", not_proven(verdict))
+    for label, side in (("Reference", verdict.reference), ("Port", verdict.port)):
+        section(console, label, [side.name] if side else [])
     if details or verdict.passed is False:
         _print_runs(console, verdict)
     _print_transcripts(console, verdict, only_unequal=not details)
@@ -67,8 +69,6 @@ def _levels(verdict: Verdict) -> Text:
 
 
 def _print_runs(console: Console, verdict: Verdict) -> None:
-    for label, side in (("Reference", verdict.reference), ("Port", verdict.port)):
-        section(console, label, [side.name] if side else [])
     if verdict.layers:
         cases = "; ".join(verdict.cases[:_MOST_CASES])
         if len(verdict.cases) > _MOST_CASES:
@@ -92,7 +92,7 @@ def _print_transcripts(console: Console, verdict: Verdict, only_unequal: bool) -
 def _print_conversion(console: Console, result: Conversion, details: bool) -> None:
     no_file = result.export is not None and result.export.route is None
     if result.ledger and not no_file:
-        section(console, "Tensors", ledger_lines(result.ledger, with_changes=details))
+        section(console, "Tensors", ledger_lines(result.ledger, with_changes=details or not result.layers))
     print_export(console, result.export)
     section(console, "Carried", _carried(result.parts) if details else [])
     section(console, "Quantised", _precisions(result.quantisation) if result.quantisation else [])

@@ -11,8 +11,9 @@ MOST_COLUMNS = 42  # the usual limit of a broadcast line
 MOST_SECONDS = 7.0
 PAUSE_SECONDS = 0.8
 _LEAST_SECONDS = 1.0  # that a line stays up, if the next leaves it the time
-_ENDS_SENTENCE = re.compile(r"[.!?…。！？।؟][\"'”’»)\]」]*$")
-_ABBREVIATION = re.compile(r"(Mr|Mrs|Ms|Dr|St|Prof|[A-HJ-Z])\.|(\w\.){2,}")
+_ENDS_SENTENCE = re.compile(r"[.!?…。！？।؟][ \"'”“’»«)\]」]*$")
+_CLOSING = re.compile(r"[,;:%”’»)\]」]+")
+_ABBREVIATION = re.compile(r"(Mr|Mrs|Ms|Dr|St|Prof|vs|No|[A-HJ-Z])\.|(\w\.){2,}")
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,16 @@ def _with_untimed(words: Sequence[Word], text: str) -> list[Cue]:
         if len(cues) < len(words) and token == (word := words[len(cues)]).word:
             cues.append(Cue(" ".join(waiting), word.start, word.end))
             waiting = []
-        elif cues and (len(cues) == len(words) or _ENDS_SENTENCE.search(token)):
+        elif cues and (len(cues) == len(words) or _belongs_after(cues[-1].text, token)):
             cues[-1] = Cue(" ".join([cues[-1].text, *waiting]), cues[-1].start, cues[-1].end)
             waiting = []
     return cues
+
+
+def _belongs_after(word: str, untimed: str) -> bool:
+    """A `2.` that follows a full stop numbers the next sentence."""
+    ends_it = _ENDS_SENTENCE.search(untimed) and not _ENDS_SENTENCE.search(word)
+    return bool(ends_it or _CLOSING.fullmatch(untimed))
 
 
 def _breaks_between(word: Cue, following: Cue) -> bool:

@@ -97,9 +97,9 @@ class Comparison(Rows):
         declined = "" if case.reference_only else refusal(self.port, case)
         # The reference is needed all the same on what may be an item of a padded batch.
         if declined and (case.extreme or case.items):
-            return self._skip(case, f"the port can't be, as {declined}")
+            return self._skip(case, f"the port doesn't take it, as {declined}")
         if not set(case.items) <= set(self.reference_runs):
-            return self._skip(case, "the reference can't be, as its items were not")
+            return self._skip(case, "its items were not run")
         reference = self._run_reference(case)
         if reason := self._why_no_reference(reference):
             return self._skip(case, reason)
@@ -114,7 +114,7 @@ class Comparison(Rows):
             return self._skip(case, reason)
         self.reference_runs[case.name] = reference
         if declined:
-            return self._skip(case, f"the port can't be, as {declined}")
+            return self._skip(case, f"the port doesn't take it, as {declined}")
         if compared:
             self._hold_port_to(reference, port or self._run_port(reference))
         return None
@@ -152,7 +152,7 @@ class Comparison(Rows):
         if not run.error or (case.items and self.port_runs):
             return ""  # where only a padded batch is refused, the port can still be held to the items alone
         if refusal(self.reference, case):
-            return f"the reference can't be, as {run.error}"
+            return f"the reference doesn't take it, as {run.error}"
         if case.derived or case.extreme:
             return f"the reference raised {run.error}"
         raise PortamentoError(

@@ -87,6 +87,9 @@ def further_noise(runner: Runner, inputs: Arrays, values: Tensors, as_run: Overr
     Where one frame amplifies rounding, a layer's noise is a single random number, and two runs can both come out small.
     """
     movement = Movement(values)
+    if runner.approximates:  # a long sum of weights is off by the same in every run, so no other bits show that
+        with suppress(CannotRun):
+            listen(runner, inputs, movement, replace(as_run, careful=True), layers)
     try:
         for seed in range(1, _FURTHER_RUNS + 1):
             if weights := refolded_anew(runner, seed):

@@ -22,7 +22,7 @@ from portamento.tensors.dtypes import FLOAT32, FLOAT64, is_float
 _EXACT = {"Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze"}
 _EXACT |= {"Tile", "Transpose", "Unsqueeze", "Where"}
 # onnxruntime's sigmoid is only exact to an ulp of 1, and it adds up in float32 where torch does in float64.
-_APPROXIMATE = {"Sigmoid", "Tanh", "CumSum", "ReduceSum", "ReduceMean"}
+_APPROXIMATE = {"Sigmoid", "Tanh", "CumSum", "ReduceSum", "ReduceMean", "ReduceL2"}
 
 
 def _is_float_array(value: Any) -> bool:
@@ -48,7 +48,7 @@ class Walk:
         self._settings: dict[int, Any] = {}
         self._cuts = set(plan.cuts)
         self._careful = {
-            index for index in plan.live if overrides.careful and plan.nodes[index].op_type in _APPROXIMATE
+            index for index, node in enumerate(plan.nodes) if overrides.careful and node.op_type in _APPROXIMATE
         }
         self._cuts |= {index + after for index in self._careful for after in (0, 1)}
         for span in spans:
@@ -126,7 +126,7 @@ class Walk:
             for name in dict.fromkeys(name for index in stretch for name in plan.reads[index])
             if name in self._values or (name in plan.constants and plan.is_fed(name))
         }
-        widened = stretch.start in self._careful and takes[first.input[0]].dtype == FLOAT32
+        widened = stretch.start in self._careful and first.input[0] in takes and takes[first.input[0]].dtype == FLOAT32
         if widened:
             takes[first.input[0]] = takes[first.input[0]].astype(FLOAT64)
         results = plan.session(stretch, takes, gives, self._settings).run(None, takes)

@@ -153,7 +153,9 @@ EXPORTERS: tuple[Target, ...] = (
     Target(
         NEMO, _plan_nemo, _HEAD_OPTION, one_file=True, usage="nemo.collections.asr.models.ASRModel.restore_from({port})"
     ),
-    Target(MLX, _plan_mlx, _HEAD_OPTION, runtime=True, usage="parakeet_mlx.from_pretrained({port})"),
+    Target(
+        MLX, _plan_mlx, _HEAD_OPTION, runtime=True, usage="parakeet_mlx.from_pretrained({port}, dtype=mlx.core.float32)"
+    ),
     *(
         Target(name, partial(_plan_graphs, name), _HEAD_OPTION | CPU_OPTION, runtime=True, schemes=("int8",))
         for name in ("onnx", "sherpa-onnx")

@@ -52,7 +52,7 @@ def _plan_graphs(target: str, job: Job) -> Bundle:
 
 
 _GRAPH_USAGE = {
-    "onnx": "onnxruntime.InferenceSession({port/encoder.onnx})",
+    "onnx": "decoder_main --onnx_dir {port}  # WeNet's runtime",
     "sherpa-onnx": "sherpa_onnx.OfflineRecognizer.from_wenet_ctc({port/model.onnx}, {port/tokens.txt})",
     "bpu": "",  # it is compiled first
 }

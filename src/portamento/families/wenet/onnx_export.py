@@ -113,6 +113,10 @@ def plan(target: str, job: Job) -> Bundle:
 
     tensors = WenetFamily().comparable(model)
     bundle = Bundle(_ledger(target, model), [], {UNITS[target]: units_table(model)} if model.vocabulary else {})
+    if target == "sherpa-onnx" and chunks:
+        files = "{port/tokens.txt}, {port/model-streaming.onnx}"
+        sizes = f"chunk_size={chunks[0]}, num_left_chunks={chunks[1]}"
+        bundle.usage = f"sherpa_onnx.OnlineRecognizer.from_wenet_ctc({files}, {sizes})"
     precision = Precision()
     if lossy:
         cpu = job.options.get("cpu") or this_cpu()

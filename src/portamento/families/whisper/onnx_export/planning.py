@@ -111,4 +111,12 @@ def plan_sherpa(job: Job) -> Bundle:
     graphs = {"encoder.onnx": encoder, "decoder.onnx": sherpa.decoder_graph(export.network(), timing_heads)}
     _, _, tokenizer_notes = tokenizer_files(job.model)
     export.plan.notes += tokenizer_notes + _sherpa_notes(config, export.word_times)
-    return Bundle(export.plan, [], {"tokens.txt": sherpa.tokens_table(tokenizer, ids)}, write=export.writer(graphs))
+    texts = {"tokens.txt": sherpa.tokens_table(tokenizer, ids)}
+    return Bundle(export.plan, [], texts, write=export.writer(graphs), usage=_sherpa_usage(config))
+
+
+def _sherpa_usage(config: Config) -> str:
+    """Its default is English. With an empty language it detects one."""
+    files = "{port/encoder.onnx}, {port/decoder.onnx}, {port/tokens.txt}"
+    task = ", task='translate'" if config.generation.translate else ""
+    return f"sherpa_onnx.OfflineRecognizer.from_whisper({files}, language={config.generation.language or ''!r}{task})"

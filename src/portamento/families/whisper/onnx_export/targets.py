@@ -18,10 +18,10 @@ def _plan_sherpa(job: Job) -> Bundle:
     return plan_sherpa(job)
 
 
-_IN_TRANSFORMERS_JS = "await pipeline('automatic-speech-recognition', {port})  // transformers.js"
-_IN_SHERPA = "sherpa_onnx.OfflineRecognizer.from_whisper({port/encoder.onnx}, {port/decoder.onnx}, {port/tokens.txt})"
+_IN_TRANSFORMERS_JS = (
+    "env.allowRemoteModels = false; env.localModelPath = {parent}; "
+    "await pipeline('automatic-speech-recognition', {name})  // transformers.js"
+)
 
 ONNX = Target("onnx", _plan_onnx, {"word_times": bool}, runtime=True, schemes=("int8",), usage=_IN_TRANSFORMERS_JS)
-SHERPA_ONNX = Target(
-    "sherpa-onnx", _plan_sherpa, {"word_times": bool}, runtime=True, schemes=("int8",), usage=_IN_SHERPA
-)
+SHERPA_ONNX = Target("sherpa-onnx", _plan_sherpa, {"word_times": bool}, runtime=True, schemes=("int8",))
