@@ -27,6 +27,8 @@ class Opened:
     shapes: dict[str, tuple[int | None, ...]]
     """Of its inputs, with None for a free axis."""
     run: Callable[[Arrays], list[np.ndarray]]
+    declines: Callable[[Arrays], object] = lambda inputs: False
+    """Whether they are outside a range that it declares."""
 
 
 def _open_onnx(path: Path) -> Opened:
@@ -55,7 +57,7 @@ def _open_litert(path: Path) -> Opened:
 def _open_coreml(path: Path) -> Opened:
     runner = portamento.load_model(path)
     shapes = {name: declared.shape for name, declared in runner.declared_inputs().items()}
-    return Opened(shapes, lambda inputs: list(runner.run(inputs).values()))
+    return Opened(shapes, lambda inputs: list(runner.run(inputs).values()), runner.declines)
 
 
 OPENERS = {"onnx": _open_onnx, "litert": _open_litert, "coreml": _open_coreml}
@@ -103,6 +105,8 @@ def check(architecture: Architecture, target: str, path: Path, log_softmax: bool
     length = next(shape for name, shape in opened.shapes.items() if own[name] == main)[axes[0]] if axes else None
     for seed, scale in enumerate(SCALES, 100):
         inputs = _fresh(architecture, opened, seed, 1.0 if length else scale, length)
+        if scale < 1.5 and opened.declines({name: inputs[own[name]] for name in opened.shapes}):
+            inputs = _fresh(architecture, opened, seed, scale + 2, length)  # a family's builder starts at one second
         with torch.no_grad():
             returned = model(**{name: torch.from_numpy(values) for name, values in inputs.items()})
         results = tensors_in(returned)
