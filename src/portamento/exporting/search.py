@@ -93,6 +93,8 @@ class RouteSearch:
     def first_right(self, attempts: Iterable[Attempt], place: Path) -> Candidate | None:
         """Its files are at `place`."""
         routes = self.runtime.routes()
+        if not any(route.takes_free_axes for route in routes):
+            attempts = (attempt for attempt in attempts if not attempt.axes)
         for attempt in guard.with_witnesses(attempts, self.source, self.shapes) if self.verify else attempts:
             if fault := guard.unreached(attempt.branches):
                 self._stop(attempt, guard.stop_for("any route", attempt, fault))

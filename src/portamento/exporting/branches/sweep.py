@@ -75,7 +75,12 @@ class Sweep:
                 return path
         if times > 2 and not self._is_affordable(size):
             return Path(end="needs values")
-        return self.hearing.run(self.dial.turned(size), self._most_operations)
+        try:
+            return self.hearing.run(self.dial.turned(size), self._most_operations)
+        except MemoryError:
+            if times <= 2:
+                raise
+            return Path(end="needs values")  # it was not affordable after all
 
     def _is_affordable(self, size: int) -> bool:
         """With no sketch to go by, the cost is taken to grow with the square of the size, as attention's does."""
