@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 import pytest
+from backends.coreml.test_loops import Recurrent, traced
 from backends.onnx_models import FEATURES, Encoder, dynamic, exported, opened, optimised, tapped, trained, written
 from backends.tape_models import X, assert_no_gaps, in_onnx, sources, writers
-from coreml.test_loops import Recurrent, traced
 from support import close
 from torch import nn
 
