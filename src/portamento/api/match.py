@@ -125,9 +125,9 @@ def match(
     recipe = recipe_of(mapped.links, dict.fromkeys(unused, "no twin was found for it"), f"Matched by {method}")
     planned = recipe.apply(in_a, strict=True).tensors
     assert set(planned) == filled
-    remarks = [f"Ambiguous: {line}" for line in mapped.ambiguous] + (
-        [f"Not filled: {some(unfilled, 20)}"] if unfilled else []
-    )
+    remarks = [f"Ambiguous: {line}" for line in mapped.ambiguous]
+    if unfilled:
+        remarks.append(f"Not filled: {some(unfilled, 20)}")
     text = recipe.as_yaml(remarks)
     learned = [name for name in unfilled if is_float(in_b[name].dtype)]
     result = Matching(not learned, method, text, len(recipe.rules), len(filled), mapped.ambiguous, unused, unfilled)

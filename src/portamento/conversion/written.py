@@ -20,6 +20,7 @@ from portamento.tensors.size import gap
 from portamento.verification.compare import Options, compare, compare_weights, require_memory_for
 from portamento.verification.probe import Probe
 from portamento.verification.timing import valid_part
+from portamento.verification.verdict import NO_OUTPUTS
 
 
 def require_room(planned: Planned, output: Path, verify: bool) -> None:
@@ -65,7 +66,7 @@ def check_written(planned: Planned, place: Path, probe: Probe, budget: float | N
     folder, reference = bundle.check or ("", planned.reference)
     why = bundle.unchecked or ("" if reference else "without the recipe, the source is not a model to compare with")
     if why:
-        result.notes.append(f"Outputs were not run: {why}" if "." in why else f"Outputs were not run: {why}.")
+        result.notes.append(f"{NO_OUTPUTS}: {why}" if "." in why else f"{NO_OUTPUTS}: {why}.")
     # Tensors that were written as they are have been read back already. A graph's have not.
     source = reference or model
     if source is None or result.first_divergence or (why and not bundle.write):

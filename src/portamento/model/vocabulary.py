@@ -74,7 +74,7 @@ class Vocabulary:
         return (
             ids,
             recase,
-            (" " if any(key.startswith(" ") and len(key) > 1 for key in ids) else ""),
+            " " if any(key.startswith(" ") and len(key) > 1 for key in ids) else "",
             max(map(len, ids), default=1),
         )
 

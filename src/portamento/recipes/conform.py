@@ -47,8 +47,8 @@ def conform(
                 if have
                 else ""
             ),
-            (f"Also missing: {some(map(spell, missing[1:]))}" if len(missing) > 1 else ""),
-            (f"Not used: {some(map(spell, extra))}" if extra else ""),
+            f"Also missing: {some(map(spell, missing[1:]))}" if len(missing) > 1 else "",
+            f"Not used: {some(map(spell, extra))}" if extra else "",
             blame(missing[0]),
             look_inside(path),
         )

@@ -55,7 +55,7 @@ def cast_weights(tensors: Mapping[str, Tensor], dtype: DType) -> Plan:
     for name, tensor in tensors.items():
         rounds = _differs(tensor, dtype) and not is_signal_constant(name, tensors)
         plan.put(
-            (name,), {name: ops.cast(tensor, dtype, name) if rounds else tensor}, (f"cast to {dtype}" if rounds else "")
+            (name,), {name: ops.cast(tensor, dtype, name) if rounds else tensor}, f"cast to {dtype}" if rounds else ""
         )
     return plan
 

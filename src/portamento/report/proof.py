@@ -10,7 +10,7 @@ from portamento.model import Cost
 from portamento.report.text import count, one_line
 from portamento.verification.recording import OUTPUT
 from portamento.verification.tolerance import MULTIPLE
-from portamento.verification.verdict import Coverage, Verdict
+from portamento.verification.verdict import NO_OUTPUTS, Coverage, Verdict
 
 _LONGEST_QUOTE = 70  # characters of a transcript
 _NOT_RUN = {
@@ -80,7 +80,10 @@ def _inputs(verdict: Verdict) -> str:
 
 
 def not_proven(verdict: Verdict) -> Iterator[str]:
-    yield from (text for level, text in _NOT_RUN.items() if getattr(verdict.levels, level) == "not_run")
+    if reasons := [note for note in verdict.notes if note.startswith(NO_OUTPUTS)]:
+        yield from reasons
+    else:
+        yield from (text for level, text in _NOT_RUN.items() if getattr(verdict.levels, level) == "not_run")
     if verdict.transcripts and not _heard(verdict):
         yield "The reference hears no words, so the transcripts show nothing."
     if len(unpaired := verdict.unpaired.reference) > len(verdict.layers):

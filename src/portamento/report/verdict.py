@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
+from portamento.conversion.parts.settings import INERT
 from portamento.conversion.result import Conversion
 from portamento.errors import some
 from portamento.measure.sensitivity import Choice
@@ -46,8 +47,7 @@ def print_verdict(console: Console, verdict: Verdict, details: bool = False) -> 
     section(console, "Assumed", assumed(verdict.assumptions))
     if isinstance(verdict, Conversion):
         _print_conversion(console, verdict, details)
-    told = {f"Not run on {one.case}: {one.reason}." for one in verdict.coverage.skipped}
-    section(console, "Notes", [note for note in verdict.notes if note not in told])
+    section(console, "Notes", verdict.notes if details else _brief_notes(verdict))
     print_fix(console, verdict.fix)
     if isinstance(verdict, Conversion):
         _print_output(console, verdict)
@@ -66,6 +66,18 @@ def _levels(verdict: Verdict) -> Text:
         for name, state in vars(verdict.levels).items()
     ]
     return Text(", ").join(levels)
+
+
+def _brief_notes(verdict: Verdict) -> list[str]:
+    """Without those that are told above, and with the harmless ones in one line."""
+    told = {f"Not run on {one.case}: {one.reason}." for one in verdict.coverage.skipped}
+    if verdict.passed:
+        told.update(not_proven(verdict))
+    notes = [note for note in verdict.notes if note not in told]
+    telling = [note for note in notes if f"({INERT})" not in note]
+    if len(telling) < len(notes):
+        telling.append("Settings that change no result at inference were left out. --layers names them.")
+    return telling
 
 
 def _print_runs(console: Console, verdict: Verdict) -> None:

@@ -26,7 +26,7 @@ from portamento.verification.spool import Spool
 from portamento.verification.surroundings import Surroundings, check_surroundings
 from portamento.verification.task import check_task, main_row
 from portamento.verification.transducing import check_transducer
-from portamento.verification.verdict import Implementation, Level, Levels, Verdict
+from portamento.verification.verdict import NO_OUTPUTS, Implementation, Level, Levels, Verdict
 from portamento.verification.weights import Accounted, WeightsFound, check_account, check_by_value, link_weights
 from portamento.verification.weights.unreached import unreached_weights
 
@@ -121,7 +121,7 @@ def compare_weights(reference: Artifact, port: Artifact) -> Verdict:
 
 def _without_running(reference: Artifact, port: Artifact, accounted: Accounted | None, why: PortamentoError) -> Verdict:
     surroundings = check_surroundings(reference.settings(), port.settings(), (None, None))
-    note = Outcome(notes=(f"Outputs were not run: {why.problem}. {' '.join(why.advice)}",))
+    note = Outcome(notes=(f"{NO_OUTPUTS}: {why.problem}. {' '.join(why.advice)}",))
     outputs, task = ([_only_if_failed(outcome)] for outcome in (surroundings.input, surroundings.decoding))
     return _verdict(accounted.outcome if accounted else NOT_RUN, [*outputs, note], task)
 

@@ -11,6 +11,8 @@ from portamento.tensors import Array
 
 Level = Literal["weights", "outputs", "task"]
 LEVELS: tuple[Level, ...] = get_args(Level)
+NO_OUTPUTS = "Outputs were not run"
+"""How the note starts that says why."""
 
 
 @dataclass

@@ -58,7 +58,7 @@ def split(checkpoint: Checkpoint) -> Plan:
             if name.startswith(prefix) and re.fullmatch(component.owns, own.partition(".")[0]):
                 made = vocoder.apply({own: tensor}).tensors if component is VOCODER else {own: tensor}
                 released = {f"{component.folder}/{key}": value for key, value in made.items()}
-                plan.put((name,), released, ("weight norm unfolded" if len(made) > 1 else ""))
+                plan.put((name,), released, "weight norm unfolded" if len(made) > 1 else "")
                 break
         else:
             plan.drop(name, "used only in training" if _TRAINING_ONLY.fullmatch(name) else "it belongs to no component")

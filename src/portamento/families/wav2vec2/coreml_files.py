@@ -128,7 +128,7 @@ def losses(checkpoint: Checkpoint) -> list[str]:
     assert isinstance(checkpoint, CoreMLCheckpoint)
     found, notes = surveyed(checkpoint), []
     held = [checkpoint.constants[constant] for constant in {constant for constant, _ in found.holders.values()}]
-    schemes = Counter(t.scheme if isinstance(t, Rounded) else ("float16" if t.dtype == FLOAT16 else "") for t in held)
+    schemes = Counter(t.scheme if isinstance(t, Rounded) else "float16" if t.dtype == FLOAT16 else "" for t in held)
     if lossy := [f"{count} as {scheme}" for scheme, count in schemes.most_common() if scheme]:
         how_far = ", each up to 1/254 of its channel's peak off" if "int8" in schemes else ""
         notes.append(

@@ -65,7 +65,7 @@ def _refuse_other_models(settings: dict[str, Any], checkpoint: Checkpoint) -> No
     for key, known in allowed.items():
         if settings.get(key, known[0]) not in known:
             paraformer = any(word in str(settings[key]) for word in ("sanm", "paraformer"))
-            raise unsupported(f"{key}: {settings[key]}{(' (Paraformer)' if paraformer else '')}")
+            raise unsupported(f"{key}: {settings[key]}{' (Paraformer)' if paraformer else ''}")
     if "predictor" in settings or "context_module" in settings:
         raise unsupported(
             "a predictor, as transducers and Paraformer have" if "predictor" in settings else "context biasing"
