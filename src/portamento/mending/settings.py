@@ -131,4 +131,4 @@ def _front_end(reference: Artifact) -> dict[str, Any]:
         return {}
     guessed = {one.key for one in reference.assumptions if one.status != "confirmed"}
     names = {"normalize": "do_normalize", "sample_rate": "sampling_rate"}
-    return {theirs: getattr(front_end, ours) for ours, theirs in names.items() if ours not in guessed}
+    return {key: getattr(front_end, field) for field, key in names.items() if field not in guessed}

@@ -78,9 +78,9 @@ def _sizes(cell: Cell) -> tuple[int | bool, ...]:
 
 
 def _copied(source: Cell, cell: Cell, wanted: Tensors, held: Tensors) -> Iterator[tuple[WeightBlock, Array]]:
-    for theirs, ours in zip((*source.inputs, *source.hidden), (*cell.inputs, *cell.hidden), strict=True):
-        if (values := theirs.read(wanted)).shape == ours.read(held).shape:
-            yield ours, values
+    for source_place, port_place in zip((*source.inputs, *source.hidden), (*cell.inputs, *cell.hidden), strict=True):
+        if (values := source_place.read(wanted)).shape == port_place.read(held).shape:
+            yield port_place, values
     for gate in range(cell.gates):
         first, second = _biases(source, gate, wanted)
         own_first, own_second = _biases(cell, gate, held)

@@ -22,11 +22,11 @@ def _is_tensor(value: object) -> bool:
 
 def _call(operation: Operation, other: Operation | None) -> str:
     """With the arguments that tell it from the other; or if none does, with all but its tensors."""
-    theirs = other.arguments if other and other.name == operation.name else {}
+    other_arguments = other.arguments if other and other.name == operation.name else {}
     given = operation.arguments.items()
     plain_ones = {key: value for key, value in given if not _is_tensor(value) and value is not None}
     # One library's None is often another's 0.
-    telling = {key: value for key, value in given if (theirs.get(key, value) or None) != (value or None)}
+    telling = {key: value for key, value in given if (other_arguments.get(key, value) or None) != (value or None)}
     shown = []
     for key, value in (telling or plain_ones).items():
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, str) and not _is_tensor(value) else value

@@ -105,4 +105,4 @@ def read_pairs(pairs: Place | Mapping[str, str | None] | None) -> Mapping[str, s
             raise PortamentoError(
                 f"the pairs have the entry {row}, which is not two layer names", "Write each as `reference: port`."
             )
-    return {ours: None if theirs in (None, "", "null", "~") else theirs for ours, theirs in rows}
+    return {reference: None if port in (None, "", "null", "~") else port for reference, port in rows}

@@ -46,17 +46,17 @@ def _depth_chart(rows: Sequence[Compared]) -> str:
     return _image(figure)
 
 
-def _layer_pictures(ours: Array, theirs: Array) -> str:
+def _layer_pictures(reference: Array, port: Array) -> str:
     figure = Figure((9, 2.8), layout="constrained")
     with np.errstate(all="ignore"):
-        panels = {"reference": ours, "port": theirs, "port - reference": theirs - ours}
+        panels = {"reference": reference, "port": port, "port - reference": port - reference}
     for axes, (title, values) in zip(figure.subplots(1, 3, sharey=True), panels.items(), strict=True):
-        scaled = values if "-" in title else ours
+        scaled = values if "-" in title else reference
         reach = float(np.abs(scaled[np.isfinite(scaled)]).max(initial=0)) or 1.0
         drawn = axes.imshow(
             values, aspect="auto", origin="lower", cmap="RdBu_r", vmin=-reach, vmax=reach, interpolation="nearest"
         )
-        axes.set(title=title, xlabel="time", ylabel="channel" if values is ours else "", facecolor="black")
+        axes.set(title=title, xlabel="time", ylabel="channel" if values is reference else "", facecolor="black")
         figure.colorbar(drawn)
     return _image(figure)
 

@@ -49,9 +49,9 @@ class GraphSet(Artifact):
         return self._wirings[file]
 
     def runners(self, device: str | None, threads: int) -> dict[str, OnnxRunner]:
-        ours = bool(self.export.record)
+        built_by_us = bool(self.export.record)
         return {
-            file: graph.runner(device, threads, by_role=ours and self.wiring(file).keeps_its_layers)
+            file: graph.runner(device, threads, by_role=built_by_us and self.wiring(file).keeps_its_layers)
             for file, graph in self._graphs.items()
         }
 

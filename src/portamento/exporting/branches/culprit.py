@@ -20,8 +20,12 @@ def culprit(example: Path, other: Path, changes: Collection[PathChange]) -> Site
         if first is None:
             continue
         firsts.append(first)
-        theirs = counterpart.by_site()
-        differing = [one for key, one in path.by_site().items() if key in theirs and _differ(one, theirs[key])]
+        on_the_other_side = counterpart.by_site()
+        differing = [
+            one
+            for key, one in path.by_site().items()
+            if key in on_the_other_side and _differ(one, on_the_other_side[key])
+        ]
         suspects += [(first[0] - one.after, one.site) for one in differing[::-1] if one.after <= first[0]][:1]
     if suspects:
         return min(suspects)[1]

@@ -127,8 +127,8 @@ def _one_table(role: str, values: Array, _: Arrays) -> Array:
 def runner(model: Model, device: str | None) -> Runner:
     config: Config = model.config
     network = load(model)
-    ours = isinstance(network, Parakeet)
-    if ours:
+    stand_in = isinstance(network, Parakeet)
+    if stand_in:
         library = "parakeet-mlx" if model.layout == MLX else "NeMo"
         description = f"Portamento's stand-in for {library}, on torch {torch.__version__}"
         layers = {role: (_own_path(model, role), role) for role in config.layer_paths()}
@@ -137,12 +137,12 @@ def runner(model: Model, device: str | None) -> Runner:
         layers = {(path := _path_in_transformers(role)): (path, role) for role in config.layer_paths()}
     harness = Harness(
         description,
-        stand_in=ours,
+        stand_in=stand_in,
         device=device,
         owned=True,
-        forward=_drive_stand_in if ours else _drive_transformers,
+        forward=_drive_stand_in if stand_in else _drive_transformers,
         layers=layers,
-        crop=None if ours else _one_table,
+        crop=None if stand_in else _one_table,
         auxiliary=auxiliary_outputs(config.heads),
         load=partial(load, model),
     )

@@ -34,9 +34,9 @@ class StoredSettings:
 
     def take(self, settings: dict[str, Any], names: dict[str, str]) -> None:
         """`names` maps ours to the library's."""
-        for ours, theirs in names.items():
-            if settings.get(theirs) is not None:
-                self.values[ours], self.spelled[ours] = settings[theirs], theirs
+        for setting, key in names.items():
+            if settings.get(key) is not None:
+                self.values[setting], self.spelled[setting] = settings[key], key
         for key in ("activation", "conv_activation"):
             if key in names and key in self.values:
                 if str(self.values[key]) not in ACTIVATIONS:

@@ -125,18 +125,18 @@ class _Unpadded(TorchRunner):
 
 def runner(model: Model, naming: Naming, device: str | None) -> Runner:
     config, network = model.config, load(model, naming)
-    ours, output = isinstance(network, Wav2Vec2), "logits" if config.head else "hidden"
-    unpadded = not ours and naming.layout == "torchaudio" and config.architecture == "wavlm"
+    stand_in, output = isinstance(network, Wav2Vec2), "logits" if config.head else "hidden"
+    unpadded = not stand_in and naming.layout == "torchaudio" and config.architecture == "wavlm"
 
     def forward(network: Any, audio: torch.Tensor, lengths: torch.Tensor | None = None) -> State:
-        if ours or naming.layout == "torchaudio":
+        if stand_in or naming.layout == "torchaudio":
             return {output: network(audio, None if unpadded else lengths)[0]}
         mask = (
             None if lengths is None else (torch.arange(audio.shape[1], device=audio.device) < lengths[:, None]).long()
         )
         return {output: network(audio, attention_mask=mask)[0]}
 
-    if ours:
+    if stand_in:
         layers = {role: (path, role) for role, path in tapped(naming, config).items()}
         description = f"Portamento's stand-in for {naming.layout}, on torch {torch.__version__}"
     else:
@@ -145,5 +145,5 @@ def runner(model: Model, naming: Naming, device: str | None) -> Runner:
         description = f"{naming.layout} {extras.versions()[naming.layout]} {type(network).__name__}"
     caveat = f"{naming.layout}'s group norm counts the padding" if config.extractor_norm == "group" else ""
     again = partial(load, model, naming)
-    harness = Harness(description, ours, caveat, device, owned=True, forward=forward, layers=layers, load=again)
+    harness = Harness(description, stand_in, caveat, device, owned=True, forward=forward, layers=layers, load=again)
     return (_Unpadded if unpadded else TorchRunner)(network, harness)

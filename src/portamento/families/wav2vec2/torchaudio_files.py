@@ -87,7 +87,7 @@ def factory(config: Config) -> tuple[str, dict[str, Any]]:
     return "wavlm_model" if wavlm else "wav2vec2_model", {
         "extractor_mode": f"{config.extractor_norm}_norm",
         "extractor_conv_layer_config": list(zip(config.conv_widths, config.kernels, config.strides, strict=True)),
-        **{theirs: getattr(config, ours) for ours, theirs in (_NAMES | (_WAVLM_NAMES if wavlm else {})).items()},
+        **{key: getattr(config, field) for field, key in (_NAMES | (_WAVLM_NAMES if wavlm else {})).items()},
         **{f"encoder_{name}": 0.0 for name in _DROPOUTS},
         "aux_num_out": config.labels or None,
     }

@@ -222,7 +222,7 @@ def masks_in_training(carried: Any) -> bool:
 def describe(config: Config, vocabulary: Vocabulary | None, mask_embedding: bool) -> dict[str, Any]:
     """config.json"""
     settings = dict(config.carried) | {"architectures": [class_name(config)]}
-    settings |= {theirs: getattr(config, ours) for ours, theirs in (_NAMES | _OWN_NAMES[config.architecture]).items()}
+    settings |= {key: getattr(config, field) for field, key in (_NAMES | _OWN_NAMES[config.architecture]).items()}
     settings |= {key: "gelu_pytorch_tanh" for key, value in settings.items() if value == "gelu_tanh"}
     if not mask_embedding:
         settings |= {"mask_time_prob": 0.0, "mask_feature_prob": 0.0}

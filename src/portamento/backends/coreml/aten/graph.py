@@ -171,13 +171,13 @@ def _with_many_axes(node: Node, given: Mapping[Node, Any]) -> Any:
 
 def _by_coremltools(node: Node, given: Mapping[Node, Any]) -> Any:
     try:
-        theirs = InternalTorchIRNode.from_exir_node(node)
+        coremltools_node = InternalTorchIRNode.from_exir_node(node)
     except NotImplementedError as error:
         raise Stopped(f"Core ML has no operator for {node.target}") from error
     context = TranscriptionContext(frontend=TorchFrontend.TORCHEXPORT)
     for one, value in given.items():
         context.add(value if isinstance(value, Var) else mb.const(val=value), one.name)
-    _TORCH_OPS_REGISTRY.get_func(theirs.kind)(context, theirs)
+    _TORCH_OPS_REGISTRY.get_func(coremltools_node.kind)(context, coremltools_node)
     return context[node.name]
 
 

@@ -61,11 +61,11 @@ def _is_sherpas(encoder: Checkpoint) -> bool:
     return list(wiring.inputs) == ["mel"] and "n_layer_cross_k" in wiring.outputs
 
 
-def _optimum(encoder: Checkpoint, load_options: LoadOptions, ours: bool) -> Consumer:
+def _optimum(encoder: Checkpoint, load_options: LoadOptions, built_by_us: bool) -> Consumer:
     folder = _settings_folder(encoder.path)
     if not (folder / _CONFIG).is_file() and not load_options.config:
         raise PortamentoError(f"{_CONFIG} is missing from {folder}", "Copy the whole folder.")
-    return Optimum(encoder, folder, load_options, ours)
+    return Optimum(encoder, folder, load_options, built_by_us)
 
 
 def _unused_note(files: Mapping[str, Checkpoint], beside: list[str]) -> list[str]:

@@ -118,7 +118,7 @@ class OptimumRuntime(GraphRuntime):
 class Optimum(Consumer):
     name = "Optimum"
 
-    def __init__(self, encoder: Checkpoint, folder: Path, load_options: LoadOptions, ours: bool) -> None:
+    def __init__(self, encoder: Checkpoint, folder: Path, load_options: LoadOptions, built_by_us: bool) -> None:
         """`folder` has the JSON files."""
         config, remarks = config_in(folder, load_options)
         assumptions, notes = tuple(remarks.assumptions), tuple(remarks.notes)
@@ -126,7 +126,7 @@ class Optimum(Consumer):
         self.files = tuple(dict.fromkeys(remarks.files))
         self._flaws = remarks.defects
         self._folder = folder
-        self._ours = ours
+        self._built_by_us = built_by_us
 
     def settings(self) -> Mapping[str, Setting]:
         settings = settings_of(self.model.config, in_transformers_files=True)
@@ -144,7 +144,7 @@ class Optimum(Consumer):
         missing = [name for name in _NEEDED if not (self._folder / name).is_file()]
         if find_preprocessor(self._folder) is None:
             missing.append("preprocessor_config.json")
-        if not missing or not self._ours:
+        if not missing or not self._built_by_us:
             return []
         evidence = f"The folder has no {' and no '.join(missing)}, which transformers.js needs."
         return [Divergence(missing[0], "a missing file", "Copy the whole folder, or export it again.", (evidence,))]
