@@ -9,6 +9,7 @@ import tiny
 import torch
 import transformers
 from conversion.folders import LABELS, fates, put, wav2vec2
+from parakeet_models import random_archive
 from safetensors.torch import save_file
 from support import cli, cli_json, edit_json, refusal
 
@@ -34,6 +35,7 @@ READ = {
     "wav2vec2": ("model.safetensors", "config.json", "preprocessor_config.json", "vocab.json", "tokenizer_config.json"),
     "wenet": ("final.pt", "train.yaml", "units.txt"),
     "whisper": ("model.safetensors", "config.json", "generation_config.json", "tokenizer.json"),
+    "parakeet": ("model.safetensors", "config.json", "tokenizer.json"),
     "acestep": ("model.pt",),
     "library": ("config.json",),
     None: ("model.safetensors",),
@@ -57,6 +59,8 @@ def sources(tmp_path_factory, clean):
     units = ["<blank>", "<unk>", *"abcde", "<sos/eos>"]
     experiment(root / "wenet", u2pp(width=32, layers=1, units=8, hidden=64, heads=2), units)
     narrow(root / "whisper")
+    archive = random_archive().save(tmp_path_factory.mktemp("nemo") / "a.nemo")
+    (portamento.convert(archive, root / "parakeet", "transformers", verify=False).output / "portamento.json").unlink()
     (root / "acestep").mkdir()
     tiny.ace_step_file(root / "acestep/model.pt")
     dcae = tiny.small_dcae()

@@ -77,8 +77,10 @@ def test_parakeet_mlx(nemo, ported, name, head):
     model = parakeet_mlx.from_pretrained(str(folder), dtype=mx.float32)
     texts = [model.generate(mx.array(answers.features(item)))[0].text for item in range(2)]
     assert squeezed(texts) == answers.texts[head]["texts"]
-    rebuilt = open_artifact(folder, LoadOptions()).load().own_features.compute(answers.clips[0])
-    close(rebuilt, np.array(get_logmel(mx.array(answers.clips[0]), model.preprocessor_config))[0], 1e-3)
+    # At other lengths than whole hops, parakeet-mlx may read past the clip's end, where any NaN spoils it all.
+    clip = answers.clips[0][: len(answers.clips[0]) // 160 * 160]
+    rebuilt = open_artifact(folder, LoadOptions()).load().own_features.compute(clip)
+    close(rebuilt, np.array(get_logmel(mx.array(clip), model.preprocessor_config))[0], 1e-3)
 
 
 @pytest.mark.parametrize(
