@@ -79,6 +79,11 @@ class Path:
     """The model's own `raise` or `assert` has `refused`. An operation has `failed`."""
 
     @property
+    def room_for_another_way(self) -> int:
+        """The most operations that a run on inputs of the same size gets, before it is cut short."""
+        return 4 * self.operations + 1000
+
+    @property
     def raised(self) -> bool:
         return self.end in ("refused", "failed")
 

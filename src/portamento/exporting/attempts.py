@@ -65,8 +65,7 @@ def fixed_attempts(shapes: Shapes, probe: Probe, length: int | None) -> Iterator
             f"the model doesn't take {length:,} {along.unit}",
             f"Give a length that it takes, such as --option {FIXED_LENGTH}={along.lengths.up(length + 1)}",
         )
-    fixed = replace(probe, inputs=cases[0].inputs, traced=None, audio=[], texts=[], spans=[], further=cases[1:])
-    yield Attempt(shapes.with_padding(cases[0].inputs, shapes.lengths), (), fixed)
+    yield Attempt(shapes.with_padding(cases[0].inputs, shapes.lengths), (), _on_only(probe, cases))
 
 
 def within_bounds(shapes: Shapes, probe: Probe, options: Mapping[str, Any]) -> Probe:
@@ -82,8 +81,13 @@ def within_bounds(shapes: Shapes, probe: Probe, options: Mapping[str, Any]) -> P
         lengths = [along.lengths.up(options["max_length"] - along.lengths.step + 1)]
     else:
         return probe
-    first, *others = (_of_length(case, along, length) for length in dict.fromkeys(lengths) for case in shapes.given)
-    return replace(probe, inputs=first.inputs, traced=None, audio=[], texts=[], spans=[], further=others)
+    cases = [_of_length(case, along, length) for length in dict.fromkeys(lengths) for case in shapes.given]
+    return _on_only(probe, cases)
+
+
+def _on_only(probe: Probe, cases: list[Case]) -> Probe:
+    """With these in place of the user's inputs or recordings."""
+    return replace(probe, inputs=cases[0].inputs, traced=None, audio=[], texts=[], spans=[], further=cases[1:])
 
 
 def _of_length(case: Case, along: FreeLength, length: int) -> Case:

@@ -9,8 +9,7 @@ from portamento.backends.modules import in_precision
 from portamento.backends.structure import call_with
 from portamento.errors import PortamentoError
 from portamento.exporting.attempts import Attempt
-from portamento.exporting.axes import Shapes
-from portamento.exporting.naming import Names, names_for
+from portamento.exporting.naming import Names
 from portamento.exporting.source import ExportSource
 from portamento.model import LoadedModel, Overrides
 from portamento.model.altered import Altered
@@ -63,9 +62,8 @@ def tensors_read_by(source: ExportSource, names: Names, attempt: Attempt) -> dic
     return tensors_read(exportable_of(source, names, attempt, {}))
 
 
-def state_kept_by(source: ExportSource, shapes: Shapes, attempt: Attempt) -> list[str]:
+def state_kept_by(source: ExportSource, names: Names, attempt: Attempt) -> list[str]:
     """The names of what the model's `forward` changes in it on every call."""
     from portamento.backends.torch.export.keeping import kept_between_calls
 
-    names = names_for(shapes.reference, attempt.example, {})
     return kept_between_calls(exportable_of(source, names, attempt, {}))

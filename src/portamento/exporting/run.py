@@ -113,13 +113,13 @@ def _export_in_float32(
             result.fail("outputs", only_fixed(kept, shapes, search.stops))
             return None
     if kept is None:
-        state = state_kept_by(source, shapes, search.wrong) if search.wrong else []
+        state = state_kept_by(source, *search.wrong) if search.wrong else []
         result.fail("outputs", keeps_state(state) if state else no_route(search.stops))
         return None
     describe(kept, shapes, result.export)
     result.ledger = as_exported(source.ledger, tensors_read_by(source, kept.names, kept.attempt))
     result.notes += [*kept.written.notes, *kept.attempt.branches.notes]
-    result.notes += not_in_the_file(probe.constants, state_kept_by(source, shapes, kept.attempt))
+    result.notes += not_in_the_file(probe.constants, state_kept_by(source, kept.names, kept.attempt))
     if kept.verdict is not None and not request.scheme:
         result.adopt(kept.verdict)
     return kept

@@ -87,7 +87,7 @@ class RouteSearch:
     verify: bool
     step: StepCall | None = None
     stops: list[Stop] = field(default_factory=list)
-    wrong: Attempt | None = None
+    wrong: tuple[Names, Attempt] | None = None
     """The last whose file ran, and diverged."""
 
     def first_right(self, attempts: Iterable[Attempt], place: Path) -> Candidate | None:
@@ -130,7 +130,7 @@ class RouteSearch:
                 stop = stops.unusable(route, exportable, error)
             if verdict is not None and (not verdict.passed or verdict.levels.outputs != "passed"):
                 stop = stops.diverged(route, exportable, verdict)
-                self.wrong = attempt
+                self.wrong = names, attempt
             declines = partial(_declines, place, probe)
             if probe is witnessed and (fault := guard.fault_of(attempt, probe, verdict, verify, declines)):
                 stop = guard.stop_for(route.name, attempt, fault)

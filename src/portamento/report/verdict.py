@@ -70,7 +70,7 @@ def _levels(verdict: Verdict) -> Text:
 
 def _brief_notes(verdict: Verdict) -> list[str]:
     """Without those that are told above, and with the harmless ones in one line."""
-    told = {f"Not run on {one.case}: {one.reason}." for one in verdict.coverage.skipped}
+    told = {one.note for one in verdict.coverage.skipped}
     if verdict.passed:
         told.update(not_proven(verdict))
     notes = [note for note in verdict.notes if note not in told]

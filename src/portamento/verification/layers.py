@@ -69,7 +69,7 @@ class Comparison(Rows):
                 if self.failure:
                     return self
         if not self.port_runs:
-            reasons = (f"Not run on {one.case}: {one.reason}." for one in self.skipped[:3])
+            reasons = (one.note for one in self.skipped[:3])
             advice = "Give --inputs that both take, or none for a graph of fixed shapes."
             raise PortamentoError("the two models could not be run on any one input", *reasons, advice)
         self._square_outputs()

@@ -67,7 +67,7 @@ def _skipped(comparison: Comparison) -> Iterator[str]:
     """Those on what the user gave, and on its other lengths and batches. All of them are in `coverage`."""
     for one in comparison.skipped:
         if one.variation in (None, "length", "batch"):
-            yield f"Not run on {one.case}: {one.reason}."
+            yield one.note
 
 
 def _differences(comparison: Comparison) -> Iterator[str]:

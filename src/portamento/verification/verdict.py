@@ -64,6 +64,10 @@ class Skipped:
     """Empty if no case of this variation could be made."""
     reason: str
 
+    @property
+    def note(self) -> str:
+        return f"Not run on {self.case}: {self.reason}."
+
 
 @dataclass(frozen=True)
 class StreamCoverage:

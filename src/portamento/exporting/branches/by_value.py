@@ -29,7 +29,7 @@ class ValueBranches:
         """As in `if loud and length > 1000`."""
         if question.kind != "truth" or not self.evidence.axes:
             return False
-        other = self.evidence.hearing.run(inputs, 4 * path.operations + 1000, {question.site: not question.outcome})
+        other = self.evidence.hearing.run(inputs, path.room_for_another_way, {question.site: not question.outcome})
         return other.end == "returned" and bool(conditions_in(other) - conditions_in(path))
 
     def _reach(
@@ -40,7 +40,7 @@ class ValueBranches:
         cases = []
         flipped = False
         for name, variant in variants(inputs, question.inputs & self.evidence.signals, [*near, *question.constants]):
-            other = self.evidence.hearing.run(variant, 4 * path.operations + 1000)
+            other = self.evidence.hearing.run(variant, path.room_for_another_way)
             answers = [one.outcome for one in other.readings if one.site == question.site and one.kind == "truth"]
             flips = (not question.outcome) in answers[:1] if question.kind == "truth" else False
             news = other.changes_from(path) if other.end == "returned" else set()

@@ -38,7 +38,7 @@ class Evidence:
         outcome = next((one.outcome for one in self.traced.readings if one.site == site), None)
         if not isinstance(outcome, bool):
             return False
-        other = self.hearing.run(self.example, 4 * self.traced.operations + 1000, {site: not outcome})
+        other = self.hearing.run(self.example, self.traced.room_for_another_way, {site: not outcome})
         return other.end == "returned" and other.gives_the_same_as(self.traced)
 
     def case(self, name: str, inputs: Arrays, path: Path, variation: Variation) -> Case:

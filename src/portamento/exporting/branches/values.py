@@ -28,7 +28,7 @@ def other_sides(
     """What changes when the code is given other answers. None if it then does what can't be followed."""
 
     def changes(forced: Mapping[Site, Any]) -> set[PathChange] | None:
-        other = hearing.run(inputs, 4 * path.operations + 1000, forced)
+        other = hearing.run(inputs, path.room_for_another_way, forced)
         if other.end == "refused" or (other.end == "failed" and question.kind == "number"):
             return set()
         if other.end != "returned":
