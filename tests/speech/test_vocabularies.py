@@ -1,5 +1,6 @@
 import json
 import pprint
+import random
 
 import pytest
 import yaml
@@ -23,6 +24,12 @@ TOKENS = ["<pad>", "|", "é", "1", ","]
         '"Token","ID","Note"\n,,\n' + "\n".join(f'"{token}","{n}.0",fine' for n, token in enumerate(TOKENS)),
         "id,token\n" + "\n".join(f'{n},"{token}"' for n, token in enumerate(TOKENS)),
         "\n".join(f"{token};{n};;" for n, token in enumerate(TOKENS)),
+        "Version 2\n" + "\n".join(f"{token}, {n}" for n, token in enumerate(TOKENS)),
+        "\n".join(f"{token}|{n}" for n, token in enumerate(TOKENS)),
+        "\n".join(f"{token} | {n}" for n, token in enumerate(TOKENS)),
+        "\n".join(f"{token}{' ,;'[n % 3]}{n}" for n, token in enumerate(TOKENS)),
+        "\n".join(f"{n} {token}" for n, token in enumerate(TOKENS) if token != "1") + '\n3 "1"',
+        "\n".join(f"{n}; {token}" for n, token in enumerate(TOKENS)),
         yaml.safe_dump({token: n for n, token in enumerate(TOKENS)}, allow_unicode=True),
         pprint.pformat({token: n for n, token in enumerate(TOKENS)}, width=1),
         "# labels\n" + "\n".join(f"{token!r} => {n}" for n, token in enumerate(TOKENS)),
@@ -66,3 +73,20 @@ def test_a_colon_that_only_some_tokens_have_is_theirs(tmp_path):
 def test_spaces_quotes_remarks_and_footers(tmp_path, text, tokens):
     (tmp_path / "labels").write_bytes(text.encode())
     assert read_tokens(tmp_path / "labels", 4) == tokens
+
+
+def test_a_row_without_its_number_is_named(tmp_path):
+    (tmp_path / "labels").write_text("a,0\nb,1\nc\nd,3\n")
+    with pytest.raises(PortamentoError, match="the row 'c' among rows of a token and a number"):
+        read_tokens(tmp_path / "labels", 4)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_tokens_that_look_like_separators_survive_any_separator(tmp_path, seed):
+    chance = random.Random(seed)
+    tokens = chance.sample([*"abcdefgh", ",", ";", "|", '"', "'", "a,", "b;", "<|en|>", "7", "▁"], 16)
+    separator = chance.choice([" ", "\t", ",", ";", "|", ", ", " | ", "   "])
+    rows = [f"{token}{separator}{number}" for number, token in enumerate(tokens)]
+    chance.shuffle(rows)
+    (tmp_path / "labels").write_text("\n".join(rows), encoding="utf-8")
+    assert read_tokens(tmp_path / "labels", 16) == tokens

@@ -3,8 +3,10 @@
 import csv
 import io
 import re
+import string
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,12 @@ from portamento.errors import PortamentoError
 Rows = Iterator[tuple[int, Mapping[str, Any]]]
 """Each row's line number, and its cells by column."""
 
+Numbered = tuple[str, int]
+"""A cell and its number."""
+
+SEPARATORS = "\t;,|"
+
+_SPACES = " \t\xa0"
 _Cells = list[tuple[int, list[str]]]
 _IsKey = Callable[[str], object]
 
@@ -93,7 +101,7 @@ def _refuse_rows_above(path: Path, above: _Cells, key_column: int, is_key: _IsKe
 
 
 def table_rows(
-    path: Path, text: str, columns: Sequence[Sequence[str]], is_key: _IsKey, separators: str = "\t;,|"
+    path: Path, text: str, columns: Sequence[Sequence[str]], is_key: _IsKey, separators: str = SEPARATORS
 ) -> Rows | None:
     """`columns` has the names that each needed column may go by, and `is_key` knows a cell of the first.
 
@@ -120,3 +128,53 @@ def table_rows(
         if rows and all(len(cells) == len(columns) and is_key(cells[0]) for _, cells in rows):
             return _under(path, [names[0] for names in columns], rows, is_key, separators)
     return None
+
+
+def without_empty_columns(lines: Sequence[str]) -> list[str]:
+    """A spreadsheet pads its rows. Only what every row has is taken for padding: in a plain list, `,,` is a cell."""
+    lines = list(lines)
+    if all(re.search("[,;]", line) for line in lines):
+        lines = [line for line in lines if line.strip(",;")]
+    while lines and all(len(line) > 1 and line[-1] in ",;" for line in lines):
+        lines = [line[:-1] for line in lines]
+    return lines
+
+
+def _unquoted(cell: str) -> str:
+    if len(cell) > 2 and cell[0] == cell[-1] == '"':
+        return cell[1:-1].replace('""', '"')
+    return cell
+
+
+def cell_then_number(line: str, separators: str = SEPARATORS + _SPACES) -> Numbered | None:
+    head = line.rstrip(string.digits)
+    digits = line.removeprefix(head)
+    if " " not in separators:
+        head = head.rstrip(" ")
+    if not digits or len(head) < 2 or head[-1] not in separators:
+        return None
+    return _unquoted(head[:-1].strip(" \t")), int(digits)
+
+
+def number_then_cell(line: str, separators: str) -> Numbered | None:
+    tail = line.lstrip(string.digits)
+    digits = line.removesuffix(tail)
+    if " " not in separators:
+        tail = tail.lstrip(" ")
+    if not digits or len(tail) < 2 or tail[0] not in separators:
+        return None
+    cell = tail[1:].strip(" \t")
+    has_more_columns = len(cell) > 1 and cell[0] != '"' and re.search(r"[\s,;]", cell)
+    return None if has_more_columns else (_unquoted(cell), int(digits))
+
+
+def numbered_cells(lines: Sequence[str], read_row: Callable[[str, str], Numbered | None]) -> list[Numbered]:
+    """Two columns with no header, where a cell may be a bare separator or quote, which `csv` would split.
+
+    The separator is the first under which `read_row` reads every row but a title. Empty if there is none.
+    """
+    for separators in (*SEPARATORS, _SPACES, SEPARATORS + _SPACES):
+        rows = list(dropwhile(lambda row: row is None, (read_row(line, separators) for line in lines)))
+        if len(rows) * 2 > len(lines) and None not in rows:
+            return [row for row in rows if row]
+    return []

@@ -10,7 +10,7 @@ from portamento.formats import guard
 from portamento.formats.folders import USUAL_NAMES, is_companion
 from portamento.formats.reads import forget_read, only_looking
 from portamento.formats.staging import write_text
-from portamento.formats.tables import table_rows
+from portamento.formats.tables import SEPARATORS, table_rows
 from portamento.formats.text import read_text, read_yaml
 from portamento.sources.source import Place
 from portamento.verification.verdict import Verdict
@@ -81,7 +81,7 @@ def write_report(report: Place | None, verdict: Verdict) -> None:
 
 def _pairs_file(path: Path) -> Any:
     if path.suffix.lower() in (".csv", ".tsv", ".txt") and (
-        rows := table_rows(path, read_text(path), (["reference"], ["port"]), _LAYER.fullmatch, "\t;,| ")
+        rows := table_rows(path, read_text(path), (["reference"], ["port"]), _LAYER.fullmatch, SEPARATORS + " ")
     ):
         return [(row.get("reference", ""), row.get("port")) for _, row in rows]
     return read_yaml(path, as_text=True)

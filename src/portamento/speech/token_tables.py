@@ -43,16 +43,3 @@ def ids_in_a_mapping(text: str) -> dict[str, str]:
     if len(found) < 2 or len(found) * 2 <= len(lines) or None in found:
         return {}
     return {_unquoted(entry["token"]): entry["id"] for entry in found if entry}
-
-
-def tidied(text: str) -> str:
-    """Without empty columns, or a space after the separator. Only what every row has is taken for one of those."""
-    lines = [line.rstrip(" \t") for line in split_lines(text) if line.strip(" \t")]
-    if all(re.search("[,;]", line) for line in lines):  # in a plain list, `,,` is a token
-        lines = [line for line in lines if line.strip(",;")]
-    while lines and all(len(line) > 1 and line[-1] in ",;" for line in lines):
-        lines = [line[:-1] for line in lines]
-    spaced = re.compile(r"(?<=.[,;]) +(?=\d+$)")
-    if all(map(spaced.search, lines)):
-        lines = [spaced.sub("", line) for line in lines]
-    return "\n".join(lines)

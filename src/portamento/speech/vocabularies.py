@@ -9,16 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from portamento.errors import PortamentoError, some
-from portamento.formats.text import read_json, read_text
+from portamento.formats.tables import (
+    Numbered,
+    cell_then_number,
+    number_then_cell,
+    numbered_cells,
+    without_empty_columns,
+)
+from portamento.formats.text import read_json, read_text, split_lines
 from portamento.model import Vocabulary
-from portamento.speech.token_tables import ids_in_a_mapping, ids_under_a_header, tidied
+from portamento.speech.token_tables import ids_in_a_mapping, ids_under_a_header
 
 FAIRSEQ_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 
 _BLANKS = ("<blank>", "<blk>", "<ctc_blank>", "[blank]", "<pad>", "[pad]")
 # sentencepiece's .vocab, whose numbers are log-probabilities, or ranks below zero.
 _SCORED = re.compile(r"(?P<token>[^\t]+)\t(0|-\d+(\.\d+)?(e-?\d+)?)")
-_ID_FIRST = re.compile(r"\d+[ \t]*[ \t,;](?P<token>[^\s,;]+|[,;])")
 _QUOTED = re.compile(r"""(["'])(?P<token>.+)\1,?""")
 _CSV_CELL = re.compile(r'"(?=.*[,;"].*")(?P<token>([^"]|"")+)"')
 _REMARK = re.compile(r"# +[^\W\d].*")
@@ -74,7 +80,7 @@ def read_tokens(path: Path, size: int) -> list[str]:
     elif ids := ids_under_a_header(text, path) or ids_in_a_mapping(text):
         tokens = tokens_by_id(ids, path)
     else:
-        tokens = _from_rows_with_a_space(text, size, path) or _from_rows(tidied(text), size, path)
+        tokens = _from_rows_with_a_space(text, size, path) or _from_rows(text, size, path)
     if len(tokens) != size:
         raise PortamentoError(
             f"{path} gives {len(tokens)} labels, but the model's head has {size} outputs",
@@ -90,30 +96,42 @@ def _from_rows_with_a_space(text: str, size: int, path: Path) -> list[str]:
     marked, count = _SPACE_ROW.subn(_FOR_A_SPACE, text)
     if count == 1 and not re.search(r"^ +\S", marked, re.MULTILINE):
         with suppress(PortamentoError):
-            if len(tokens := _from_rows(tidied(marked), size, path)) == size:
+            if len(tokens := _from_rows(marked, size, path)) == size:
                 return [token.replace(_FOR_A_SPACE, " ") for token in tokens]
     return []
 
 
 def _from_rows(text: str, size: int, path: Path) -> list[str]:
-    lines = [line.removesuffix("#fairseq:overwrite").strip(" \t") for line in text.replace("\r", "\n").split("\n")]
-    lines = [line for line in lines if line]
-    rows = [_row(line) for line in lines]
-    numbered = [row for row in rows if row is not None]
+    lines = [line.rstrip(" \t").removesuffix("#fairseq:overwrite").strip(" \t") for line in split_lines(text)]
+    lines = without_empty_columns([line for line in lines if line])
     if scored := _mostly(_SCORED, lines):
         return scored
-    if len(numbered) * 2 <= len(rows):
-        return _from_list(lines, path)
-    first = rows.index(numbered[0])  # a title or a header may stand above the table
-    if None in rows[first:]:
+    if rows := numbered_cells(lines, cell_then_number):
+        numbers = sorted(number for _, number in rows)
+        if numbers == list(range(len(rows))) or (len(rows) == size and 0 in numbers):
+            return _in_order(rows, path)
+        return [*FAIRSEQ_SPECIALS, *(token for token, _ in rows)]  # the numbers are counts
+    _refuse_a_row_without_its_number(lines, path)
+    if rows := numbered_cells(lines, number_then_cell):
+        return _in_order(rows, path)
+    return _from_list(lines, path)
+
+
+def _in_order(rows: list[Numbered], path: Path) -> list[str]:
+    ids = dict(rows)
+    if len(ids) < len(rows):
+        return [token for token, _ in rows]  # the caller names the token that is listed twice
+    return tokens_by_id(ids, path)
+
+
+def _refuse_a_row_without_its_number(lines: list[str], path: Path) -> None:
+    below_the_title = list(dropwhile(lambda line: not cell_then_number(line), lines))
+    bare = [line for line in below_the_title if not cell_then_number(line)]
+    if (len(below_the_title) - len(bare)) * 2 > len(lines):
         raise PortamentoError(
-            f"{path} has the row {lines[rows.index(None, first)]!r} among rows of a token and a number",
+            f"{path} has the row {bare[0]!r} among rows of a token and a number",
             "Give that row its number, or remove it.",
         )
-    tokens, numbers = zip(*numbered, strict=True)
-    if sorted(numbers) == list(range(len(numbers))) or (len(tokens) == size and 0 in numbers):
-        return tokens_by_id(dict(numbered), path) if len(set(tokens)) == len(tokens) else list(tokens)
-    return [*FAIRSEQ_SPECIALS, *tokens]  # the numbers are counts
 
 
 def _mostly(pattern: re.Pattern[str], lines: list[str]) -> list[str]:
@@ -125,10 +143,7 @@ def _mostly(pattern: re.Pattern[str], lines: list[str]) -> list[str]:
 
 
 def _from_list(lines: list[str], path: Path) -> list[str]:
-    """Rows that don't end in a number. Whatever else they hold must not become part of a label."""
-    if tokens := _mostly(_ID_FIRST, lines):
-        ids = [line.removesuffix(token)[:-1].strip() for line, token in zip(lines[-len(tokens) :], tokens, strict=True)]
-        return tokens_by_id(dict(zip(tokens, ids, strict=True)), path) if len(set(tokens)) == len(tokens) else tokens
+    """Rows with no number. Whatever else they hold must not become part of a label."""
     if tokens := _mostly(_QUOTED, lines):
         return ['"' if token == '""' else token for token in tokens]
     lines = [line for line in lines if not _REMARK.fullmatch(line)]
@@ -139,13 +154,3 @@ def _from_list(lines: list[str], path: Path) -> list[str]:
             "Give one token a line, or each token and then its id.",
         )
     return [cell["token"].replace('""', '"') if (cell := _CSV_CELL.fullmatch(line)) else line for line in lines]
-
-
-def _row(line: str) -> tuple[str, int] | None:
-    """`token number`, with spaces, a tab, a comma or a semicolon between."""
-    head = line.rstrip("0123456789")
-    if head == line or len(head) < 2 or head[-1] not in " \t,;\xa0":
-        return None
-    token = head[:-1].strip(" \t")
-    quoted = len(token) > 2 and token[0] == token[-1] == '"'
-    return token[1:-1].replace('""', '"') if quoted else token, int(line[len(head) :])
