@@ -15,6 +15,18 @@ def words(result):
     return " ".join(result.stdout.split())
 
 
+def test_a_tensor_that_float16_rounds_to_nothing_is_named(tmp_path):
+    state = {"norm.eps": torch.tensor(1e-12), "least": torch.tensor([0, 6e-8]), "zeros": torch.zeros(3)}
+    torch.save(state, tmp_path / "model.pt")
+    said = {
+        dtype: words(cli("convert", tmp_path / "model.pt", tmp_path / f"{dtype}.pt", "--to", "torch", "--dtype", dtype))
+        for dtype in ("float16", "bfloat16")
+    }
+    assert "now all zero: norm.eps. " in said["float16"]
+    assert torch.load(tmp_path / "float16.pt")["least"].any()
+    assert "all zero" not in said["bfloat16"]
+
+
 def test_a_summary_of_what_was_left_out_covers_nothing_that_was_kept(tmp_path):
     names = [f"encoder.{n}.{layer}.{part}" for n in range(3) for layer in ("used", "spare") for part in ("w", "b")]
     torch.save(dict.fromkeys([*names, "head.fb", "aux.fb", "aux.w"], torch.ones(2)), tmp_path / "model.pt")

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Mapping
 
+import numpy as np
+
 from portamento.errors import PortamentoError, some
 from portamento.recipes.ledger import Plan
 from portamento.tensors import Tensor, ops
-from portamento.tensors.dtypes import DTYPES, DType, is_float
+from portamento.tensors.dtypes import DTYPES, FLOAT16, DType, is_float
 
+_ROUNDED_TO_ZERO = 2.0**-25  # half of the least float16
 _NAMES = {"float32": ("fp32", "f32"), "float16": ("fp16", "f16", "half"), "bfloat16": ("bf16",)}
 # These are worked out from formulas or from corpus statistics, not learned, and rounding them detunes the signal.
 _CONSTANT = re.compile(
@@ -34,12 +37,14 @@ def parse_dtype(name: str) -> DType:
     raise PortamentoError(f"--dtype {name} is not offered", "Choose float32, float16 or bfloat16.")
 
 
+def _is_a_vector(tensor: Tensor) -> bool:
+    return tensor.size == max(tensor.shape, default=1)
+
+
 def is_signal_constant(name: str, tensors: Mapping[str, Tensor]) -> bool:
     if _CONSTANT.fullmatch(name):
         return True
-    tensor = tensors[name]
-    one_for_each_bin = tensor.size == max(tensor.shape, default=1)
-    if not one_for_each_bin or "batch_stats" in name:  # where Flax keeps batch norm's
+    if not _is_a_vector(tensors[name]) or "batch_stats" in name:  # where Flax keeps batch norm's
         return False
     module, dot, leaf = name.rpartition(".")
     scales_a_mean = leaf == "scale" and f"{module}{dot}mean" in tensors
@@ -50,12 +55,28 @@ def _differs(tensor: Tensor, dtype: DType) -> bool:
     return is_float(tensor.dtype) and tensor.dtype != dtype
 
 
+def _vanishes_in_float16(tensor: Tensor) -> bool:
+    """Only a scalar or a vector is read for this: epsilons, variances and scales are such, and cost little to read."""
+    if not _is_a_vector(tensor):
+        return False
+    peak = float(np.abs(tensor.read()).max(initial=0))
+    return 0 < peak <= _ROUNDED_TO_ZERO
+
+
 def cast_weights(tensors: Mapping[str, Tensor], dtype: DType) -> Plan:
     plan = Plan()
+    vanished = []
     for name, tensor in tensors.items():
-        rounds = _differs(tensor, dtype) and not is_signal_constant(name, tensors)
-        plan.put(
-            (name,), {name: ops.cast(tensor, dtype, name) if rounds else tensor}, f"cast to {dtype}" if rounds else ""
+        if not _differs(tensor, dtype) or is_signal_constant(name, tensors):
+            plan.put((name,), {name: tensor}, "")
+            continue
+        plan.put((name,), {name: ops.cast(tensor, dtype, name)}, f"cast to {dtype}")
+        if dtype == FLOAT16 and _vanishes_in_float16(tensor):
+            vanished.append(name)
+    if vanished:
+        plan.notes.append(
+            f"Too small for float16, and now all zero: {some(vanished)}. "
+            "If one is an epsilon or a divisor, use --dtype bfloat16, which has the range of float32."
         )
     return plan
 
