@@ -34,7 +34,7 @@ def experiment(folder, settings, units=None) -> Path:
     """Weights have torch's own initial values, with every vector moved off its default."""
     import torch
 
-    from portamento.families.wenet.read import config_of
+    from portamento.families.wenet.network_config import config_of
     from portamento.families.wenet.torch_net import AsrModel
     from portamento.model import LoadOptions
     from portamento.tensors import Checkpoint, ops
