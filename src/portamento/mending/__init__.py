@@ -7,7 +7,7 @@ from pathlib import Path
 from portamento.errors import some
 from portamento.formats.staging import check_output, staged
 from portamento.mending.destination import destination_of, refuse_inside
-from portamento.mending.search import MendSearch, Trial
+from portamento.mending.search import MendSearch, VerifiedDraft
 from portamento.model import Artifact, LoadOptions
 from portamento.sources.artifacts import open_artifact
 from portamento.verification.compare import Options, compare
@@ -41,7 +41,7 @@ class Mending:
             scratch = stage.path.with_name(f"{stage.path.name}.drafts")
             scratch.mkdir()
             search = MendSearch(self._reference, probe, options, scratch)
-            last = search.run(self._first_trial(scratch / "copy", verdict, probe, options))
+            last = search.run(self._first_draft(scratch / "copy", verdict, probe, options))
             notes = [f"Not mended: {obstacle}." for obstacle in dict.fromkeys(search.obstacles)]
             if not search.edits:
                 verdict.fix = replace(unmended, notes=notes if destination.is_folder else notes + destination.notes)
@@ -64,8 +64,8 @@ class Mending:
         left = list(result.divergences)
         verdict.fix = Fix(self._output, bool(result), result.levels, changes, mended, left, destination.notes + notes)
 
-    def _first_trial(self, folder: Path, verdict: Verdict, probe: Probe, options: Options) -> Trial:
+    def _first_draft(self, folder: Path, verdict: Verdict, probe: Probe, options: Options) -> VerifiedDraft:
         draft = self._destination.first_draft(folder, probe)
         if self._destination.reads_otherwise:
             verdict = compare(self._reference, draft.artifact, probe, options)
-        return Trial(draft, verdict)
+        return VerifiedDraft(draft, verdict)

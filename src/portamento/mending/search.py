@@ -19,7 +19,7 @@ from portamento.verification.verdict import Verdict
 
 
 @dataclass(frozen=True)
-class Trial:
+class VerifiedDraft:
     draft: Draft
     verdict: Verdict
     remedies: Sequence[Remedy] = ()
@@ -44,7 +44,7 @@ class MendSearch:
     _numbers: Iterator[int] = field(default_factory=count)
     _applied: set[tuple[object, ...]] = field(default_factory=set)
 
-    def run(self, now: Trial) -> Trial:
+    def run(self, now: VerifiedDraft) -> VerifiedDraft:
         while not now.verdict.passed:
             # A later cause in a layer that was wrong before may be of our own making.
             seen = {fault.layer for fault in self._faults}
@@ -64,7 +64,9 @@ class MendSearch:
         """The faults that were seen on the way and are gone, each as it was first seen."""
         return [fault for fault in self._faults if fault.layer not in places(last)]
 
-    def _try(self, now: Trial, remedies: Sequence[Remedy], rival: Verdict | None = None) -> Trial | None:
+    def _try(
+        self, now: VerifiedDraft, remedies: Sequence[Remedy], rival: Verdict | None = None
+    ) -> VerifiedDraft | None:
         """None if there is nothing new in them, or if the port then can't be loaded, or fails before the `rival`."""
         edits = [edit for remedy in remedies for edit in remedy]
         if self._applied.issuperset(map(_fingerprint, edits)):
@@ -73,7 +75,7 @@ class MendSearch:
         try:
             draft = now.draft.edited(edits, folder)
             if rival is None or not fails_sooner(self.reference, draft.artifact, self.probe, self.options, rival):
-                return Trial(draft, compare(self.reference, draft.artifact, self.probe, self.options), remedies)
+                return VerifiedDraft(draft, compare(self.reference, draft.artifact, self.probe, self.options), remedies)
         except (OutOfMemory, OutOfDisk):
             raise
         except Unwritable as obstacle:
@@ -83,47 +85,47 @@ class MendSearch:
         shutil.rmtree(folder, ignore_errors=True)
         return None
 
-    def _proven(self, now: Trial, proposals: Proposals) -> Trial | None:
+    def _proven(self, now: VerifiedDraft, proposals: Proposals) -> VerifiedDraft | None:
         """What causes have shown. Each was shown on one layer, and other layers may share its weights."""
         shared, apart = proposals.proven(apart=False), proposals.proven(apart=True)
         if any(isinstance(edit, NewValues) and edit.readers for remedy in apart for edit in remedy):
-            trial = self._try(now, shared)
-            if trial and is_better(trial.verdict, now.verdict) and is_as_good(trial.verdict, now.verdict):
-                return trial
-            _discard(trial)
+            edited = self._try(now, shared)
+            if edited and is_better(edited.verdict, now.verdict) and is_as_good(edited.verdict, now.verdict):
+                return edited
+            _discard(edited)
         return self._first_better(now, [apart, *([remedy] for remedy in apart if len(apart) > 1)])
 
-    def _guessed(self, now: Trial, proposals: Proposals) -> Trial | None:
+    def _guessed(self, now: VerifiedDraft, proposals: Proposals) -> VerifiedDraft | None:
         better = self._first_better(now, proposals.guesses(), now.verdict)
         return better and self._without_idle(now, better, better.remedies)
 
     def _first_better(
-        self, now: Trial, batches: Iterable[Sequence[Remedy]], rival: Verdict | None = None
-    ) -> Trial | None:
+        self, now: VerifiedDraft, batches: Iterable[Sequence[Remedy]], rival: Verdict | None = None
+    ) -> VerifiedDraft | None:
         tried = set()
         for batch in batches:
             key = frozenset(_fingerprint(edit) for remedy in batch for edit in remedy)
-            trial = None if key in tried else self._try(now, batch, rival)
-            if trial and is_better(trial.verdict, now.verdict):
-                return trial
+            edited = None if key in tried else self._try(now, batch, rival)
+            if edited and is_better(edited.verdict, now.verdict):
+                return edited
             tried.add(key)
-            _discard(trial)
+            _discard(edited)
         return None
 
-    def _without_idle(self, now: Trial, best: Trial, suspects: Sequence[Remedy]) -> Trial:
+    def _without_idle(self, now: VerifiedDraft, best: VerifiedDraft, suspects: Sequence[Remedy]) -> VerifiedDraft:
         """Take out those of the suspects that mend nothing, by halves."""
         rest = [remedy for remedy in best.remedies if remedy not in suspects]
-        trial = self._try(now, rest, best.verdict)
-        if trial and is_as_good(trial.verdict, best.verdict):
+        edited = self._try(now, rest, best.verdict)
+        if edited and is_as_good(edited.verdict, best.verdict):
             _discard(best)
-            return trial
-        _discard(trial)
+            return edited
+        _discard(edited)
         half = len(suspects) // 2
         for part in (suspects[:half], suspects[half:]) if half else ():
             best = self._without_idle(now, best, part)
         return best
 
 
-def _discard(trial: Trial | None) -> None:
-    if trial:
-        shutil.rmtree(trial.draft.folder)
+def _discard(edited: VerifiedDraft | None) -> None:
+    if edited:
+        shutil.rmtree(edited.draft.folder)

@@ -36,7 +36,8 @@ class Explainer:
     def _tried(self, causes: Sequence[Cause]) -> Iterator[Finding]:
         suspect = self._suspect
         for cause in causes:
-            suspect.last_success = suspect.mended_by = None
+            suspect.last_success = None
+            suspect.mend_shown_elsewhere = None
             if finding := cause(suspect):
                 yield _with_its_proof(finding, cause, suspect)
 
@@ -65,13 +66,14 @@ class Explainer:
 def _with_its_proof(finding: Finding, cause: Cause, suspect: Suspect) -> Finding:
     if finding.holds:
         return finding
-    if suspect.mended_by:
-        return replace(finding, mend=suspect.mended_by)  # it is tried on the other cases when the search goes on
-    if suspect.last_success is None:
+    if suspect.mend_shown_elsewhere:  # it is tried on the other cases when the search goes on
+        return replace(finding, mend=suspect.mend_shown_elsewhere)
+    success = suspect.last_success
+    if success is None:
         return replace(finding, holds=partial(_is_found_again, cause, finding.cause))
-    on_port, overrides, loose = suspect.last_success
-    holds = partial(Suspect.mends if on_port else Suspect.reproduces, overrides=overrides, loose=loose)
-    return replace(finding, holds=holds, mend=overrides if on_port else None)
+    check = Suspect.mends if success.on_port else Suspect.reproduces
+    holds = partial(check, overrides=success.overrides, loose=success.loose)
+    return replace(finding, holds=holds, mend=success.overrides if success.on_port else None)
 
 
 def _is_found_again(cause: Cause, name: str, suspect: Suspect) -> bool:

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 
@@ -37,6 +37,15 @@ def _entrance(name: str) -> str:
     return f"{name}<"
 
 
+@dataclass(frozen=True)
+class Experiment:
+    """A change to one side that made the two agree."""
+
+    on_port: bool
+    overrides: Overrides
+    loose: bool
+
+
 class Suspect:
     def __init__(self, comparison: Comparison, failure: Failure, unsealed: Collection[str] = ()) -> None:
         """`unsealed` are layers of the reference whose operations are to be looked at even if they agree."""
@@ -59,10 +68,10 @@ class Suspect:
         self.right_when_fed = False
         self.given_a_wrong_input = False
         self.evidence: list[str] = []
-        self.last_success: tuple[bool, Overrides, bool] | None = None
-        """Of `mends` or `reproduces` on the case's own inputs: whether it was the port, the change, and `loose`."""
-        self.mended_by: Overrides | None = None
-        """Set by a cause whose correction is judged at another layer than the victim."""
+        self.last_success: Experiment | None = None
+        """Of `mends` or `reproduces`, at the victim and on the case's own inputs."""
+        self.mend_shown_elsewhere: Overrides | None = None
+        """A correction that was judged at another layer, so it can't be checked again at the victim."""
         self._slack = 0.0
         self.views = [self._view(self.victim)]
         self._isolate()
@@ -190,7 +199,7 @@ class Suspect:
         nearly = left.rms < GONE * min(view.error.rms, view.tolerance.scale.rms)
         matches = view.allows(left) or (nearly and bool(loose or view.slack))
         if matches and inputs is None and not overrides.feed:
-            self.last_success = on_port, overrides, loose
+            self.last_success = Experiment(on_port, overrides, loose)
         return matches
 
     def mends(self, overrides: Overrides = PLAIN, inputs: Arrays | None = None, loose: bool = False) -> bool:

@@ -45,7 +45,8 @@ def module_paths(naming: Naming, config: Config) -> dict[str, str]:
     for n in range(config.layers):
         layer = f"{encoder}.layers.{n}"
         paths[f"encoder.layers.{n}"] = layer
-        paths |= {f"encoder.layers.{n}.{ours}": f"{layer}.{_LAYER[ours] if fairseq else ours}" for ours in _LAYER}
+        for canonical, in_fairseq in _LAYER.items():
+            paths[f"encoder.layers.{n}.{canonical}"] = f"{layer}.{in_fairseq if fairseq else canonical}"
         if not fairseq:
             paths[f"encoder.layers.{n}.feed_forward"] = f"{layer}.feed_forward"
         if torchaudio and config.architecture == "wavlm":

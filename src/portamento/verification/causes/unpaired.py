@@ -28,7 +28,7 @@ def mends_at(suspect: Suspect, reference: str, port: str, overrides: Overrides) 
     found = tapped(suspect.port, suspect.inputs, {port}, overrides).get(port)
     if found is None or not agree(run.values[reference].read(), found, run.noise.get(reference, Size())):
         return False
-    suspect.mended_by = overrides
+    suspect.mend_shown_elsewhere = overrides
     return True
 
 
