@@ -51,6 +51,7 @@ def test_quantised_values_are_those_that_litert_works_out(tmp_path, kind, bits, 
     interpreter.allocate_tensors()
     interpreter.invoke()
     np.testing.assert_allclose(portamento.open(path)["w"], interpreter.get_tensor(1), rtol=1e-6)
+    assert any(f"fewer bits (1 as int{bits})" in note for note in portamento.open(path).notes)
 
 
 def test_scales_by_block_are_applied_and_not_listed(tmp_path):

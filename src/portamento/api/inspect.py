@@ -21,6 +21,7 @@ from portamento.sources.named import Weights, checkpoint_of, notes_of, with_clas
 from portamento.sources.source import CLASS, Place, Source, load_options_of, take_from
 from portamento.tensors import Array, Checkpoint, Shape, Tensors
 from portamento.tensors.distance import distances
+from portamento.tensors.tensor import Rounded
 from portamento.verification.originals import plain_name
 
 
@@ -103,6 +104,7 @@ def open(
     role_of: Mapping[str, Role] = dict.fromkeys(shown, "model") if chosen or whole.format == CLASS else roles(whole)
     tensors = [Listed(name, tensor.shape, tensor.dtype.name, role_of[name]) for name, tensor in shown.items()]
     found = Inspection(shown, whole.path, whole.format, tensors, components(shown, role_of), whole.settings)
+    found.notes += _quantised_notes(shown)
     if whole.format == CLASS:  # the files beside its code say nothing of it
         found.notes += notes_of(given)
         return found
@@ -115,6 +117,14 @@ def open(
     if whole:
         _recognise(found, whole, load_options, chosen)
     return found
+
+
+def _quantised_notes(tensors: Checkpoint) -> list[str]:
+    schemes = Counter(tensor.scheme for tensor in tensors.values() if isinstance(tensor, Rounded))
+    if not schemes:
+        return []
+    stored = ", ".join(f"{count:,} as {scheme}" for scheme, count in schemes.most_common())
+    return [f"Some tensors are stored in fewer bits ({stored}). Their dtypes and sizes here are those once unpacked."]
 
 
 def _recognise(found: Inspection, whole: Checkpoint, load_options: LoadOptions, chosen: Source | None) -> None:
