@@ -36,10 +36,15 @@ lowest:
 	.venv-lowest/bin/python tests/lowest/check.py
 
 BENCHMARKS ?= verifying large scaling mms release faults code_faults matching wenet onnx_wenet onnx_wav2vec2 onnx_any_graph coreml \
-    whisper_writing whisper_runtimes whisper_ports exporting parakeet
+    whisper_writing whisper_runtimes whisper_ports exporting piper parakeet
 
-bench: $(VENV)/.dev
-	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+bench: $(VENV)/.dev $(VENV)/.piper
+	for name in $(BENCHMARKS); do PYTHONPATH=$(VENV)/piper $(BIN)/python -m benchmarks.$$name || exit; done
+
+# Piper is under the GPL, and only its benchmark needs it, so it is kept apart.
+$(VENV)/.piper: | $(BIN)/python
+	$(PIP) --no-deps --upgrade --target $(VENV)/piper piper-tts==1.8.0
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -105,33 +105,38 @@ def print_row(row: str, found: dict[str, float]) -> None:
     print(f"| {target} | {scheme} | {figures} |", flush=True)
 
 
+def print_table(size: str, rows: list[str], rounds: int, clips: int) -> None:
+    model = f"openai/whisper-{size}"
+    print(f"{model}, greedy, in English, on one thread\n")
+    print("| Runtime | Scheme | MB | Clips | CPU seconds | WER |\n|---|---|---|---|---|---|")
+    raced = set(RIVALS) <= set(rows)
+    table = measure_rows(model, list(RIVALS), rounds, clips) if raced else {}
+    for row in rows:
+        if row not in table:
+            table |= measure_rows(model, [row], 1, clips)
+        print_row(row, table[row])
+    print()
+    if raced:
+        onnx, faster_whisper = (table[row]["cpu_seconds"] for row in RIVALS)
+        goal("int8 ONNX, time over faster-whisper's int8", onnx / faster_whisper, at_most=1)
+    if {"onnx:int8", "onnx:float32"} <= set(rows):
+        goal("int8 ONNX, points of WER over float", table["onnx:int8"]["wer"] - table["onnx:float32"]["wer"], at_most=1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}, or a target for all of its rows")
-    parser.add_argument("--model", default="tiny", help="tiny, base, small or tiny.en")
+    parser.add_argument("--model", help="tiny, base, small or tiny.en; without it, tiny and three rows of base")
     parser.add_argument("--rounds", type=int, default=3, help="of the race between the two int8 rows")
     parser.add_argument("--clips", type=int, default=20, help=f"MLX gets at most {MLX_CLIPS}")
     given = parser.parse_args()
     if unknown := set(given.rows) - {*ROWS, *map(target_of, ROWS)}:
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
     rows = [row for row in ROWS if not given.rows or row in given.rows or target_of(row) in given.rows]
-    raced = set(RIVALS) <= set(rows)
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
-
-    model = f"openai/whisper-{given.model}"
-    print(f"{model}, greedy, in English, on one thread\n")
-    print("| Runtime | Scheme | MB | Clips | CPU seconds | WER |\n|---|---|---|---|---|---|")
-    table = measure_rows(model, list(RIVALS), given.rounds, given.clips) if raced else {}
-    for row in rows:
-        if row not in table:
-            table |= measure_rows(model, [row], 1, given.clips)
-        print_row(row, table[row])
-    print()
-    if raced:
-        ours, theirs = (table[row]["cpu_seconds"] for row in RIVALS)
-        goal("int8 ONNX, time over faster-whisper's int8", ours / theirs, at_most=1)
-    if {"onnx:int8", "onnx:float32"} <= set(rows):
-        goal("int8 ONNX, points of WER over float", table["onnx:int8"]["wer"] - table["onnx:float32"]["wer"], at_most=1)
+    print_table(given.model or "tiny", rows, given.rounds, given.clips)
+    if not given.model and not given.rows:
+        print_table("base", [*RIVALS, "onnx:float32"], 1, given.clips)
 
 
 if __name__ == "__main__":
