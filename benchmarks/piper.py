@@ -3,8 +3,8 @@
 python -m benchmarks.piper [--scheme int8|float16] [--port FOLDER] [--whisper tiny] [--takes 1]
 python -m benchmarks.piper --faults
 
-It needs piper-tts, which `make bench` installs: Piper itself loads the port, and makes the phonemes. --faults shows what the cost
-of audio makes of changes that are heard, and of changes that are not.
+It needs piper-tts, which `make bench` installs: Piper itself loads the port, and makes the phonemes.
+--faults shows what the cost of audio makes of changes that are heard, and of changes that are not.
 """
 
 import argparse
