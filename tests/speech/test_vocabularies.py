@@ -65,6 +65,13 @@ def test_a_colon_that_only_some_tokens_have_is_theirs(tmp_path):
     [
         ("# one label a line\n \na\nb\n_\n", [" ", "a", "b", "_"]),
         ("<blk> 0\r\n  1\r\na 2\r\nb 3\r\n", ["<blk>", " ", "a", "b"]),
+        ("<blk>, 0\n , 1\nE, 2\nT, 3\n", ["<blk>", " ", "E", "T"]),
+        ("My labels\n_\n \nE\nT\n", ["_", " ", "E", "T"]),
+        ("<blk> 3\na,0\nb,1\nc,2\n", ["a", "b", "c", "<blk>"]),
+        ("<blk>\na|1\na|2\nb|1\n", ["<blk>", "a|1", "a|2", "b|1"]),
+        ("0 <blk>\n1 a\n2 ▁,\n3 b\n", ["<blk>", "a", "▁,", "b"]),
+        ("0 0\n1 1\n2 2\n3 <blk>\n", ["0", "1", "2", "<blk>"]),
+        ("<unk>\t0.0\na\t-1.5\nb\t-2\nc\t-3\n", ["<unk>", "a", "b", "c"]),
         ("_\n \na\nb\nc\n", ["_", "a", "b", "c"]),
         ('<blank>\n","\n""""\na\n', ["<blank>", ",", '"', "a"]),
         ("'a' => 1\n'b' => 2\n'c' => 3\n'_' => 0\n================\n'starting_index' => 0\n", ["_", "a", "b", "c"]),
@@ -73,6 +80,25 @@ def test_a_colon_that_only_some_tokens_have_is_theirs(tmp_path):
 def test_spaces_quotes_remarks_and_footers(tmp_path, text, tokens):
     (tmp_path / "labels").write_bytes(text.encode())
     assert read_tokens(tmp_path / "labels", 4) == tokens
+
+
+@pytest.mark.parametrize("separator", "\t,")
+def test_first_rows_with_another_separator_are_no_title(tmp_path, separator):
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "|", *"abcde"]  # as many as fairseq would put in their place
+    rows = [f"{token}{' ' if n < 4 else separator}{n}" for n, token in enumerate(tokens)]
+    (tmp_path / "labels").write_text("\n".join(rows))
+    assert read_tokens(tmp_path / "labels", 9) == tokens
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("<blk> 0 500\na 1 90\nb 2 30\n", 7), ("0,<blk>,,\n1, ,,\n2,E,,\n3,T,,\n", 4), (f"a 0\nb 1\nc {'9' * 5000}", 3)],
+    ids=["a third column", "a lost token", "a huge id"],
+)
+def test_what_cannot_be_read_is_refused(tmp_path, text, size):
+    (tmp_path / "labels").write_text(text)
+    with pytest.raises(PortamentoError):
+        read_tokens(tmp_path / "labels", size)
 
 
 def test_a_row_without_its_number_is_named(tmp_path):

@@ -21,10 +21,12 @@ Numbered = tuple[str, int]
 SEPARATORS = "\t;,|"
 
 _SPACES = " \t\xa0"
+_MIXED = ";," + _SPACES
 _Cells = list[tuple[int, list[str]]]
 _IsKey = Callable[[str], object]
 
 _MOST_TITLE_ROWS = 20
+_MOST_DIGITS = 18
 
 
 def column_name(name: object) -> str:
@@ -146,26 +148,30 @@ def _unquoted(cell: str) -> str:
     return cell
 
 
-def cell_then_number(line: str, separators: str = SEPARATORS + _SPACES) -> Numbered | None:
+def _numbered(cell: str, digits: str) -> Numbered | None:
+    return (_unquoted(cell), int(digits)) if cell and 0 < len(digits) <= _MOST_DIGITS else None
+
+
+def cell_then_number(line: str, separators: str = _MIXED) -> Numbered | None:
     head = line.rstrip(string.digits)
     digits = line.removeprefix(head)
     if " " not in separators:
-        head = head.rstrip(" ")
-    if not digits or len(head) < 2 or head[-1] not in separators:
+        head = head.rstrip(" \t")
+    if not head.endswith(tuple(separators)):
         return None
-    return _unquoted(head[:-1].strip(" \t")), int(digits)
+    return _numbered(head[:-1].strip(" \t"), digits)
 
 
 def number_then_cell(line: str, separators: str) -> Numbered | None:
     tail = line.lstrip(string.digits)
     digits = line.removesuffix(tail)
     if " " not in separators:
-        tail = tail.lstrip(" ")
-    if not digits or len(tail) < 2 or tail[0] not in separators:
+        tail = tail.lstrip(" \t")
+    if not tail.startswith(tuple(separators)):
         return None
     cell = tail[1:].strip(" \t")
-    has_more_columns = len(cell) > 1 and cell[0] != '"' and re.search(r"[\s,;]", cell)
-    return None if has_more_columns else (_unquoted(cell), int(digits))
+    has_more_columns = len(cell) > 1 and cell[0] != '"' and any(mark in cell for mark in separators + _SPACES)
+    return None if has_more_columns else _numbered(cell, digits)
 
 
 def numbered_cells(lines: Sequence[str], read_row: Callable[[str, str], Numbered | None]) -> list[Numbered]:
@@ -173,8 +179,16 @@ def numbered_cells(lines: Sequence[str], read_row: Callable[[str, str], Numbered
 
     The separator is the first under which `read_row` reads every row but a title. Empty if there is none.
     """
-    for separators in (*SEPARATORS, _SPACES, SEPARATORS + _SPACES):
-        rows = list(dropwhile(lambda row: row is None, (read_row(line, separators) for line in lines)))
-        if len(rows) * 2 > len(lines) and None not in rows:
-            return [row for row in rows if row]
+    for separators in (";", ",", "|", _SPACES, _MIXED):
+        below_the_title = list(dropwhile(lambda row: row is None, (read_row(line, separators) for line in lines)))
+        rows = [row for row in below_the_title if row]
+        if len(rows) < len(below_the_title) or len(rows) * 2 <= len(lines):
+            continue
+        numbers = {number for _, number in rows}
+        if separators == "|" and len(numbers) < len(rows):
+            continue  # it is part of labels such as `a|1` and `b|1`
+        # A first line with a number of its own is no title, but a row with another separator.
+        title = filter(None, (read_row(line, _MIXED) for line in lines[: -len(rows)]))
+        if all(number in numbers for _, number in title):
+            return rows
     return []

@@ -24,11 +24,11 @@ FAIRSEQ_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 
 _BLANKS = ("<blank>", "<blk>", "<ctc_blank>", "[blank]", "<pad>", "[pad]")
 # sentencepiece's .vocab, whose numbers are log-probabilities, or ranks below zero.
-_SCORED = re.compile(r"(?P<token>[^\t]+)\t(0|-\d+(\.\d+)?(e-?\d+)?)")
+_SCORED = re.compile(r"(?P<token>[^\t]+)\t(0(\.0+)?|-\d+(\.\d+)?(e-?\d+)?)")
 _QUOTED = re.compile(r"""(["'])(?P<token>.+)\1,?""")
 _CSV_CELL = re.compile(r'"(?=.*[,;"].*")(?P<token>([^"]|"")+)"')
 _REMARK = re.compile(r"# +[^\W\d].*")
-_SPACE_ROW = re.compile(r"^ (?=([ \t]\d+)?\r?$)", re.MULTILINE)
+_SPACE_ROW = re.compile(r"^ (?=(([ \t]| ?[,;|][ \t]?)\d+[,;]*)?\r?$)", re.MULTILINE)
 _FOR_A_SPACE = "\0"  # which no text file has
 
 
@@ -96,7 +96,8 @@ def _from_rows_with_a_space(text: str, size: int, path: Path) -> list[str]:
     marked, count = _SPACE_ROW.subn(_FOR_A_SPACE, text)
     if count == 1 and not re.search(r"^ +\S", marked, re.MULTILINE):
         with suppress(PortamentoError):
-            if len(tokens := _from_rows(marked, size, path)) == size:
+            tokens = _from_rows(marked, size, path)
+            if len(tokens) == size and _FOR_A_SPACE in tokens:
                 return [token.replace(_FOR_A_SPACE, " ") for token in tokens]
     return []
 
@@ -110,11 +111,20 @@ def _from_rows(text: str, size: int, path: Path) -> list[str]:
         numbers = sorted(number for _, number in rows)
         if numbers == list(range(len(rows))) or (len(rows) == size and 0 in numbers):
             return _in_order(rows, path)
-        return [*FAIRSEQ_SPECIALS, *(token for token, _ in rows)]  # the numbers are counts
-    _refuse_a_row_without_its_number(lines, path)
+        return _as_fairseq_reads([token for token, _ in rows], path)
     if rows := numbered_cells(lines, number_then_cell):
         return _in_order(rows, path)
+    _refuse_a_row_without_its_number(lines, path)
     return _from_list(lines, path)
+
+
+def _as_fairseq_reads(tokens: list[str], path: Path) -> list[str]:
+    """The numbers are counts, and the special symbols are not listed."""
+    if sum(map(bool, map(cell_then_number, tokens))) * 2 > len(tokens):
+        raise PortamentoError(
+            f"{path} has two numbers in a row, as after {tokens[-1][:60]!r}", "Give each token and then its id alone."
+        )
+    return [*FAIRSEQ_SPECIALS, *tokens]
 
 
 def _in_order(rows: list[Numbered], path: Path) -> list[str]:
@@ -127,7 +137,7 @@ def _in_order(rows: list[Numbered], path: Path) -> list[str]:
 def _refuse_a_row_without_its_number(lines: list[str], path: Path) -> None:
     below_the_title = list(dropwhile(lambda line: not cell_then_number(line), lines))
     bare = [line for line in below_the_title if not cell_then_number(line)]
-    if (len(below_the_title) - len(bare)) * 2 > len(lines):
+    if bare and (len(below_the_title) - len(bare)) * 2 > len(lines):
         raise PortamentoError(
             f"{path} has the row {bare[0]!r} among rows of a token and a number",
             "Give that row its number, or remove it.",
@@ -147,7 +157,10 @@ def _from_list(lines: list[str], path: Path) -> list[str]:
     if tokens := _mostly(_QUOTED, lines):
         return ['"' if token == '""' else token for token in tokens]
     lines = [line for line in lines if not _REMARK.fullmatch(line)]
-    several = [line for line in lines if len(line) > 1 and re.search(r"[\s,;]", line)]
+    characters = sum(len(line) == 1 for line in lines)
+    if characters * 2 > len(lines) and " " in lines[0]:
+        lines = lines[1:]  # a title: no label among characters is several words
+    several = [line for line in lines if len(line) > 1 and re.search(r"[\s,;]|^\d+\|", line)]
     if len(several) * 2 > len(lines):
         raise PortamentoError(
             f"{path} has rows such as {several[0][:60]!r}, which are neither a token nor a token and its number",
