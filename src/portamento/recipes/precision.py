@@ -8,7 +8,7 @@ import numpy as np
 from portamento.errors import PortamentoError, some
 from portamento.recipes.ledger import Plan
 from portamento.tensors import Tensor, ops
-from portamento.tensors.dtypes import DTYPES, FLOAT16, DType, is_float
+from portamento.tensors.dtypes import DTYPES, FLOAT16, FLOAT64, DType, is_float
 
 _ROUNDED_TO_ZERO = 2.0**-25  # half of the least float16
 _NAMES = {"float32": ("fp32", "f32"), "float16": ("fp16", "f16", "half"), "bfloat16": ("bf16",)}
@@ -59,7 +59,7 @@ def _vanishes_in_float16(tensor: Tensor) -> bool:
     """Only a scalar or a vector is read for this: epsilons, variances and scales are such, and cost little to read."""
     if not _is_a_vector(tensor):
         return False
-    peak = float(np.abs(tensor.read()).max(initial=0))
+    peak = float(np.abs(tensor.read().astype(FLOAT64)).max(initial=0))
     return 0 < peak <= _ROUNDED_TO_ZERO
 
 
