@@ -152,6 +152,7 @@ def with_labels_exchanged(path):
         ("tdt", "onnx", "encoder-model.onnx", with_lengths_halved, "encoder_lengths"),
         ("hybrid_rnnt", "sherpa-onnx", "encoder.onnx", lambda path: with_metadata(path, url="tdt"), "no durations"),
         ("tdt", "onnx", "vocab.txt", with_labels_exchanged, "permuted vocabulary"),
+        ("ctc", "onnx", "vocab.txt", lambda path: path.write_bytes(path.read_bytes() + b"\n"), "one space and an id"),
         ("tdt", "sherpa-onnx", "encoder.onnx", lambda path: with_metadata(path, url=""), "durations"),
         ("tdt", "sherpa-onnx", "encoder.onnx", lambda path: with_metadata(path, vocab_size="49"), "vocab_size"),
     ],
@@ -160,6 +161,13 @@ def test_a_wrong_setting_fails(nemo, ported, tmp_path, name, target, file, spoil
     folder = shutil.copytree(ported(name, target), tmp_path / "port")
     spoil(folder / file)
     assert told in json.dumps(cli_json("verify", nemo(name), folder, "--vary", "none", status=1)["divergences"])
+
+
+@pytest.mark.parametrize("gap", [b"  ", b"\t"])
+def test_sherpas_labels_may_have_any_white_space_before_their_ids(nemo, ported, tmp_path, gap):
+    folder = shutil.copytree(ported("ctc", "sherpa-onnx"), tmp_path / "port")
+    (folder / "tokens.txt").write_bytes((folder / "tokens.txt").read_bytes().replace(b" ", gap))
+    assert portamento.verify(nemo("ctc"), folder, vary="none", require="task")
 
 
 def test_someone_elses_graphs_are_run_without_our_record(nemo, ported, tmp_path):

@@ -153,6 +153,13 @@ def test_an_export_transcribes_and_traces_as_its_source(shared, exported, tmp_pa
     assert any("encoder.encoders.1" in name for name in load_file(tmp_path / "trace"))
 
 
+def test_units_that_a_spreadsheet_saved_with_commas_fail(shared, exported, tmp_path):
+    folder = shutil.copytree(exported / "sherpa-onnx", tmp_path / "port")
+    (folder / "tokens.txt").write_bytes((folder / "tokens.txt").read_bytes().replace(b" ", b","))
+    (fault,) = portamento.verify(shared / "wenet/u2pp", folder, vary="none").divergences
+    assert fault.layer == "tokens.txt" and "line 1 is" in fault.evidence[0]
+
+
 def test_the_runtime_takes_a_short_last_chunk(shared, exported):
     feats = load_file(shared / "wenet/u2pp/expected.safetensors")["stream.feats"][:, :11]
     session = onnxruntime.InferenceSession(exported / "onnx/encoder.onnx")

@@ -1,5 +1,6 @@
 """Our export of a WeNet model, for its own runtime, sherpa-onnx or the BPU, as something to run and verify."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -17,6 +18,7 @@ from portamento.families.wenet.onnx_account import WenetAudit
 from portamento.families.wenet.onnx_drive import Graphs, RuntimeRunner, SherpaRunner
 from portamento.families.wenet.onnx_interface import interfaces
 from portamento.families.wenet.tokenizer import tokenizer_settings, units_in, vocabulary_of
+from portamento.formats.text import read_text, split_lines
 from portamento.model import (
     Account,
     Artifact,
@@ -40,6 +42,7 @@ FAMILY = "wenet"
 UNITS = {"onnx": "units.txt", "sherpa-onnx": "tokens.txt", "bpu": "units.txt"}
 
 _RUNNERS: dict[str, type[Graphs]] = {"onnx": RuntimeRunner, "sherpa-onnx": SherpaRunner, "bpu": BpuRunner}
+_UNIT_AND_ID = re.compile(r"(([^ \t]+[ \t]+)?[0-9]+)?")
 _RECORDED = {"lossy", "least_samples", "hop_samples", "units", "blank", "sos", "eos", "reverse_weight", "positions"}
 
 
@@ -73,6 +76,20 @@ class WenetExport(GraphSet):
         if path is None:
             return None
         return vocabulary_of(units_in(path, record["units"]), record["blank"], str(record.get("connect_symbol", "")))
+
+    def defects(self) -> Sequence[Divergence]:
+        """We read a table of units however it was saved, and the runtimes only cut its lines at white space."""
+        table = self.export.folder / UNITS[self._record["target"]]
+        lines = split_lines(read_text(table)) if table.is_file() else []
+        for number, line in enumerate(lines, 1):
+            if not _UNIT_AND_ID.fullmatch(line.strip(" \t")):
+                evidence = (
+                    f"Its runtime needs a unit, a space and an id on every line, and line {number} is {line[:60]!r}."
+                )
+                return [
+                    Divergence(table.name, "another interface", "Copy the file that the export wrote.", (evidence,))
+                ]
+        return []
 
     def load(self, device: str | None = None, threads: int = 0) -> LoadedModel:
         record = self._record

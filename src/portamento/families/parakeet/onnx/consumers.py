@@ -1,5 +1,6 @@
 """What onnx-asr and sherpa-onnx make of a folder. A port is judged by that, and not by our own record in it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,7 @@ FILES = {
 }
 TABLES = {ONNX_ASR: "vocab.txt", SHERPA: "tokens.txt"}
 
+_ROW = re.compile(r"((?P<piece>[^ \t]+)[ \t]+)?(?P<id>[0-9]{1,9})")
 _SHERPA_TDT_SYMBOLS, _SHERPA_RNNT_SYMBOLS = 5, 10
 _BOUND_BY_NAME = (
     *("encoder_outputs", "targets", "target_length", "input_states_1", "input_states_2"),
@@ -46,8 +48,9 @@ class AsLoaded:
 
 
 def _labels_in(path: Path) -> list[str]:
-    rows = [line.rstrip(" \t").rpartition(" ") for line in split_lines(read_text(path)) if line.strip()]
-    by_id = {int(index): piece for piece, _, index in rows if index.isdecimal()}
+    """Cut at white space, as sherpa-onnx does it. To that, an id alone is the label of a space."""
+    rows = [_ROW.fullmatch(line.strip(" \t")) for line in split_lines(read_text(path)) if line.strip()]
+    by_id = {int(row["id"]): row["piece"] or " " for row in rows if row}
     if sorted(by_id) != list(range(len(rows))) or not rows:
         raise PortamentoError(
             f"{path} is not a table of labels", "It has a line for each: the piece, a space, and its id from 0."
@@ -72,6 +75,17 @@ def _declared_length(declared: Mapping[str, Any], place: int, axis: int, file: s
 
 def _defect(file: str, evidence: str) -> Divergence:
     return Divergence(file, "another interface", "Export it again, and copy the whole folder.", (evidence,))
+
+
+def _lines_that_stop_onnx_asr(table: Path) -> list[Divergence]:
+    lines = split_lines(read_text(table))
+    if not lines[-1]:
+        lines.pop()
+    for number, line in enumerate(lines, 1):
+        if line.count(" ") != 1:
+            evidence = f"onnx-asr needs a piece, one space and an id on every line, and line {number} is {line[:60]!r}."
+            return [_defect(table.name, evidence)]
+    return []
 
 
 def _rules(
@@ -154,6 +168,8 @@ def as_loaded(target: str, export: GraphFiles, wirings: Mapping[str, Wiring], ta
     labels, logits = len(vocabulary.tokens), _declared_length(last.outputs, 0, -1, file)
     if labels > logits or (labels < logits and found.rules is None):
         raise PortamentoError(f"{table} has {labels} labels, and {file} gives {logits}", "Use the model's own table.")
+    if target == ONNX_ASR and table == export.folder / TABLES[ONNX_ASR]:
+        found.defects += _lines_that_stop_onnx_asr(table)
     if BLANK not in vocabulary.tokens and (target == ONNX_ASR or found.rules is None):
         found.defects.append(_defect(TABLES[target], f"The blank is known by the name {BLANK}, which it lacks."))
     return found
