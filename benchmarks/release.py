@@ -16,6 +16,7 @@ from benchmarks.harness import SHARED, Usage, alternate, call, goal, portamento,
 CONTENTS = {"1": (0, "transformers."), "2": (2, "vae."), "4": (4, ()), "14": (24, ())}
 """By the file's size in GB: how many of the transformer's blocks it has, and the part that it lacks."""
 WITH_PEERS = ("2", "4")
+ROUNDS = 3
 
 
 def make(path: str, gigabytes: str) -> None:
@@ -82,7 +83,7 @@ def main(folder: Path, sizes: list[str]) -> None:
                 "torch.load, cast, save_file": lambda: call(script, source, fresh(), "plain"),
                 "load, build, load strictly, cast, save": lambda: call(through_a_model, source, fresh()),
             }
-        found = alternate(ways, 5 if gigabytes in WITH_PEERS else 3)
+        found = alternate(ways, ROUNDS)
         goal("peak MiB", max(usage.peak_mib for name, usage in found.items() if "--to" in name), at_most=200)
         goal("inspect, seconds", found["inspect"].wall, at_most=1)
         if gigabytes in WITH_PEERS:

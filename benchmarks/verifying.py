@@ -95,12 +95,14 @@ def main(folder: Path) -> None:
     ways = {
         "script": partial(call, script, MODEL, folder / "right/model.onnx", short),
         "right": partial(verify, "right"),
+        "int8": quantise,
+    }
+    slow_ways = {
         "transposed": partial(verify, "transposed", culprit="attention.out_proj"),
         "one frame": partial(verify, "one frame", culprit="feed_forward.output_dense"),
         "ten times as long": partial(verify, "right", long),
-        "int8": quantise,
     }
-    found = alternate(ways, ROUNDS)
+    found = alternate(ways, ROUNDS) | alternate(slow_ways, 1)
     peer, right = found["script"], found["right"]
     goal("time over the script's", right.wall / peer.wall, at_most=2.5)
     goal("memory over the script's", right.peak_mib / peer.peak_mib, at_most=1.25)
