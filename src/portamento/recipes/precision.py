@@ -59,8 +59,8 @@ def _vanishes_in_float16(tensor: Tensor) -> bool:
     """Only a scalar or a vector is read for this: epsilons, variances and scales are such, and cost little to read."""
     if not _is_a_vector(tensor):
         return False
-    peak = float(np.abs(tensor.read().astype(FLOAT64)).max(initial=0))
-    return 0 < peak <= _ROUNDED_TO_ZERO
+    peaks = [np.abs(block.astype(FLOAT64)).max(initial=0) for block in tensor.blocks()]
+    return bool(0 < np.max(peaks, initial=0) <= _ROUNDED_TO_ZERO)
 
 
 def cast_weights(tensors: Mapping[str, Tensor], dtype: DType) -> Plan:
