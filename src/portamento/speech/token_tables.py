@@ -10,6 +10,9 @@ from portamento.errors import PortamentoError
 from portamento.formats.tables import table_rows
 from portamento.formats.text import split_lines
 
+RUNTIME_ROW = re.compile(r"((?P<token>[^ \t]+)[ \t]+)?(?P<id>[0-9]{1,9})")
+"""A line as the runtimes read it: cut at white space alone. An id with no token is that of a space."""
+
 _IDS = ("id", "index", "token_id")
 _TOKENS = ("token", "label", "symbol", "unit", "piece", "char")
 _SPEECHBRAINS_FOOTER = "\n================"

@@ -1,6 +1,5 @@
 """Our export of a WeNet model, for its own runtime, sherpa-onnx or the BPU, as something to run and verify."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -35,6 +34,7 @@ from portamento.model import (
     Task,
     Vocabulary,
 )
+from portamento.speech.token_tables import RUNTIME_ROW
 from portamento.tasks import CTC
 from portamento.tensors import Checkpoint
 
@@ -42,7 +42,6 @@ FAMILY = "wenet"
 UNITS = {"onnx": "units.txt", "sherpa-onnx": "tokens.txt", "bpu": "units.txt"}
 
 _RUNNERS: dict[str, type[Graphs]] = {"onnx": RuntimeRunner, "sherpa-onnx": SherpaRunner, "bpu": BpuRunner}
-_UNIT_AND_ID = re.compile(r"(([^ \t]+[ \t]+)?[0-9]+)?")
 _RECORDED = {"lossy", "least_samples", "hop_samples", "units", "blank", "sos", "eos", "reverse_weight", "positions"}
 
 
@@ -82,7 +81,8 @@ class WenetExport(GraphSet):
         table = self.export.folder / UNITS[self._record["target"]]
         lines = split_lines(read_text(table)) if table.is_file() else []
         for number, line in enumerate(lines, 1):
-            if not _UNIT_AND_ID.fullmatch(line.strip(" \t")):
+            row = line.strip(" \t")
+            if row and not RUNTIME_ROW.fullmatch(row):
                 evidence = (
                     f"Its runtime needs a unit, a space and an id on every line, and line {number} is {line[:60]!r}."
                 )

@@ -1,6 +1,5 @@
 """What onnx-asr and sherpa-onnx make of a folder. A port is judged by that, and not by our own record in it."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from portamento.model import Divergence, Vocabulary
 from portamento.model.facts import typed
 from portamento.model.transducer import OwnLimit, TransducerRules
 from portamento.speech.nemo_mel import NemoMel
+from portamento.speech.token_tables import RUNTIME_ROW
 
 ONNX_ASR, SHERPA = "onnx", "sherpa-onnx"
 FILES = {
@@ -27,7 +27,6 @@ FILES = {
 }
 TABLES = {ONNX_ASR: "vocab.txt", SHERPA: "tokens.txt"}
 
-_ROW = re.compile(r"((?P<piece>[^ \t]+)[ \t]+)?(?P<id>[0-9]{1,9})")
 _SHERPA_TDT_SYMBOLS, _SHERPA_RNNT_SYMBOLS = 5, 10
 _BOUND_BY_NAME = (
     *("encoder_outputs", "targets", "target_length", "input_states_1", "input_states_2"),
@@ -48,9 +47,8 @@ class AsLoaded:
 
 
 def _labels_in(path: Path) -> list[str]:
-    """Cut at white space, as sherpa-onnx does it. To that, an id alone is the label of a space."""
-    rows = [_ROW.fullmatch(line.strip(" \t")) for line in split_lines(read_text(path)) if line.strip()]
-    by_id = {int(row["id"]): row["piece"] or " " for row in rows if row}
+    rows = [RUNTIME_ROW.fullmatch(line.strip(" \t")) for line in split_lines(read_text(path)) if line.strip()]
+    by_id = {int(row["id"]): row["token"] or " " for row in rows if row}
     if sorted(by_id) != list(range(len(rows))) or not rows:
         raise PortamentoError(
             f"{path} is not a table of labels", "It has a line for each: the piece, a space, and its id from 0."
